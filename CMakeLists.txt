@@ -1,0 +1,78 @@
+cmake_minimum_required(VERSION 3.22...3.31)
+project(kernjit VERSION 0.1.0 LANGUAGES C CXX)
+
+option(KERNJIT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(KERNJIT_LLVM "Build the cpu target's back end, if LLVM 19 is found" ON)
+set(KERNJIT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
+include(cmake/templates.cmake)
+
+# The sources under each folder, at any depth, less those that match EXCEPT.
+function(kernjit_sources result)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" EXCEPT "")
+  list(TRANSFORM arg_UNPARSED_ARGUMENTS APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
+  if(arg_EXCEPT)
+    list(FILTER files EXCLUDE REGEX "^(${arg_EXCEPT})")
+  endif()
+  if(NOT files) # A folder that is still empty.
+    set(files ${PROJECT_BINARY_DIR}/empty.cpp)
+    file(CONFIGURE OUTPUT ${files} CONTENT "")
+  endif()
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+kernjit_sources(sources cache)
+add_library(kernjit_cache STATIC ${sources})
+target_include_directories(kernjit_cache PUBLIC .)
+target_link_libraries(kernjit_cache PUBLIC kernjit_fmt kernjit_json kernjit_xxhash kernjit_redis Threads::Threads)
+
+kernjit_sources(sources compiler runtime EXCEPT "compiler/llvm/|runtime/python/")
+add_library(kernjit_core STATIC ${sources} ${KERNJIT_EMBEDDED_TEMPLATES})
+target_include_directories(kernjit_core PUBLIC compiler/include runtime/include)
+target_compile_definitions(kernjit_core PUBLIC KERNJIT_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kernjit_core PUBLIC kernjit_cache kernjit_cuda ${CMAKE_DL_LIBS})
+
+add_library(kernjit SHARED $<TARGET_OBJECTS:kernjit_core>)
+add_library(kernjit::kernjit ALIAS kernjit)
+target_compile_features(kernjit PUBLIC cxx_std_20)
+target_include_directories(kernjit INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/compiler/include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>)
+target_link_libraries(kernjit PRIVATE kernjit_core)
+# Namespace jit alone, so that our fmt, JSON and hiredis never meet a program's own versions.
+kernjit_export_only(kernjit "*3jit*")
+
+kernjit_sources(sources tools EXCEPT "tools/cli/main.cpp")
+add_library(kernjit_tools STATIC ${sources})
+target_link_libraries(kernjit_tools PUBLIC kernjit_core kernjit_cli11 kernjit_cublaslt)
+
+# Everything but the tests.
+add_custom_target(kernjit_product DEPENDS kernjit)
+
+file(GLOB main CONFIGURE_DEPENDS tools/cli/main.cpp)
+if(main)
+add_executable(kernjit_program tools/cli/main.cpp)
+set_target_properties(kernjit_program PROPERTIES OUTPUT_NAME kernjit)
+target_link_libraries(kernjit_program PRIVATE kernjit_tools)
+add_dependencies(kernjit_product kernjit_program)
+endif()
+
+file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
+foreach(source IN LISTS examples)
+  cmake_path(GET source STEM name)
+  add_executable(example_${name} ${source})
+  target_link_libraries(example_${name} PRIVATE kernjit::kernjit)
+  add_dependencies(kernjit_product example_${name})
+endforeach()
+
+include(cmake/install.cmake)
+if(KERNJIT_LLVM)
+  include(cmake/llvm.cmake)
+endif()
+if(KERNJIT_TESTS)
+  include(cmake/tests.cmake)
+endif()

@@ -1,0 +1,19 @@
+# All of tests/ as one GoogleTest program.
+
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock_main)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+kernjit_sources(sources tests)
+add_executable(kernjit_tests ${sources})
+target_compile_options(kernjit_tests PRIVATE -O1) # Tests take longer to compile than to run.
+target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main)
+# Tests run the program and open the LLVM module.
+add_dependencies(kernjit_tests kernjit_product)
+
+enable_testing()
+include(GoogleTest)
+gtest_discover_tests(kernjit_tests DISCOVERY_MODE PRE_TEST)
