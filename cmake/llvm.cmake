@@ -15,6 +15,10 @@ add_library(kernjit_llvm MODULE ${sources})
 target_include_directories(kernjit_llvm PRIVATE .)
 target_include_directories(kernjit_llvm SYSTEM PRIVATE ${KERNJIT_LLVM_INCLUDE})
 target_link_libraries(kernjit_llvm PRIVATE ${KERNJIT_LLVM_ROOT}/lib/libclang-cpp.so.19.1 ${KERNJIT_LLVM_LIBRARY})
+# LLVM's inline allocators poison memory under a sanitizer, and its uninstrumented half never unpoisons it.
+target_compile_options(kernjit_llvm PRIVATE -fno-sanitize=all)
+# Loaded kernels outlive any dlclose.
+target_link_options(kernjit_llvm PRIVATE LINKER:-z,nodelete)
 set_property(TARGET kernjit_llvm APPEND PROPERTY INSTALL_RPATH ${KERNJIT_LLVM_ROOT}/lib)
 kernjit_export_only(kernjit_llvm kernjit_llvm_backend)
 
