@@ -1,0 +1,105 @@
+#include "cache/bundle.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <limits>
+#include <set>
+#include <stdexcept>
+
+#include "cache/entry.hpp"
+#include "cache/eviction.hpp"
+#include "cache/folder.hpp"
+#include "cache/trust.hpp"
+
+namespace jit::cache {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kMagic = "KJITBNDL";
+constexpr std::uint32_t kFormat = 1;
+
+[[noreturn]] void refuse(const fs::path& bundle, std::string_view why) {
+  throw std::invalid_argument(fmt::format("bundle {}: {}", bundle.string(), why));
+}
+
+// Checks a bundle, holding one entry at a time, and calls `visit` with each intact one.
+std::size_t walk(const File& file,
+                 const std::function<void(const std::string& key, std::string_view bytes)>& visit) {
+  const auto size = static_cast<std::uint64_t>(file.status().st_size);
+  std::uint64_t offset = kMagic.size();
+  const auto take = [&](std::size_t length) {
+    if (length > kMaxEntryBytes) refuse(file.path(), "an entry's length is damaged");
+    std::string bytes = offset + length <= size ? file.read(offset, length) : "";
+    if (bytes.size() != length) refuse(file.path(), "it is cut short");
+    offset += length;
+    return bytes;
+  };
+
+  if (file.read(0, kMagic.size()) != kMagic) refuse(file.path(), "not a kernjit bundle");
+  if (const std::uint32_t format = decode_u32(take(4)); format != kFormat) {
+    refuse(file.path(), fmt::format("its format is {}, and this release reads {}", format, kFormat));
+  }
+  std::size_t count = 0;
+  while (const std::uint32_t length = decode_u32(take(4))) {
+    ++count;
+    const std::string bytes = take(length);
+    const std::optional<Record> record = decode(bytes);
+    if (!record) refuse(file.path(), fmt::format("entry {} is damaged or of a newer format", count));
+    visit(record->key, bytes);
+  }
+  if (decode_u32(take(4)) != count || offset != size) refuse(file.path(), "its end is damaged");
+  return count;
+}
+
+}  // namespace
+
+std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
+                          std::optional<std::vector<std::string>> keys) {
+  const std::vector<File> folders = open_folders(directory, Role::directory).trusted;
+  std::set<std::string> sorted;
+  if (keys) {
+    sorted.insert(keys->begin(), keys->end());
+  } else {
+    for (const Item& item : scan(folders)) sorted.insert(item.key);
+  }
+
+  // The rename would replace a device or a link, not write through it.
+  const fs::file_status old = fs::symlink_status(bundle);
+  if (fs::exists(old) && !fs::is_regular_file(old)) refuse(bundle, "not a regular file");
+  const File parent(bundle.has_parent_path() ? bundle.parent_path() : ".", O_PATH | O_DIRECTORY);
+  if (!parent) refuse(bundle, std::generic_category().message(errno));
+
+  Draft draft(parent, bundle.filename());
+  draft.write(std::string(kMagic) + encode_u32(kFormat));
+  std::size_t count = 0;
+  for (const std::string& key : sorted) {
+    require_key(key);
+    if (const std::optional<Entry> entry = read_entry(folders, key, Access::inspect)) {
+      const std::string bytes = encode(key, *entry);
+      draft.write(encode_u32(bytes.size()) + bytes);
+      ++count;
+    } else if (keys) {
+      refuse(bundle, fmt::format("{} has no intact entry {}", directory.string(), key));
+    }
+  }
+  draft.write(encode_u32(0) + encode_u32(count));
+  draft.commit();
+  return count;
+}
+
+std::size_t import_bundle(const fs::path& directory, const fs::path& bundle) {
+  const File file(bundle, O_RDONLY);
+  if (!file) refuse(bundle, std::generic_category().message(errno));
+  if (!S_ISREG(file.status().st_mode)) refuse(bundle, "not a regular file");  // It is read twice.
+  walk(file, [](const std::string&, std::string_view) {});
+
+  const File folder = make_own_folder(directory);
+  return walk(file, [&](const std::string& key, std::string_view bytes) {
+    write_entry(folder, key, bytes);
+    charge(folder, bytes.size(), std::numeric_limits<std::uint64_t>::max());
+  });
+}
+
+}  // namespace jit::cache

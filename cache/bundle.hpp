@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+// Many entries in one file. docs/cache.md has the grammar. Both functions return the number of entries.
+namespace jit::cache {
+
+// Writes the given entries, or else all intact ones; the same entries give the same bytes. Throws
+// std::invalid_argument, and leaves `bundle` as it was, if a given entry is absent or damaged.
+std::size_t export_bundle(const std::filesystem::path& directory, const std::filesystem::path& bundle,
+                          std::optional<std::vector<std::string>> keys = {});
+
+// Throws std::invalid_argument, having stored nothing, unless the whole bundle is intact. Evicts nothing.
+std::size_t import_bundle(const std::filesystem::path& directory, const std::filesystem::path& bundle);
+
+}  // namespace jit::cache

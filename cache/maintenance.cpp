@@ -1,0 +1,61 @@
+#include "cache/maintenance.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cache/eviction.hpp"
+#include "cache/folder.hpp"
+#include "cache/trust.hpp"
+
+namespace jit::cache {
+
+std::vector<Listing> list(const std::filesystem::path& directory) {
+  const Folders folders = open_folders(directory, Role::directory);
+  std::vector<Listing> listings;
+  for (const Item& item : scan(folders.trusted)) {
+    if (item.kind != Item::Kind::entry) continue;
+    Listing listing{item.key, item.folder->path() / item.name, item.bytes, item.used, false, {}};
+    if (auto entry = read_entry(*item.folder, item.key, Access::inspect)) {
+      listing.intact = true;
+      listing.notes = std::move(entry->notes);
+    } else if (::faccessat(item.folder->fd(), item.name.c_str(), F_OK, 0) != 0) {
+      continue;  // Evicted since the scan, not damaged.
+    }
+    listings.push_back(std::move(listing));
+  }
+  std::ranges::sort(listings, {}, &Listing::key);
+  return listings;
+}
+
+Stats stats(const std::filesystem::path& directory) {
+  const Folders folders = open_folders(directory, Role::directory);
+  Stats stats{.untrusted = folders.refused};
+  for (const Item& item : scan(folders.trusted)) {
+    if (item.kind != Item::Kind::entry) continue;
+    ++stats.entries;
+    stats.bytes += item.bytes;
+  }
+  return stats;
+}
+
+Verified verify(const std::filesystem::path& directory) {
+  Verified verified;
+  for (const Listing& listing : list(directory)) {
+    if (listing.intact) {
+      ++verified.intact;
+    } else {
+      verified.damaged.push_back(listing.path);
+    }
+  }
+  return verified;
+}
+
+Collected gc(const std::filesystem::path& directory, const Limits& limits) {
+  std::vector<File> folders = open_folders(directory, Role::directory).trusted;
+  std::erase_if(folders, [](const File& folder) { return folder.status().st_uid != ::geteuid(); });
+  return evict(folders, limits);
+}
+
+}  // namespace jit::cache
