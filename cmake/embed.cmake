@@ -16,7 +16,7 @@ namespace jit {
 
 std::span<const SourceFile> template_files() {
 using namespace std::string_view_literals;
-static constexpr std::initializer_list<SourceFile> kFiles = {
+static const std::initializer_list<SourceFile> kFiles = {
 ${entries}};
 return kFiles;
 }
