@@ -15,10 +15,13 @@ namespace jit::cache {
 constexpr int kOpenFlags = O_CLOEXEC | O_NONBLOCK;
 
 File::File(const std::filesystem::path& path, int flags)
-    : path_(path), fd_(::open(path.c_str(), flags | kOpenFlags, 0644)) {}
+    : path_(path), fd_(::open(path.c_str(), flags | kOpenFlags)) {}
 
 File::File(const File& folder, const std::string& name, int flags)
-    : path_(folder.path_ / name), fd_(::openat(folder.fd_, name.c_str(), flags | kOpenFlags, 0644)) {}
+    : path_(folder.path_ / name), fd_(::openat(folder.fd_, name.c_str(), flags | kOpenFlags, 0644)) {
+  // Whatever the umask: other users read and copy what one user has built.
+  if (fd_ >= 0 && (flags & O_CREAT)) ::fchmod(fd_, 0644);
+}
 
 File& File::operator=(File&& other) noexcept {
   std::swap(path_, other.path_);
@@ -84,7 +87,6 @@ Draft::Draft(const File& folder, const std::string& name)
       temporary_(fmt::format("{}-{:08x}.tmp", name, std::random_device()())),
       file_(folder, temporary_, O_WRONLY | O_CREAT | O_EXCL) {
   if (!file_) folder.fail("write in");
-  ::fchmod(file_.fd(), 0644);  // Whatever the umask: what one user builds serves others.
 }
 
 Draft::~Draft() {

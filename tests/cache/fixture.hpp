@@ -110,14 +110,14 @@ inline constexpr uid_t kAlice = 61001;
 inline constexpr uid_t kBob = 61002;
 
 // Runs `body` in a child as `user`, or as the caller if that is not root.
-inline bool as_user(uid_t user, const std::function<void()>& body) {
-  return Child([&] {
-           if (::geteuid() == 0) {
-             ASSERT_TRUE(::setgroups(0, nullptr) == 0 && ::setgid(user) == 0 && ::setuid(user) == 0);
-           }
-           body();
-         })
-      .succeeds();
+inline void as_user(uid_t user, const std::function<void()>& body) {
+  Child child([&] {
+    if (::geteuid() == 0) {
+      ASSERT_TRUE(::setgroups(0, nullptr) == 0 && ::setgid(user) == 0 && ::setuid(user) == 0);
+    }
+    body();
+  });
+  EXPECT_TRUE(child.succeeds());
 }
 
 class CacheTest : public ::testing::Test {

@@ -145,7 +145,7 @@ TEST_F(CacheStore, C5_HitsWriteNothing) {
 }
 
 TEST_F(CacheStore, C5_AReadOnlyCacheHitsSilentlyAndMissesWithOneWarning) {
-  EXPECT_TRUE(as_user(kAlice, [&] {
+  as_user(kAlice, [&] {
     const Store store = open();
     fill(store, 1);
     fs::permissions(folder(), fs::perms(0555));
@@ -154,19 +154,20 @@ TEST_F(CacheStore, C5_AReadOnlyCacheHitsSilentlyAndMissesWithOneWarning) {
     EXPECT_TRUE(fill(store, 2) && fill(store, 2) && fill(store, 3));
     EXPECT_THAT(warnings, ElementsAre(HasSubstr("Permission denied")));
     fs::permissions(folder(), fs::perms(0755));
-  }));
+  });
 }
 
 // A limit on file size fails a write halfway, as a full disk does.
 TEST_F(CacheStore, C5_AFullDiskGivesOneWarningAndLeavesNoFile) {
-  EXPECT_TRUE(Child([&] {
-                std::signal(SIGXFSZ, SIG_IGN);
-                const rlimit limit{1000, 1000};
-                ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &limit), 0);
-                const Store store = open();
-                EXPECT_TRUE(fill(store, 1) && fill(store, 2));
-                EXPECT_THAT(warnings, ElementsAre(HasSubstr("cannot write")));
-              }).succeeds());
+  Child child([&] {
+    std::signal(SIGXFSZ, SIG_IGN);
+    const rlimit limit{1000, 1000};
+    ASSERT_EQ(::setrlimit(RLIMIT_FSIZE, &limit), 0);
+    const Store store = open();
+    EXPECT_TRUE(fill(store, 1) && fill(store, 2));
+    EXPECT_THAT(warnings, ElementsAre(HasSubstr("cannot write")));
+  });
+  EXPECT_TRUE(child.succeeds());
   EXPECT_THAT(names(folder()), IsEmpty());
 }
 
