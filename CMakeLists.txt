@@ -3,6 +3,7 @@ project(kernjit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KERNJIT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KERNJIT_LLVM "Build the cpu target's back end, if LLVM 19 is found" ON)
+option(KERNJIT_SHARED_FMT "Link the system's libfmt.so: it builds faster, but hosts then need it" OFF)
 set(KERNJIT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 include(cmake/settings.cmake)
@@ -17,10 +18,6 @@ function(kernjit_sources result)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ${patterns})
   if(arg_EXCEPT)
     list(FILTER files EXCLUDE REGEX "^(${arg_EXCEPT})")
-  endif()
-  if(NOT files) # A folder that is still empty.
-    set(files ${PROJECT_BINARY_DIR}/empty.cpp)
-    file(CONFIGURE OUTPUT ${files} CONTENT "")
   endif()
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
@@ -48,18 +45,16 @@ kernjit_export_only(kernjit "*3jit*")
 
 kernjit_sources(sources tools EXCEPT "tools/cli/main.cpp")
 add_library(kernjit_tools STATIC ${sources})
+target_compile_options(kernjit_tools PUBLIC -O1) # The program and the tests take longer to compile than to run.
 target_link_libraries(kernjit_tools PUBLIC kernjit_core kernjit_cli11 kernjit_cublaslt)
 
 # Everything but the tests.
 add_custom_target(kernjit_product DEPENDS kernjit)
 
-file(GLOB main CONFIGURE_DEPENDS tools/cli/main.cpp)
-if(main)
 add_executable(kernjit_program tools/cli/main.cpp)
 set_target_properties(kernjit_program PROPERTIES OUTPUT_NAME kernjit)
 target_link_libraries(kernjit_program PRIVATE kernjit_tools)
 add_dependencies(kernjit_product kernjit_program)
-endif()
 
 file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
 foreach(source IN LISTS examples)

@@ -26,7 +26,11 @@ kernjit_header_library(cli11 CLI/CLI.hpp CLIUtils/CLI11 v2.4.2 include)
 kernjit_header_library(fmt fmt/format.h fmtlib/fmt 9.1.0 include)
 kernjit_header_library(json nlohmann/json.hpp nlohmann/json v3.11.3 include)
 kernjit_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)
-target_compile_definitions(kernjit_fmt INTERFACE FMT_HEADER_ONLY)
+if(KERNJIT_SHARED_FMT)
+  target_link_libraries(kernjit_fmt INTERFACE -lfmt)
+else()
+  target_compile_definitions(kernjit_fmt INTERFACE FMT_HEADER_ONLY)
+endif()
 target_compile_definitions(kernjit_xxhash INTERFACE XXH_INLINE_ALL)
 
 # hiredis is optional. Not every distribution's archive of it can go into a shared library.

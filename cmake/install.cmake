@@ -4,10 +4,8 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS kernjit EXPORT kernjit LIBRARY DESTINATION lib INCLUDES DESTINATION include)
-if(TARGET kernjit_program)
 install(TARGETS kernjit_program RUNTIME DESTINATION bin)
-endif()
-install(DIRECTORY compiler/include/jit runtime/include/jit DESTINATION include OPTIONAL)
+install(DIRECTORY compiler/include/jit runtime/include/jit DESTINATION include)
 
 # The library has no public dependencies, so its exported target is the whole package.
 install(EXPORT kernjit NAMESPACE kernjit:: FILE kernjitConfig.cmake DESTINATION lib/cmake/kernjit)

@@ -9,7 +9,6 @@ endif()
 
 kernjit_sources(sources tests)
 add_executable(kernjit_tests ${sources})
-target_compile_options(kernjit_tests PRIVATE -O1) # Tests take longer to compile than to run.
 target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main)
 # Tests run the program and open the LLVM module.
 add_dependencies(kernjit_tests kernjit_product)

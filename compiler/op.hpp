@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "compiler/plan.hpp"
+#include "compiler/target.hpp"
+
+namespace jit {
+
+// The values of the row (token) dimension that one compiled variant serves, both ends included.
+struct RowRange {
+  i64 min = 0;
+  i64 max = 0;
+};
+
+// A legal plan, scored but not yet built.
+struct Candidate {
+  std::string name;  // Unique among its rivals, and stable: tuning files store it.
+  double cost = 0;
+  std::function<Plan()> build;
+};
+
+// A parsed op. Planning is a pure function of it, the target and the range.
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  virtual Extent rows() const = 0;
+  // The ascending upper ends of all ranges but the last.
+  virtual std::vector<i64> row_limits(Target target) const = 0;
+  // Never empty. The candidates may refer to this op.
+  virtual std::vector<Candidate> candidates(Target target, RowRange rows) const = 0;
+  virtual size_t workspace_bytes() const { return 0; }
+};
+
+class SpecReader;
+
+// One for each op; spec.cpp lists them by name.
+std::unique_ptr<Op> read_quantize(SpecReader& spec);
+std::unique_ptr<Op> read_dequantize(SpecReader& spec);
+
+}  // namespace jit

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <string>
+#include <vector>
+
+#include "compiler/operand.hpp"
+
+namespace jit {
+
+// A TMA descriptor over a [batch, rows, columns] view, encoded at each launch.
+struct TensorMap {
+  std::string name;
+  Operand view;
+  int box_rows = 0;
+  int box_bytes = 0;  // Also the swizzle span: 32, 64 or 128.
+};
+
+// One call of a template. The template gets a struct with the members declared here (see emit.cpp).
+struct Launch {
+  std::string file;  // In templates/. It defines a function named as the file is.
+
+  // The template loops over `work` items with a stride of the grid, which is only fixed at launch.
+  Extent work;
+  bool runs_when_empty = false;
+  int threads = 1;
+  int cluster = 1;          // Blocks per item.
+  int blocks_per_sm = 0;    // That registers must leave room for; 0 leaves it to the compiler.
+  bool persistent = false;  // Launch no more than `blocks_per_sm` on each SM.
+  int shared_bytes = 0;     // Dynamic.
+
+  std::vector<TensorMap> maps;
+  std::vector<std::string> members;
+
+  void constant(std::string_view name, std::integral auto value) {
+    declare("int", name, std::to_string(value));
+  }
+  void constant(std::string_view name, bool value) { declare("bool", name, value ? "true" : "false"); }
+  void constant(std::string_view name, float value);
+  void enumerator(std::string_view name, std::string_view type, std::string_view value);
+  void type(std::string_view name, DType dtype);
+  // Member functions, since they may depend on named dimensions.
+  void extent(std::string_view name, const Extent& value);
+  void view(std::string_view name, const Operand& operand);
+
+ private:
+  void declare(std::string_view type, std::string_view name, std::string_view value);
+};
+
+struct Plan {
+  std::string name;
+  std::vector<Launch> launches;
+  std::vector<std::string> slow_because;  // Empty on the fast path; else the cause and its remedy.
+};
+
+}  // namespace jit

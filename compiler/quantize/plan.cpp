@@ -1,0 +1,276 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+#include "compiler/quantize/quantize.hpp"
+
+namespace jit {
+namespace {
+
+using Block = ScaleGrid::Block;
+using Output = Quantize::Output;
+
+constexpr int kPack = 8;        // Elements that a thread moves at once; see templates/cuda/pack.cuh.
+constexpr int kPartials = 256;  // Maxima in the workspace, for a scale that covers the tensor.
+constexpr int kTile = 128;
+constexpr i64 kFewRows = 512;  // Up to here latency counts for more than bandwidth.
+
+// How quantize_blocks spreads a block over threads.
+struct Spread {
+  int group = 1;  // Threads per block of x.
+  int held = 1;   // Packs per thread and round.
+  int threads = 1;
+};
+
+// A division of each padded matrix into rectangles.
+struct Regions {
+  Extent rows, cols;    // Of one.
+  Extent down, across;  // How many.
+};
+
+// Kernels see x at rank 4, and `turned` (transposed) where that puts its contiguous axis last.
+class Planner {
+ public:
+  Planner(const Quantize& op, Target target) : op_(op), grid_(op.recipe.grid), cpu_(target == Target::cpu) {}
+
+  std::vector<Candidate> candidates(RowRange rows) const {
+    if (cpu_) return {{"blocks", 0, [*this] { return build({}, 0); }}};
+    std::vector<Candidate> candidates;
+    const auto in_blocks =
+        std::ranges::find_if(op_.outputs, [&](const Output& out) { return !in_tiles(out); });
+    if (in_blocks == op_.outputs.end()) {
+      for (const int resident : {3, 2, 4}) {
+        if (resident * size_of(op_.x.dtype) > 8) continue;  // The patches would not fit in registers.
+        candidates.push_back(
+            {fmt::format("tiles resident={}", resident), 0, [=, *this] { return build({}, resident); }});
+      }
+      return candidates;
+    }
+    const Regions blocks = blocks_of(in_blocks->transposed);
+    const auto packs = (blocks.rows * ceil_div(blocks.cols, kPack)).constant();
+    for (const Spread& spread : spreads(packs)) {
+      candidates.push_back(
+          {fmt::format("blocks group={} held={} threads={}", spread.group, spread.held, spread.threads),
+           cost(spread, packs, rows), [=, *this] { return build(spread, 2); }});
+    }
+    return candidates;
+  }
+
+ private:
+  bool per_tensor() const { return grid_.block == Block::tensor; }
+  bool column_major() const { return op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1; }
+  bool flips(const Output& output) const { return output.transposed != column_major(); }
+
+  // An output that runs across x's memory order needs the tile kernel, and takes the other one along.
+  bool in_tiles(const Output& output) const {
+    if (cpu_) return false;
+    if (grid_.block == Block::row) return flips(output);
+    const bool fits = kTile % grid_.rows == 0 && kTile % grid_.cols == 0 && grid_.cols >= kPack;
+    return (per_tensor() || fits) &&
+           std::ranges::any_of(op_.outputs, [&](const Output& out) { return flips(out); });
+  }
+
+  static Operand oriented(const Operand& operand, bool turned) {
+    return turned ? operand.with_rank(4).transposed() : operand.with_rank(4);
+  }
+  Operand padded(bool turned) const { return oriented(op_.outputs[0].q, turned); }
+
+  Regions tiling(bool turned, i64 rows, i64 cols) const {
+    return {rows, cols, ceil_div(padded(turned).extent(-2), rows), ceil_div(padded(turned).extent(-1), cols)};
+  }
+
+  Extent count(const Regions& regions) const {
+    return padded(false).extent(0) * padded(false).extent(1) * regions.down * regions.across;
+  }
+
+  Regions blocks_of(bool turned) const {
+    const Extent cols = padded(turned).extent(-1);
+    if (grid_.block == Block::row) return {1, cols, padded(turned).extent(-2), 1};
+    if (grid_.block == Block::tile) return tiling(turned, grid_.rows, grid_.cols);
+    // With one scale for the tensor, these are just pieces of work.
+    const i64 longest = cpu_ ? 4096 : 512;
+    const size_t run = std::clamp<i64>(cols.constant().value_or(longest), kPack, longest);
+    return tiling(turned, 1, static_cast<i64>(std::bit_ceil(run)));
+  }
+
+  std::vector<Spread> spreads(std::optional<i64> packs) const {
+    const int most_held = 16 / size_of(op_.x.dtype);  // 32 registers.
+    std::vector<Spread> result;
+    for (int group = 1; packs && group <= 1024; group *= 2) {
+      const i64 held = std::max<i64>(ceil_div(*packs, group), 1);
+      if (held > most_held || (group > 1 && group >= 2 * *packs)) continue;
+      for (const int threads : {128, 256, 512, 1024}) {
+        if (threads == group || (threads > group && threads <= 256))
+          result.push_back({group, static_cast<int>(held), threads});
+      }
+    }
+    // Too long for registers, or of a length that is named.
+    if (result.empty()) result = {{packs ? 1024 : 256, 4, packs ? 1024 : 256}};
+    return result;
+  }
+
+  double cost(const Spread& spread, std::optional<i64> packs, RowRange rows) const {
+    const double best_held = (rows.max <= kFewRows ? 4.0 : 8.0) / size_of(op_.x.dtype);
+    const bool splits_sectors = spread.group < std::min<i64>(4, packs.value_or(4));
+    return std::abs(std::log2(spread.held / best_held)) + (splits_sectors ? 4 : 0) + spread.threads / 4096.0;
+  }
+
+  // Accesses are no wider than this, so that none straddles two blocks.
+  int block_width() const {
+    return grid_.block == Block::tile ? static_cast<int>(std::gcd(grid_.cols, kPack)) : kPack;
+  }
+  int store_width(const Operand& q) const { return std::gcd(q.vector_width(op_.dims), block_width()); }
+  int load_width(bool turned) const {
+    if (turned && op_.row_counts) return 1;  // A count could end anywhere in a vector.
+    return std::gcd(oriented(op_.x, turned).vector_width(op_.dims), block_width());
+  }
+
+  // What every kernel needs: the recipe, x, and its division into regions (templates/common/quantize.hpp).
+  Launch begin(std::string_view kernel, bool turned, const Regions& regions) const {
+    const Recipe& recipe = op_.recipe;
+    Launch launch{.file = cpu_ ? fmt::format("cpu/{}.hpp", kernel) : fmt::format("cuda/{}.cuh", kernel),
+                  .work = count(regions),
+                  .runs_when_empty = per_tensor() && op_.outputs.back().scale.access == Access::write};
+    launch.type("In", op_.x.dtype);
+    launch.type("Out", recipe.format);
+    launch.enumerator("kRule", "Rule", recipe.rule_enumerator());
+    launch.constant("kAmaxFloor", recipe.amax_floor);
+    launch.constant("kPow2", recipe.pow2);
+    launch.constant("kPerTensor", per_tensor());
+    launch.constant("kPartials", op_.workspace_bytes() / sizeof(float));
+    launch.constant("kTranspose", op_.outputs.size() > 1);
+    launch.constant("kHasScaleUb", op_.scale_ub.has_value());
+    launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
+    launch.constant("kLoadWidth", load_width(turned));
+    launch.view("x", oriented(op_.x, turned));
+    if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
+    if (op_.row_counts) launch.view("row_counts", op_.row_counts->with_rank(2));
+    for (const Output& output : op_.outputs) {
+      if (per_tensor()) launch.view("tensor_" + output.scale.name, output.scale);
+    }
+    launch.extent("padded_rows", padded(turned).extent(-2));
+    launch.extent("padded_cols", padded(turned).extent(-1));
+    launch.extent("region_rows", regions.rows);
+    launch.extent("region_cols", regions.cols);
+    launch.extent("regions_down", regions.down);
+    launch.extent("regions_across", regions.across);
+    launch.extent("regions", launch.work);
+    return launch;
+  }
+
+  Launch spread_over(std::string_view kernel, bool turned, const Spread& spread) const {
+    Launch launch = begin(kernel, turned, blocks_of(turned));
+    launch.threads = spread.threads;
+    launch.work = ceil_div(launch.work, spread.threads / spread.group);
+    launch.constant("kGroup", spread.group);
+    launch.constant("kHeld", spread.held);
+    return launch;
+  }
+
+  Launch amax_launch() const {
+    const i64 packs = blocks_of(column_major()).cols.constant().value() / kPack;
+    const int held = static_cast<int>(std::min<i64>(packs, 4));
+    const Spread spread{static_cast<int>(packs) / held, held, 512};
+    Launch launch = spread_over("quantize_amax", column_major(), cpu_ ? Spread() : spread);
+    launch.work = kPartials;
+    return launch;
+  }
+
+  Launch blocks_launch(const Output& output, const Spread& spread) const {
+    Launch launch = spread_over("quantize_blocks", output.transposed, spread);
+    launch.constant("kStoreWidth", store_width(output.q));
+    launch.view("q", output.q.with_rank(4));
+    if (!per_tensor()) launch.view("scale", grid_.view(output.scale, 4));
+    return launch;
+  }
+
+  Launch tiles_launch(int resident) const {
+    // A strip of whole columns is narrow, so that there are enough strips for all SMs.
+    const bool strips = grid_.block == Block::row;
+    const i64 tile_cols = strips ? 32 : kTile;
+    const i64 tile_rows = kTile * kTile / tile_cols;
+    Regions regions = tiling(column_major(), tile_rows, tile_cols);
+    if (strips) regions = {padded(column_major()).extent(-2), tile_cols, 1, regions.across};
+
+    Launch launch = begin("quantize_tiles", column_major(), regions);
+    launch.threads = kTile * kTile / (kPack * kPack);
+    launch.blocks_per_sm = resident;
+    launch.constant("kTileRows", tile_rows);
+    launch.constant("kTileCols", tile_cols);
+    launch.constant("kBlockRows", per_tensor() ? kTile : grid_.rows);
+    launch.constant("kBlockCols", grid_.block == Block::tile ? grid_.cols : tile_rows);
+    launch.constant("kWholeColumns", strips);
+    launch.constant("kHasStraight", op_.outputs.size() > 1 && !strips);
+    for (const Output& output : op_.outputs) {
+      if (!in_tiles(output)) continue;
+      const std::string side = flips(output) ? "flipped" : "straight";
+      launch.constant(flips(output) ? "kFlippedWidth" : "kStraightWidth", store_width(output.q));
+      launch.view(side + "_q", oriented(output.q, flips(output)));
+      launch.view(side + "_scale", oriented(grid_.view(output.scale, 4), flips(output)));
+    }
+    return launch;
+  }
+
+  Plan build(const Spread& spread, int resident) const {
+    Plan plan;
+    if (op_.workspace_bytes() != 0) plan.launches.push_back(amax_launch());
+    for (const Output& output : op_.outputs) {
+      if (!in_tiles(output)) plan.launches.push_back(blocks_launch(output, spread));
+      if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch(resident));
+    }
+    if (!cpu_) plan.slow_because = slow_because();
+    return plan;
+  }
+
+  std::vector<std::string> slow_because() const {
+    std::vector<std::string> reasons;
+    const int load_bytes = load_width(column_major()) * size_of(op_.x.dtype);
+    if (load_bytes < 16) {
+      reasons.push_back(
+          fmt::format("x is read {} bytes at a time: 16 need its address, strides, contiguous extent and "
+                      "blocks to be multiples "
+                      "of 16 bytes (\"multiple_of\" promises that of a name)",
+                      load_bytes));
+    }
+    for (const Output& output : op_.outputs) {
+      if (store_width(output.q) < kPack) {
+        reasons.push_back(fmt::format(
+            "{} is written {} bytes at a time: pad its rows to a multiple of {} with {}", output.q.name,
+            store_width(output.q), kPack, output.transposed ? "pad_rows_to" : "pad_to"));
+      }
+      if (flips(output) && !in_tiles(output)) {
+        reasons.push_back(
+            fmt::format("x is gathered again for {}: one read needs a block whose sides divide {} and "
+                        "which is {} or more wide",
+                        output.q.name, kTile, kPack));
+      }
+    }
+    return reasons;
+  }
+
+  const Quantize& op_;
+  ScaleGrid grid_;
+  bool cpu_;
+};
+
+}  // namespace
+
+Extent Quantize::rows() const { return product(std::span(x.shape).first(x.rank() - 1)); }
+
+std::vector<i64> Quantize::row_limits(Target target) const {
+  return target == Target::cpu ? std::vector<i64>() : std::vector{kFewRows};
+}
+
+std::vector<Candidate> Quantize::candidates(Target target, RowRange rows) const {
+  return Planner(*this, target).candidates(rows);
+}
+
+size_t Quantize::workspace_bytes() const {
+  return recipe.grid.block == Block::tensor && recipe.rule != Recipe::Rule::given ? kPartials * sizeof(float)
+                                                                                  : 0;
+}
+
+}  // namespace jit

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compiler/op.hpp"
+#include "compiler/quantize/recipe.hpp"
+
+namespace jit {
+
+// The spec is read in spec.cpp and planned in plan.cpp.
+struct Quantize final : Op {
+  struct Output {
+    Operand q;
+    Operand scale;  // An input under the static rule.
+    bool transposed = false;
+  };
+
+  Recipe recipe;
+  Operand x;
+  std::vector<Output> outputs;  // q, and then q_t.
+  std::optional<Operand> scale_ub;
+  std::optional<Operand> row_counts;
+  std::vector<Dim> dims;
+
+  Extent rows() const override;
+  std::vector<i64> row_limits(Target target) const override;
+  std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+  size_t workspace_bytes() const override;
+};
+
+}  // namespace jit

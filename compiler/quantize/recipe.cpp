@@ -1,0 +1,74 @@
+#include "compiler/quantize/recipe.hpp"
+
+#include <fmt/format.h>
+
+namespace jit {
+namespace {
+
+using Block = ScaleGrid::Block;
+using Layout = ScaleGrid::Layout;
+using Rule = Recipe::Rule;
+
+const Words kRuleNames = {"multiplier", "divisor", "reciprocal", "static"};
+
+constexpr std::pair<std::string_view, Recipe> kPresets[] = {
+    {"fbgemm_row", {{Block::row}, Rule::multiplier, 1e-12F}},
+    {"mslk_row", {{Block::row}, Rule::divisor, 1.0F / 512}},
+    {"vllm_group", {{Block::tile, 1, 128}, Rule::divisor, 1e-10F}},
+    {"deepgemm_1x128", {{Block::tile, 1, 128}, Rule::reciprocal, 1e-4F}},
+    {"deepgemm_128x128", {{Block::tile, 128, 128}, Rule::reciprocal, 1e-4F}},
+    {"te_1x128", {{Block::tile, 1, 128, Layout::gemm}, Rule::multiplier, 0, true}},
+    {"te_128x128", {{Block::tile, 128, 128, Layout::gemm}, Rule::multiplier, 0, true}},
+    {"te_current", {{Block::tensor}, Rule::multiplier}},
+    {"static", {{Block::tensor}, Rule::given}},
+};
+
+Recipe read_preset(const Node& node) {
+  Words names;
+  for (const auto& preset : kPresets) names.push_back(preset.first);
+  return kPresets[node.word(names)].second;
+}
+
+Recipe read_fields(const Node& node) {
+  node.allow_keys({"preset", "format", "block", "rule", "amax_floor", "pow2", "scale_layout"});
+  Recipe recipe = node["preset"] ? read_preset(node["preset"]) : Recipe();
+  if (node["rule"] || !node["preset"]) recipe.rule = static_cast<Rule>(node["rule"].word(kRuleNames));
+  if (!node["preset"] && !node["block"] && recipe.rule != Rule::given) {
+    node["block"].fail(R"(without a preset, give "tensor", "row" or [rows, columns])");
+  }
+  recipe.grid.read(node["block"], node["scale_layout"]);
+  if (node["format"]) recipe.format = read_dtype(node["format"], kFp8Types);
+  if (node["amax_floor"]) recipe.amax_floor = node["amax_floor"].magnitude();
+  recipe.pow2 = node["pow2"].flag(recipe.pow2);
+
+  if ((recipe.rule == Rule::divisor || recipe.rule == Rule::reciprocal) && recipe.amax_floor == 0) {
+    node["amax_floor"].fail(
+        fmt::format("the rule {} needs a floor above 0, or a block of zeros would divide by 0",
+                    kRuleNames[static_cast<size_t>(recipe.rule)]));
+  }
+  if (recipe.rule == Rule::given) {
+    if (recipe.grid.block != Block::tensor) node["block"].fail(R"(the rule static needs the block "tensor")");
+    if (recipe.pow2) node["pow2"].fail("the rule static takes its scale as it is");
+    if (recipe.amax_floor != 0) node["amax_floor"].fail("the rule static takes its scale as it is");
+  }
+  return recipe;
+}
+
+}  // namespace
+
+Recipe Recipe::read(SpecReader& spec) {
+  const Node node = spec["recipe"];
+  const Recipe recipe = node.is_object() ? read_fields(node) : read_preset(node);
+  recipe.grid.record(spec, "recipe/block", "recipe/scale_layout");
+  spec.record("recipe/format", std::string(name_of(recipe.format)));
+  spec.record("recipe/rule", std::string(kRuleNames[static_cast<size_t>(recipe.rule)]));
+  if (recipe.amax_floor != 0) spec.record("recipe/amax_floor", recipe.amax_floor);
+  if (recipe.pow2) spec.record("recipe/pow2", true);
+  return recipe;
+}
+
+std::string_view Recipe::rule_enumerator() const {
+  return rule == Rule::given ? "given" : kRuleNames[static_cast<size_t>(rule)];
+}
+
+}  // namespace jit

@@ -1,0 +1,68 @@
+#include "compiler/quantize/quantize.hpp"
+
+namespace jit {
+namespace {
+
+constexpr i64 kLargestPad = 1 << 30;
+
+void pad(SpecReader& spec, const std::string& key, Extent& extent) {
+  const i64 multiple = spec[key].integer_or(1, 1, kLargestPad);
+  if (multiple == 1 || extent.known_divisor(spec.dims()) % multiple == 0) return;
+  spec.record(key, multiple);
+  extent = round_up(extent, multiple);
+}
+
+Quantize::Output read_output(SpecReader& spec, const Recipe& recipe, const Shape& shape, bool transposed) {
+  const std::string suffix = transposed ? "_t" : "";
+  const bool scale_is_input = recipe.rule == Recipe::Rule::given && !transposed;
+  return {spec.operand("q" + suffix, {.dtypes = {recipe.format}, .shape = shape, .access = Access::write}),
+          spec.operand("scale" + suffix, {.dtypes = {DType::f32},
+                                          .shape = recipe.grid.shape_for(shape),
+                                          .access = scale_is_input ? Access::read : Access::write,
+                                          .element_aligned = true}),
+          transposed};
+}
+
+}  // namespace
+
+std::unique_ptr<Op> read_quantize(SpecReader& spec) {
+  spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
+                   "scale", "q_t", "scale_t"});
+  auto op = std::make_unique<Quantize>();
+  op->x = spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 4});
+  op->recipe = Recipe::read(spec);
+  const bool transpose = spec.flag("transpose");
+
+  Shape padded = op->x.shape;
+  const size_t rank = padded.size();
+  pad(spec, "pad_to", padded.back());
+  if (rank == 1) {
+    const std::string_view problem = "this needs an x of rank 2 or more";
+    if (spec["pad_rows_to"].integer_or(1, 1, kLargestPad) != 1) spec["pad_rows_to"].fail(problem);
+    if (spec["row_counts"]) spec["row_counts"].fail(problem);
+    if (transpose) spec["transpose"].fail(problem);
+  } else {
+    pad(spec, "pad_rows_to", padded[rank - 2]);
+    op->row_counts = spec.optional_operand(
+        "row_counts",
+        {.dtypes = kIndexTypes, .shape = Shape(padded.begin(), padded.end() - 2), .element_aligned = true});
+  }
+  op->scale_ub =
+      spec.optional_operand("scale_ub", {.dtypes = {DType::f32}, .shape = Shape{1}, .element_aligned = true});
+  if (op->scale_ub && op->recipe.rule == Recipe::Rule::given) {
+    spec["scale_ub"].fail("the rule static takes its scale as it is");
+  }
+
+  op->outputs = {read_output(spec, op->recipe, padded, false)};
+  if (transpose) {
+    std::swap(padded[rank - 2], padded[rank - 1]);
+    op->outputs.push_back(read_output(spec, op->recipe, padded, true));
+  }
+  for (const char* key : {"q_t", "scale_t"}) {
+    if (!transpose && spec[key]) spec[key].fail(R"(this needs "transpose": true)");
+  }
+  op->dims = spec.dims();
+  return op;
+}
+
+}  // namespace jit

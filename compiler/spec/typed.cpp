@@ -1,0 +1,99 @@
+#include <jit/ops.hpp>
+#include <nlohmann/json.hpp>
+
+namespace jit {
+namespace {
+
+using nlohmann::json;
+
+// Members that come to null are left out.
+json object(std::initializer_list<std::pair<const char*, json>> members) {
+  json result = json::object();
+  for (const auto& [key, value] : members) {
+    if (!value.is_null()) result[key] = value;
+  }
+  return result;
+}
+
+json of(const TensorSpec& tensor);
+json of(DType dtype) { return name_of(dtype); }
+
+template <class T>
+  requires std::constructible_from<json, T>
+json of(const T& value) {
+  return value;
+}
+
+template <class... Ts>
+json of(const std::variant<Ts...>& value) {
+  return std::visit([](const auto& held) { return json(held); }, value);
+}
+
+template <class T>
+json of(const std::optional<T>& value) {
+  return value ? of(*value) : json();
+}
+
+json of(const std::vector<Size>& sizes) {
+  json list;
+  for (const Size& size : sizes) list.push_back(of(size));
+  return list;
+}
+
+json of(const DimSpecs& dims) {
+  json result;
+  for (const auto& [name, dim] : dims) {
+    result[name] = object({{"min", of(dim.min)}, {"max", of(dim.max)}, {"multiple_of", of(dim.multiple_of)}});
+  }
+  return result;
+}
+
+json of(const TensorSpec& tensor) {
+  return object({{"dtype", of(tensor.dtype)},
+                 {"shape", of(tensor.shape)},
+                 {"strides", of(tensor.strides)},
+                 {"align", of(tensor.align)}});
+}
+
+json of(const ScaleSpec& scale) {
+  return object({{"block", of(scale.block)}, {"layout", of(scale.layout)}, {"strides", of(scale.strides)}});
+}
+
+json of(const RecipeSpec& recipe) {
+  return object({{"preset", of(recipe.preset)},
+                 {"format", of(recipe.format)},
+                 {"block", of(recipe.block)},
+                 {"rule", of(recipe.rule)},
+                 {"amax_floor", of(recipe.amax_floor)},
+                 {"pow2", of(recipe.pow2)},
+                 {"scale_layout", of(recipe.scale_layout)}});
+}
+
+Spec parse(std::initializer_list<std::pair<const char*, json>> members) {
+  return Spec::parse(object(members).dump(-1, ' ', false, json::error_handler_t::replace));
+}
+
+}  // namespace
+
+QuantizeSpec::operator Spec() const {
+  return parse({{"op", "quantize"},
+                {"x", of(x)},
+                {"recipe", of(recipe)},
+                {"pad_to", of(pad_to)},
+                {"pad_rows_to", of(pad_rows_to)},
+                {"transpose", transpose},
+                {"scale_ub", of(scale_ub)},
+                {"row_counts", of(row_counts)},
+                {"q", of(q)},
+                {"scale", of(scale)},
+                {"q_t", of(q_t)},
+                {"scale_t", of(scale_t)},
+                {"dims", of(dims)}});
+}
+
+DequantizeSpec::operator Spec() const {
+  return parse(
+      {{"op", "dequantize"}, {"q", of(q)}, {"scale", of(scale)}, {"out", of(out)}, {"dims", of(dims)}});
+}
+
+}  // namespace jit

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "cuda/quantize_blocks.cuh"
+
+// Leaves K::kPartials partial maxima in the workspace. Each is written whole, so nothing needs clearing.
+template <class K>
+KJ_FN void quantize_amax(const K& k) {
+  begin_after_predecessor();
+  const i64 items = ceil_div(k.regions(), K::kThreads / K::kGroup);
+  for (int partial = blockIdx.x; partial < K::kPartials; partial += gridDim.x) {
+    float amax = 0;
+    // From the end, so that the cast finds the start of the tensor in L2.
+    for (i64 item = items - 1 - partial; item >= 0; item -= K::kPartials) {
+      amax = fmaxf(amax, BlockShare<K>(k, item).amax());
+    }
+    amax = group_max<K::kThreads, K::kThreads>(amax);
+    if (threadIdx.x == 0) static_cast<float*>(k.workspace)[partial] = amax;
+  }
+}
