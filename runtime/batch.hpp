@@ -1,0 +1,14 @@
+#pragma once
+
+#include <functional>
+
+#include "runtime/loader.hpp"
+
+namespace jit {
+
+// Calls `make` on several threads, once for each distinct variant of a manifest; it says whether it had
+// to compile. A failure is reported with the spec's place, and stops nothing else.
+BatchReport for_each_variant(const Loader& loader, const Manifest& manifest, const BatchOptions& options,
+                             const std::function<bool(const Variant&)>& make);
+
+}  // namespace jit

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <jit/kernel.hpp>
+
+#include "compiler/spec/parsed.hpp"
+
+namespace jit {
+
+// A launch's tensors, checked against the spec. Nothing here is on the heap.
+class Binding {
+ public:
+  static constexpr size_t kMaxBytes = (kMaxOperands + 1 + kMaxDims) * 8;
+
+  // Throws an InputError for any tensor that differs from the spec.
+  Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, const LaunchOptions& options);
+
+  std::span<const i64> dims() const { return {dims_, spec_.dims.size()}; }
+  const void* data(int operand) const { return tensors_[operand]->data; }
+
+  // Writes the pointers and dimensions as the generated struct has them (compiler/emit.hpp). It is for
+  // launches with work to do, so only here are null pointers refused.
+  void write(std::byte* to) const;
+
+ private:
+  void match(std::span<const Argument> arguments);
+  void bind_dims();
+  void check(const Operand& operand, const Tensor& tensor) const;
+
+  const Spec::Parsed& spec_;
+  const LaunchOptions& options_;
+  const Tensor* tensors_[kMaxOperands] = {};
+  i64 dims_[kMaxDims] = {};
+};
+
+}  // namespace jit

@@ -1,0 +1,170 @@
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+
+#include <fmt/format.h>
+
+#include "runtime/driver.hpp"
+#include "runtime/module.hpp"
+
+namespace jit {
+namespace {
+
+constexpr size_t kMaxTensorMaps = 4;
+constexpr int kMaxDevices = 64;
+constexpr i64 kMaxGrid = (i64{1} << 31) - 1;
+
+// Loading is no stream work, but while a graph is captured the default mode forbids calls that may allocate.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { KJ_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~RelaxedCapture() { restore_(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  decltype(&cuThreadExchangeStreamCaptureMode) restore_ = KJ_DRIVER(cuThreadExchangeStreamCaptureMode);
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) {
+  const Operand& view = map.view;
+  const int bytes = size_of(view.dtype);
+  cuuint64_t extents[3];
+  cuuint64_t strides[3];
+  for (int axis = 0; axis < 3; ++axis) {  // Innermost first.
+    extents[axis] = view.shape[2 - axis].evaluate(binding.dims());
+    strides[axis] = view.strides[2 - axis].evaluate(binding.dims()) * bytes;
+    if (extents[axis] == 0) {  // The driver refuses these, and no kernel touches an empty tensor.
+      encoded = {};
+      return;
+    }
+    if (extents[axis] == 1) strides[axis] = 16;
+  }
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(map.box_bytes / bytes),
+                            static_cast<cuuint32_t>(map.box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  const auto swizzle = map.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : map.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : map.box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                             : CU_TENSOR_MAP_SWIZZLE_NONE;
+  KJ_CUDA(cuTensorMapEncodeTiled, &encoded,
+          bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+          const_cast<void*>(binding.data(view.index)), extents, strides + 1, box, steps,
+          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+}
+
+struct LaunchConfig : CUlaunchConfig {
+  CUlaunchAttribute storage[2] = {};
+
+  LaunchConfig(const Launch& launch, i64 items, Stream stream, bool overlap)
+      : CUlaunchConfig{.gridDimX = static_cast<unsigned>(items * launch.cluster),
+                       .gridDimY = 1,
+                       .gridDimZ = 1,
+                       .blockDimX = static_cast<unsigned>(launch.threads),
+                       .blockDimY = 1,
+                       .blockDimZ = 1,
+                       .sharedMemBytes = static_cast<unsigned>(launch.shared_bytes),
+                       .hStream = stream,
+                       .attrs = storage} {
+    if (launch.cluster > 1) {
+      storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      storage[numAttrs++].value.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+    }
+    if (overlap) {
+      storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      storage[numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+    }
+  }
+};
+
+// A CUlibrary belongs to no context, so one module serves every device. Attributes are set for each.
+class CudaModule final : public Module {
+ public:
+  CudaModule(Plan plan, const Source& source, const std::string& cubin)
+      : plan_(std::move(plan)), target_(source.target), kernels_(source.symbols.size()) {
+    cuda::current_context();
+    const RelaxedCapture relaxed;
+    CUlibrary library = nullptr;
+    KJ_CUDA(cuLibraryLoadData, &library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
+    for (size_t i = 0; i < kernels_.size(); ++i) {
+      KJ_CUDA(cuLibraryGetKernel, &kernels_[i].handle, library, source.symbols[i].c_str());
+    }
+  }
+
+  void make_resident() const override {
+    for (size_t i = 0; i < kernels_.size(); ++i) prepare(i, cuda::current_device());
+  }
+
+  void launch(const Binding& binding, Stream stream, const LaunchOptions& options) const override {
+    for (size_t i = 0; i < kernels_.size(); ++i) {
+      const Launch& launch = plan_.launches[i];
+      i64 items = work_of(launch, binding);
+      if (items == 0) continue;
+      const CUdevice device = cuda::current_device(stream);
+      const i64 capacity = kernels_[i].capacity.at(device).load(std::memory_order_acquire);
+      items = std::min(items, capacity != 0 ? capacity : prepare(i, device));
+      if (options.max_sms > 0) items = std::min<i64>(items, std::max(options.max_sms / launch.cluster, 1));
+
+      // The driver copies the struct's whole size, padding included.
+      CUtensorMap arguments[kMaxTensorMaps + ceil_div(Binding::kMaxBytes, sizeof(CUtensorMap))];
+      binding.write(reinterpret_cast<std::byte*>(arguments + launch.maps.size()));
+      for (size_t map = 0; map < launch.maps.size(); ++map) encode(launch.maps[map], binding, arguments[map]);
+      void* parameters[] = {arguments};
+      const LaunchConfig config(launch, items, stream, options.overlap && has_dependent_launch(target_));
+      KJ_CUDA(cuLaunchKernelEx, &config, reinterpret_cast<CUfunction>(kernels_[i].handle), parameters,
+              nullptr);
+    }
+  }
+
+ private:
+  struct Loaded {
+    CUkernel handle = nullptr;
+    // For each device, the most work items that a grid takes at once; 0 until it is prepared.
+    mutable std::array<std::atomic<i64>, kMaxDevices> capacity = {};
+  };
+
+  i64 prepare(size_t i, CUdevice device) const {
+    if (const Target found = cuda::target_of(device); found != target_) {
+      throw Error(fmt::format("this kernel is for {}, and the current device is {}", name_of(target_),
+                              name_of(found)));
+    }
+    const Launch& launch = plan_.launches[i];
+    const std::scoped_lock lock(prepare_mutex_);
+    const RelaxedCapture relaxed;
+    if (launch.shared_bytes != 0 && kernels_[i].capacity.at(device) == 0) {
+      KJ_CUDA(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes,
+              kernels_[i].handle, device);
+    }
+    CUfunction function = nullptr;  // Asking for it ends lazy loading in this context.
+    KJ_CUDA(cuKernelGetFunction, &function, kernels_[i].handle);
+
+    i64 capacity = kMaxGrid / launch.cluster;
+    if (launch.persistent) {
+      capacity = cuda::attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) * launch.blocks_per_sm /
+                 launch.cluster;
+    }
+    if (launch.persistent && launch.cluster > 1) {  // A cluster needs its SMs in one GPC, which strands some.
+      const LaunchConfig config(launch, 1, nullptr, false);
+      int clusters = 0;
+      KJ_CUDA(cuOccupancyMaxActiveClusters, &clusters, function, &config);
+      capacity = std::max<i64>(std::min<i64>(capacity, clusters), 1);
+    }
+    kernels_[i].capacity.at(device).store(capacity, std::memory_order_release);
+    return capacity;
+  }
+
+  Plan plan_;
+  Target target_;
+  std::vector<Loaded> kernels_;
+  mutable std::mutex prepare_mutex_;
+};
+
+}  // namespace
+
+std::unique_ptr<Module> load_cuda_module(Plan plan, const Source& source, const std::string& cubin) {
+  return std::make_unique<CudaModule>(std::move(plan), source, cubin);
+}
+
+}  // namespace jit

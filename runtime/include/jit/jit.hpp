@@ -1,0 +1,9 @@
+#pragma once
+
+#include <jit/dtype.hpp>
+#include <jit/error.hpp>
+#include <jit/kernel.hpp>
+#include <jit/ops.hpp>
+#include <jit/runtime.hpp>
+#include <jit/spec.hpp>
+#include <jit/tensor.hpp>

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include <jit/spec.hpp>
+#include <jit/tensor.hpp>
+
+struct CUstream_st;
+
+namespace jit {
+
+using Stream = CUstream_st*;  // A cudaStream_t or a CUstream.
+
+struct LaunchOptions {
+  // Kernel::workspace_bytes() of memory, aligned to 16. It needs no initialization, and launches that may
+  // run at the same time must not share it.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+  // Leaves the other SMs to concurrent work; 0 takes all. The result does not depend on it.
+  int max_sms = 0;
+  // Lets the kernel start up while its predecessor on the stream finishes. Stream order holds either way.
+  bool overlap = true;
+};
+
+// A cheap, thread-safe handle. It stays valid after the Runtime that made it is gone.
+class Kernel {
+ public:
+  class Family;
+
+  explicit Kernel(std::shared_ptr<Family> family) : family_(std::move(family)) {}
+
+  const Spec& spec() const;
+  std::string_view target() const;
+  std::vector<OperandInfo> operands(const DimValues& dims = {}) const { return spec().operands(dims); }
+  // Enough for every launch; usually 0.
+  std::size_t workspace_bytes() const;
+
+  // Checks the tensors against the spec, binds its named dimensions from them, and enqueues the kernel.
+  // Once the variant for these rows is resident (see warmup), it neither allocates nor synchronizes.
+  // On the cpu target it returns when the work is done.
+  void launch(std::span<const Argument> arguments, Stream stream = nullptr,
+              const LaunchOptions& options = {}) const;
+  void operator()(std::initializer_list<Argument> arguments, Stream stream = nullptr,
+                  const LaunchOptions& options = {}) const {
+    launch({arguments.begin(), arguments.size()}, stream, options);
+  }
+
+ private:
+  friend class Runtime;
+  std::shared_ptr<Family> family_;
+};
+
+}  // namespace jit

@@ -1,0 +1,139 @@
+#include "runtime/loader.hpp"
+
+#include <chrono>
+
+#include <fmt/format.h>
+
+#include "compiler/backends.hpp"
+#include "compiler/planner.hpp"
+#include "runtime/driver.hpp"
+
+namespace jit {
+namespace {
+
+void say(const std::string& message) { std::fputs(fmt::format("kernjit: {}\n", message).c_str(), stderr); }
+
+cache::Store open_store(const Options& options) {
+  try {
+    return cache::Store({.directory = options.cache_dir,
+                         .layers = options.cache_layers,
+                         .remote = options.cache_remote,
+                         .warn = say});
+  } catch (const std::invalid_argument& error) {
+    throw InputError(error.what());
+  }
+}
+
+// The NVRTC at hand decides which drivers a precompiled cache serves. Without one, any entry will do.
+int cuda_at_hand() {
+  try {
+    return Nvrtc::get().major();
+  } catch (const Error&) {
+    return kNewestCuda;
+  }
+}
+
+}  // namespace
+
+Target resolve_target(std::string_view name) {
+  Words names = kTargetNames;
+  names.push_back("cuda");
+  const auto index = find_word(name, names);
+  if (!index) throw InputError(fmt::format("the target is \"{}\": {}", name, suggest(name, names)));
+  return *index == kTargetNames.size() ? cuda::target_of(cuda::current_device())
+                                       : static_cast<Target>(*index);
+}
+
+Loader::Loader(const Options& options)
+    : options_(options),
+      target_(resolve_target(options.target)),
+      tuning_(options.tuning.empty() ? Tuning() : Tuning::read(options.tuning)),
+      store_(open_store(options)) {}
+
+Counters Loader::counters() const {
+  const std::scoped_lock lock(mutex_);
+  return counters_;
+}
+
+Variant Loader::variant(const Spec& spec, RowRange rows) const {
+  return variant(spec, plan_for(spec, target_, rows, tuning_));
+}
+
+Variant Loader::variant(const Spec& spec, Plan plan) const {
+  Source source = emit(spec, plan, target_);
+  std::string key = cache_key(spec, source, target_ == Target::cpu ? llvm_backend().host() : "");
+  return {spec, std::move(plan), std::move(source), std::move(key)};
+}
+
+// Cubins of each CUDA major version have a key of their own, since a driver loads only those up to its own.
+std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compiled) {
+  const bool cpu = target_ == Target::cpu;
+  const cache::Reach reach = cpu ? cache::Reach::host : cache::Reach::fleet;
+  const auto key_for = [&](int major) {
+    return cpu ? variant.key : fmt::format("{}.cu{}", variant.key, major);
+  };
+  const auto count = [&](const std::string& event, auto update) {
+    if (options_.log)
+      say(fmt::format("{} {} ({}): {}", variant.spec.parsed().op_name, variant.key, variant.plan.name,
+                      event));
+    const std::scoped_lock lock(mutex_);
+    update(counters_);
+  };
+
+  for (int major = newest_cuda; major >= kOldestCuda; --major) {
+    if (auto entry = store_.find(key_for(major), reach)) {
+      count("hit", [](Counters& counters) { ++counters.hits; });
+      return std::move(entry->payload);
+    }
+  }
+  count("miss", [](Counters& counters) { ++counters.misses; });
+  if (options_.no_compile) {
+    throw Error(
+        fmt::format("KERNJIT_NO_COMPILE is set, and no cache holds the plan \"{}\" for {} of this spec:\n{}",
+                    variant.plan.name, name_of(target_), variant.spec.canonical()));
+  }
+
+  const Nvrtc* nvrtc = cpu ? nullptr : &Nvrtc::get(newest_cuda);
+  const auto compile = [&] {
+    const auto start = std::chrono::steady_clock::now();
+    const Source& source = variant.source;
+    cache::Entry entry{{{"op", variant.spec.parsed().op_name},
+                        {"spec", variant.spec.canonical()},
+                        {"plan", variant.plan.name},
+                        {"compiler", cpu ? llvm_backend().version() : nvrtc->version()}},
+                       cpu ? llvm_backend().compile(source.text, source.headers, source.flags)
+                           : nvrtc->compile(source).code};
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    count(fmt::format("compiled in {:.0f} ms", seconds.count() * 1e3), [&](Counters& counters) {
+      ++counters.compiles;
+      counters.compile_seconds += seconds.count();
+    });
+    compiled = true;
+    return entry;
+  };
+  return store_.find_or_make(key_for(cpu ? 0 : nvrtc->major()), reach, compile).payload;
+}
+
+void Loader::precompile(const Variant& variant, bool& compiled) {
+  binary(variant, target_ == Target::cpu ? kOldestCuda : cuda_at_hand(), compiled);
+}
+
+const Module& Loader::load(const Variant& variant, bool& compiled) {
+  Slot& slot = [&]() -> Slot& {
+    const std::scoped_lock lock(mutex_);
+    return modules_[variant.key];
+  }();
+  const std::scoped_lock lock(slot.mutex);
+  if (slot.module) return *slot.module;
+  if (target_ == Target::cpu) {
+    slot.module = load_cpu_module(variant.plan, variant.source, binary(variant, kOldestCuda, compiled));
+  } else {
+    const int newest = std::min(cuda::driver_version() / 1000, kNewestCuda);
+    if (newest < kOldestCuda)
+      throw Error(fmt::format("the NVIDIA driver is too old: CUDA {} is needed", kOldestCuda));
+    slot.module = load_cuda_module(variant.plan, variant.source, binary(variant, newest, compiled));
+  }
+  return *slot.module;
+}
+
+}  // namespace jit

@@ -1,0 +1,70 @@
+#include <jit/runtime.hpp>
+
+#include <shared_mutex>
+#include <unordered_map>
+
+#include "runtime/batch.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/family.hpp"
+
+namespace jit {
+
+struct Runtime::State {
+  struct SameSpec {
+    size_t operator()(const Spec& spec) const { return spec.parsed().canonical_hash; }
+    bool operator()(const Spec& a, const Spec& b) const { return a.canonical() == b.canonical(); }
+  };
+
+  std::shared_ptr<Loader> loader;
+  std::shared_mutex mutex;
+  std::unordered_map<Spec, Kernel, SameSpec, SameSpec> kernels;
+};
+
+Runtime::Runtime(const Options& options) : state_(std::make_shared<State>()) {
+  state_->loader = std::make_shared<Loader>(options);
+}
+
+std::string_view Runtime::target() const { return name_of(state_->loader->target()); }
+Counters Runtime::counters() const { return state_->loader->counters(); }
+
+Kernel Runtime::kernel_for(const Spec& spec) {
+  {
+    const std::shared_lock lock(state_->mutex);
+    if (const auto found = state_->kernels.find(spec); found != state_->kernels.end()) return found->second;
+  }
+  const Kernel kernel(std::make_shared<Kernel::Family>(spec, state_->loader));
+  const std::scoped_lock lock(state_->mutex);
+  return state_->kernels.try_emplace(spec, kernel).first->second;
+}
+
+Kernel Runtime::get_kernel(const Spec& spec) {
+  Kernel kernel = kernel_for(spec);
+  if (kernel.family_->ranges().size() == 1) kernel.family_->module(0);
+  return kernel;
+}
+
+BatchReport Runtime::precompile(const Manifest& manifest, const BatchOptions& options) {
+  return for_each_variant(*state_->loader, manifest, options, [&](const Variant& variant) {
+    bool compiled = false;
+    state_->loader->precompile(variant, compiled);
+    return compiled;
+  });
+}
+
+BatchReport Runtime::warmup(const Manifest& manifest, const BatchOptions& options) {
+  Loader& loader = *state_->loader;
+  CUcontext context = loader.target() == Target::cpu ? nullptr : cuda::current_context();
+  return for_each_variant(loader, manifest, options, [&](const Variant& variant) {
+    if (context != nullptr) KJ_CUDA(cuCtxSetCurrent, context);
+    bool compiled = false;
+    loader.load(variant, compiled).make_resident();
+    return compiled;
+  });
+}
+
+Runtime& default_runtime() {
+  static Runtime runtime;
+  return runtime;
+}
+
+}  // namespace jit
