@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -25,6 +26,8 @@ struct Options {
   std::filesystem::path tuning;                     // A file that `kernjit tune` wrote.
   bool no_compile = false;                          // A miss is an error.
   bool log = false;                                 // A line on stderr for each hit and each compile.
+  std::filesystem::path record;                     // A manifest to which get_kernel adds each new spec.
+  std::uint64_t cache_max_bytes = std::uint64_t{4} << 30;
 };
 
 struct Counters {
@@ -37,6 +40,10 @@ struct Counters {
 struct BatchOptions {
   int jobs = 0;  // Threads; 0 is one for each core.
   std::function<void(std::size_t done, std::size_t total)> progress;
+  // Takes only one part of the variants, counted from 0. The parts differ in size by one at most, and do
+  // not depend on the order of the specs.
+  std::size_t shard = 0;
+  std::size_t shards = 1;
 };
 
 // Counts of distinct variants. A spec that could not be read counts as one that failed.
