@@ -12,17 +12,6 @@
 namespace jit {
 namespace {
 
-// No contraction, so that every target gives the same bits. Templates ask for an FMA where they want one.
-std::vector<std::string> flags_for(Target target) {
-  if (target == Target::cpu) return {"-ffp-contract=off"};
-  return {fmt::format("--gpu-architecture={}", name_of(target)),
-          "--std=c++20",
-          "--fmad=false",
-          "--minimal",
-          "--device-as-default-execution-space",
-          "--ptxas-options=-v"};
-}
-
 void collect_headers(std::string_view text, std::span<const SourceFile> templates,
                      std::vector<SourceFile>& headers) {
   constexpr std::string_view kInclude = "#include \"";
@@ -63,6 +52,17 @@ std::string entry_point(const Launch& launch, size_t number, std::string_view fu
 }
 
 }  // namespace
+
+// No contraction, so that every target gives the same bits. Templates ask for an FMA where they want one.
+std::vector<std::string> flags_for(Target target) {
+  if (target == Target::cpu) return {"-ffp-contract=off"};
+  return {fmt::format("--gpu-architecture={}", name_of(target)),
+          "--std=c++20",
+          "--fmad=false",
+          "--minimal",
+          "--device-as-default-execution-space",
+          "--ptxas-options=-v"};
+}
 
 Source emit(const Spec& spec, const Plan& plan, Target target, std::span<const SourceFile> templates) {
   Source source{.target = target, .flags = flags_for(target)};

@@ -43,29 +43,58 @@ KJ_FN Pack<T> make_pack(Values value) {
   return pack;
 }
 
-// The first `count` elements, and zeros after them; `count` may be any number. Each access takes kWidth
-// elements, which the planner picks to divide both the alignment and every possible count.
+// Predicated in PTX: as C++ conditions these become branches, which cost issue slots and compile time.
+#define KJ_IF(condition, instruction) "{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p " instruction ";}"
+
+// Leaves `w` alone unless wanted. Fewer than four bytes are zero-extended.
+template <int kBytes>
+KJ_FN void load_if(bool wanted, const void* from, u32* w) {
+  if constexpr (kBytes == 16) {
+    asm volatile(KJ_IF("%5", "ld.global.v4.b32 {%0, %1, %2, %3}, [%4]")
+                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+                 : "l"(from), "r"(int(wanted))
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(KJ_IF("%3", "ld.global.v2.b32 {%0, %1}, [%2]")
+                 : "+r"(w[0]), "+r"(w[1])
+                 : "l"(from), "r"(int(wanted))
+                 : "memory");
+  } else {
+    asm volatile(KJ_IF("%2", "ld.global.u%3 %0, [%1]")
+                 : "+r"(w[0])
+                 : "l"(from), "r"(int(wanted)), "n"(8 * kBytes)
+                 : "memory");
+  }
+}
+
+template <int kBytes>
+KJ_FN void store_if(bool wanted, void* to, const u32* w) {
+  if constexpr (kBytes == 16) {
+    asm volatile(KJ_IF("%1", "st.global.v4.b32 [%0], {%2, %3, %4, %5}")::"l"(to), "r"(int(wanted)), "r"(w[0]),
+                 "r"(w[1]), "r"(w[2]), "r"(w[3])
+                 : "memory");
+  } else if constexpr (kBytes == 8) {
+    asm volatile(KJ_IF("%1", "st.global.v2.b32 [%0], {%2, %3}")::"l"(to), "r"(int(wanted)), "r"(w[0]),
+                 "r"(w[1])
+                 : "memory");
+  } else {
+    asm volatile(KJ_IF("%1", "st.global.u%3 [%0], %2")::"l"(to), "r"(int(wanted)), "r"(w[0]), "n"(8 * kBytes)
+                 : "memory");
+  }
+}
+
+// From global memory, the first `count` elements and zeros after them; `count` may be any number. Each
+// access takes kWidth elements, which the planner picks to divide both the alignment and every possible
+// count.
 template <int kWidth, class T, class Count>
 KJ_FN Pack<T> load_pack(const T* from, i64 stride, Count count) {
   constexpr int kBytes = kWidth * sizeof(T);
   Pack<T> pack{};
 #pragma unroll
   for (int i = 0; i < kPack; i += kWidth) {
-    u32* word = &pack.word[i / pack.kPerWord];
-    const void* address = from + i * stride;
-    if (i >= count) continue;
-    if constexpr (kBytes == 16) {
-      const uint4 v = *static_cast<const uint4*>(address);
-      word[0] = v.x, word[1] = v.y, word[2] = v.z, word[3] = v.w;
-    } else if constexpr (kBytes == 8) {
-      const uint2 v = *static_cast<const uint2*>(address);
-      word[0] = v.x, word[1] = v.y;
-    } else if constexpr (kBytes == 4) {
-      word[0] = *static_cast<const u32*>(address);
-    } else {
-      const u32 bits = kBytes == 2 ? *static_cast<const u16*>(address) : *static_cast<const u8*>(address);
-      word[0] |= bits << (i * sizeof(T) % 4 * 8);
-    }
+    u32 part = 0;
+    load_if<kBytes>(i < count, from + i * stride, kBytes < 4 ? &part : &pack.word[i / pack.kPerWord]);
+    if (kBytes < 4) pack.word[i / pack.kPerWord] |= part << (i * sizeof(T) % 4 * 8);
   }
   return pack;
 }
@@ -75,14 +104,8 @@ KJ_FN void store_pack(T* to, i64 stride, Count count, const Pack<T>& pack) {
   constexpr int kBytes = kWidth * sizeof(T);
 #pragma unroll
   for (int i = 0; i < kPack; i += kWidth) {
-    const u32* word = &pack.word[i / pack.kPerWord];
-    void* address = to + i * stride;
-    if (i >= count) continue;
-    if constexpr (kBytes == 16) *static_cast<uint4*>(address) = {word[0], word[1], word[2], word[3]};
-    if constexpr (kBytes == 8) *static_cast<uint2*>(address) = {word[0], word[1]};
-    if constexpr (kBytes == 4) *static_cast<u32*>(address) = word[0];
-    if constexpr (kBytes == 2) *static_cast<u16*>(address) = word[0] >> (i * sizeof(T) % 4 * 8);
-    if constexpr (kBytes == 1) *static_cast<u8*>(address) = word[0] >> (i % 4 * 8);
+    const u32 part = pack.word[i / pack.kPerWord] >> (i * sizeof(T) % 4 * 8);
+    store_if<kBytes>(i < count, to + i * stride, kBytes < 4 ? &part : &pack.word[i / pack.kPerWord]);
   }
 }
 

@@ -10,6 +10,7 @@ KJ_FN void quantize_amax(const K& k) {
   for (int partial = blockIdx.x; partial < K::kPartials; partial += gridDim.x) {
     float amax = 0;
     // From the end, so that the cast finds the start of the tensor in L2.
+#pragma unroll 1
     for (i64 item = items - 1 - partial; item >= 0; item -= K::kPartials) {
       amax = fmaxf(amax, BlockShare<K>(k, item).amax());
     }

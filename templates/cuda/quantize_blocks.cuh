@@ -68,6 +68,7 @@ KJ_FN void quantize_blocks(const K& k) {
   Scaling scaling{};
   if constexpr (K::kPerTensor) scaling = tensor_scaling(k);
 
+#pragma unroll 1
   for (i64 item = blockIdx.x; item * (K::kThreads / K::kGroup) < k.regions(); item += gridDim.x) {
     BlockShare<K> share(k, item);
     if constexpr (K::kPerTensor) {

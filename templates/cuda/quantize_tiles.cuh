@@ -28,63 +28,70 @@ struct Patch {
 
 // The blocks of one output within a tile, in shared memory: first their maxima, then their factors.
 template <class K, bool kFlipped>
-struct BlockTable {
+struct alignas(16) BlockTable {
   static constexpr int kRows = kFlipped ? K::kBlockCols : K::kBlockRows;
   static constexpr int kCols = kFlipped ? K::kBlockRows : K::kBlockCols;
-  static constexpr int kAcross = K::kTileCols / kCols;
-  static constexpr int kBlocks = K::kTileRows / kRows * kAcross;
+  static constexpr int kDown = K::kTileRows / kRows, kAcross = K::kTileCols / kCols;
   static constexpr int kLinesPerBlock = K::kBlockRows < kPack ? K::kBlockRows : kPack;
-  u32 slots[kBlocks + kBlocks / 32 + 1];
+  u32 slots[kDown * kAcross + 1];  // Those of a patch's lines are consecutive.
 
-  // Skewed, since neighbouring lanes' flipped lines are eight blocks apart.
-  KJ_FN u32& slot(u32 block) { return slots[block + block / 32]; }
   KJ_FN u32& slot(const Patch<K>& patch, int line) {
-    return slot(u32(patch.row + (kFlipped ? 0 : line)) / kRows * kAcross +
-                u32(patch.col + (kFlipped ? line : 0)) / kCols);
+    const u32 down = u32(patch.row) / kRows, across = u32(patch.col) / kCols;
+    return (slots + (kFlipped ? down * kAcross + across : across * kDown + down))[line / kLinesPerBlock];
+  }
+
+  // The two tables start at opposite ends of the thread block, so that their work runs side by side.
+  template <class Visit>
+  KJ_FN void for_each_block(Visit visit) {
+#pragma unroll 1
+    for (u32 first = 0; first < kDown * kAcross; first += K::kThreads) {
+      const u32 block = first + (kFlipped ? threadIdx.x ^ (K::kThreads / 2) : threadIdx.x);
+      if (block < kDown * kAcross) visit(block);
+    }
   }
 
   KJ_FN void clear() {
-    for (int block = threadIdx.x; block < kBlocks; block += K::kThreads) slot(block) = 0;
+    for_each_block([&](u32 block) { slots[block] = 0; });
   }
 
   KJ_FN void observe(const Patch<K>& patch) {
     Pack<typename K::In> columns = patch.rows[0];
 #pragma unroll
     for (int r = 1; r < kPack; ++r) keep_larger(columns, patch.rows[r]);
+    float amax[kPack / kLinesPerBlock] = {};
 #pragma unroll
-    for (int first = 0; first < kPack; first += kLinesPerBlock) {
-      float amax = kLinesPerBlock == kPack ? pack_amax(columns) : 0;
-#pragma unroll
-      for (int line = first; line < first + kLinesPerBlock % kPack; ++line) {
-        amax = max_abs(amax, kFlipped ? columns[line] : pack_amax(patch.rows[line]));
-      }
-      u32 followers = 0;
-#pragma unroll
-      for (int mask = 1; mask < 32; mask *= 2) {
-        const bool same_block =
-            mask < patch.kAcross ? mask * kPack < kCols : mask / patch.kAcross * kPack < kRows;
-        if (!same_block) continue;
-        amax = fmaxf(amax, __shfl_xor_sync(kAllLanes, amax, mask));
-        followers |= mask;
-      }
-      if ((threadIdx.x & followers) == 0) atomicMax(&slot(patch, first), bits_of(amax));
+    for (int line = 0; line < kPack; ++line) {
+      float& own = amax[line / kLinesPerBlock];
+      own = max_abs(own, kFlipped || kLinesPerBlock == kPack ? columns[line] : pack_amax(patch.rows[line]));
     }
+    u32 followers = 0;
+#pragma unroll
+    for (int mask = 1; mask < 32; mask *= 2) {
+      const bool same_block =
+          mask < patch.kAcross ? mask * kPack < kCols : mask / patch.kAcross * kPack < kRows;
+      if (!same_block) continue;
+      followers |= mask;
+#pragma unroll
+      for (float& own : amax) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, mask));
+    }
+    if ((threadIdx.x & followers) != 0) return;
+#pragma unroll
+    for (int line = 0; line < kPack; line += kLinesPerBlock)
+      atomicMax(&slot(patch, line), bits_of(amax[line / kLinesPerBlock]));
   }
 
-  // The two tables start at opposite ends of the thread block, so that their divisions run side by side.
   KJ_FN void settle(const K& k, const Region& region, const View<f32, 4>& scales) {
     const i64 blocks_down = K::kWholeColumns ? 1 : ceil_div(k.padded_rows(), kRows);
     const i64 blocks_across = ceil_div(k.padded_cols(), kCols);
-    for (int block = kFlipped ? threadIdx.x ^ (K::kThreads / 2) : threadIdx.x; block < kBlocks;
-         block += K::kThreads) {
-      const Scaling scaling = scaling_for(k, float_of(slot(block)));
-      slot(block) = bits_of(scaling.factor);
-      const i64 down = region.down * (K::kTileRows / kRows) + block / kAcross;
-      const i64 across = region.across * kAcross + block % kAcross;
+    for_each_block([&](u32 block) {
+      const Scaling scaling = scaling_for(k, float_of(slots[block]));
+      slots[block] = bits_of(scaling.factor);
+      const i64 down = region.down * kDown + (kFlipped ? block / kAcross : block % kDown);
+      const i64 across = region.across * kAcross + (kFlipped ? block % kAcross : block / kDown);
       if (down < blocks_down && across < blocks_across) {
         store_scale(scales, region.batch, down, across, blocks_down, blocks_across, scaling.scale);
       }
-    }
+    });
   }
 };
 
@@ -105,25 +112,25 @@ template <class K, class Factors>
 KJ_FN void store_flipped(const K& k, const Region& region, i64 top, const Patch<K>& patch, Factors factor) {
   constexpr int kDown = K::kTileRows / kPack;
   __shared__ uint2 lines[K::kTileCols][kDown];
-  const auto staged = [](u32 col, u32 row) -> uint2& {
-    return lines[col][(row / kPack) ^ (col / kPack * 16 / Patch<K>::kAcross)];  // Swizzled over all banks.
+  // Swizzled over all banks, alike for the columns of one patch.
+  const auto staged = [](u32 col, u32 row) {
+    return &lines[col][(row / kPack) ^ (col / kPack * 16 / Patch<K>::kAcross)];
   };
 #pragma unroll
   for (int c = 0; c < kPack; ++c) {
     const auto codes = Caster<K>(factor(c))([&](int i) { return patch.rows[i][c]; });
-    staged(patch.col + c, patch.row) = {codes.word[0], codes.word[1]};
+    staged(patch.col, patch.row)[c * kDown] = {codes.word[0], codes.word[1]};
   }
   __syncthreads();
 
   const auto q = k.flipped_q();
-  const int row = threadIdx.x % kDown * kPack, first_col = threadIdx.x / kDown;
+  const int row = threadIdx.x % kDown * kPack, col = threadIdx.x / kDown * kPack;
   const int rows_left = lesser<i64>(region.rows_out - top, K::kTileRows) - row;
-  auto* first = q.at(region.batch.outer, region.batch.inner, region.row + top + row, region.col + first_col);
-#pragma unroll
-  for (int step = 0; step < K::kTileCols; step += K::kThreads / kDown) {
-    const uint2 codes = staged(first_col + step, row);
-    store_pack<K::kFlippedWidth>(first + step * q.stride[3], q.stride[2],
-                                 first_col + step < int(region.cols_out) ? rows_left : 0,
+  auto* to = q.at(region.batch.outer, region.batch.inner, region.row + top + row, region.col + col);
+#pragma unroll(K::kFlippedWidth == kPack ? kPack : 1)
+  for (int c = 0; c < kPack; ++c, to += q.stride[3]) {
+    const uint2 codes = staged(col, row)[c * kDown];
+    store_pack<K::kFlippedWidth>(to, q.stride[2], col + c < int(region.cols_out) ? rows_left : 0,
                                  {{codes.x, codes.y}});
   }
   __syncthreads();
@@ -138,6 +145,7 @@ KJ_FN void quantize_tiles(const K& k) {
   float tensor_factor = 0;
   if constexpr (K::kPerTensor) tensor_factor = tensor_scaling(k).factor;
 
+#pragma unroll 1
   for (i64 index = blockIdx.x; index < k.regions(); index += gridDim.x) {
     const Region region = locate_region(k, index);
     const i64 last_top =

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "tools/bench/suite.hpp"
+
+namespace jit::tools {
+
+struct BenchCommand {
+  std::vector<std::string> suites;
+  GemmList gemms;
+  std::filesystem::path json, csv, chart;
+  bool manifest = false;
+  int operator()(const Options& options) const;
+};
+
+struct TuneCommand {
+  std::vector<std::filesystem::path> files;
+  std::filesystem::path out;
+  size_t candidates = 12;
+  bool verbose = false;
+  int operator()(const Options& options) const;
+};
+
+// Refuses, before any long work, a file that could not be written afterwards.
+void check_writable(const std::filesystem::path& file);
+void write_text(const std::filesystem::path& file, const std::string& text);
+
+}  // namespace jit::tools

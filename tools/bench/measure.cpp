@@ -1,0 +1,66 @@
+#include <algorithm>
+
+#include "tools/bench/suite.hpp"
+
+namespace jit::tools {
+namespace {
+
+constexpr int kRounds = 7;
+
+// It overlaps its launches just as our kernels do.
+Step copy_rival(Gpu& gpu, i64 bytes, size_t sets) {
+  const i64 half = round_up(bytes / 2, 256);
+  const Buffer memory(2 * half * sets, true);
+  gpu.fill(memory, DType::bf16, 0, 1);
+  return [=, &gpu](size_t set) {
+    gpu.copy(memory.data() + (2 * set + 1) * half, memory.data() + 2 * set * half, half, true);
+  };
+}
+
+}  // namespace
+
+Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which) {
+  const Kernel kernel = runtime.get_kernel(which.spec);
+  Workload workload(gpu, kernel.spec(), sample_dims(kernel.spec(), 1));
+  const Trial trial{runtime, gpu, workload};
+  if (which.prepare) which.prepare(trial);
+  const i64 bytes = which.bytes != 0 ? which.bytes : workload.bytes();
+  Row row{.suite = suite, .shape = which.shape, .flops = which.flops, .bytes = static_cast<double>(bytes)};
+
+  std::vector<Step> steps;  // They own memory that the graphs use.
+  const auto capture = [&](const Step& main, bool overlap) {
+    const Step lead_in = which.lead_in ? which.lead_in(trial, overlap) : [](size_t) {};
+    steps.emplace_back([=](size_t set) {
+      lead_in(set);
+      main(set);
+    });
+    steps.back()(0);
+    return Graph(gpu, workload.sets(), steps.back());
+  };
+  std::vector<Graph> graphs;
+  for (const bool overlap : {true, false}) {
+    const auto launch = [&, overlap](size_t set) {
+      kernel.launch(workload.arguments(set), gpu.stream(), workload.options(overlap));
+    };
+    graphs.push_back(capture(launch, overlap));
+    if (overlap) row.error = which.check(trial);
+  }
+
+  std::vector<Graph> rivals;
+  for (const Step& rival :
+       which.rivals ? which.rivals(trial) : std::vector{copy_rival(gpu, bytes, workload.sets())}) {
+    rivals.push_back(capture(rival, true));
+  }
+  if (!rivals.empty()) {
+    const std::vector<Timing> heats = time_in_turn(rivals, 1);
+    graphs.push_back(rivals[std::ranges::min_element(heats, {}, &Timing::us) - heats.begin()]);
+  }
+
+  const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
+  row.ours = timings[0];
+  row.serial_us = timings[1].us;
+  if (!rivals.empty()) row.rival = timings[2];
+  return row;
+}
+
+}  // namespace jit::tools

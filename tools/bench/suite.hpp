@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <jit/runtime.hpp>
+
+#include "tools/bench/timing.hpp"
+#include "tools/bench/workload.hpp"
+
+namespace jit::tools {
+
+// What a case's functions work with.
+struct Trial {
+  Runtime& runtime;
+  Gpu& gpu;
+  Workload& workload;
+};
+
+struct Case {
+  std::string shape;
+  // The row dimension is named, as a user's would be. Every name is bounded to the one value to time.
+  std::string spec;
+  double flops = 0;
+  i64 bytes = 0;  // That must cross the memory bus; 0 counts every operand once.
+
+  // Optional: changes the random operands.
+  std::function<void(const Trial&)> prepare;
+  // After one launch on set 0. Returns the relative error, or throws an Error.
+  std::function<double(const Trial&)> check;
+  // Optional: work that is timed with the kernel and with its rival, ahead of each.
+  std::function<Step(const Trial&, bool overlap)> lead_in;
+  // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
+  std::function<std::vector<Step>(const Trial&)> rivals;
+};
+
+struct Suite {
+  std::string name;
+  std::vector<Case> cases;
+  bool in_all = true;
+};
+
+std::vector<Suite> quantize_suites();
+std::vector<Suite> gemm_suites();
+
+// Products that the user lists: every combination, under each recipe.
+struct GemmList {
+  std::vector<i64> batches, m, n, k;
+  std::vector<std::string> recipes = {"rowwise"};
+  std::string named_shapes;
+  bool with_quantize = false;
+};
+Suite listed_gemms(const GemmList& list);
+
+struct Row {
+  std::string suite, shape;
+  Timing ours, rival;    // A rival's time is 0 where there is none.
+  double serial_us = 0;  // Ours, with no overlap between launches.
+  double flops = 0, bytes = 0, error = 0;
+
+  double ratio() const { return rival.us / ours.us; }
+};
+
+Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which);
+
+// What the host spends on compiling, finding and launching the first kernel of each suite.
+std::vector<Row> measure_host(Gpu& gpu, const std::vector<Suite>& suites);
+
+}  // namespace jit::tools
