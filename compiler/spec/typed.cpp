@@ -16,6 +16,10 @@ json object(std::initializer_list<std::pair<const char*, json>> members) {
 }
 
 json of(const TensorSpec& tensor);
+json of(const NormSpec& norm);
+json of(const RopeSpec& rope);
+json of(const KvCacheSpec& cache);
+json of(const KvScaleSpec& scale);
 json of(DType dtype) { return name_of(dtype); }
 
 template <class T>
@@ -69,6 +73,31 @@ json of(const RecipeSpec& recipe) {
                  {"scale_layout", of(recipe.scale_layout)}});
 }
 
+json of(const NormSpec& norm) {
+  return object({{"eps", of(norm.eps)},
+                 {"weight", of(norm.weight)},
+                 {"channels", of(norm.channels)},
+                 {"k_only", of(norm.k_only)}});
+}
+
+json of(const RopeSpec& rope) {
+  return object({{"style", of(rope.style)},
+                 {"sections", of(rope.sections)},
+                 {"interleaved", of(rope.interleaved)},
+                 {"channels", of(rope.channels)},
+                 {"k_only", of(rope.k_only)}});
+}
+
+json of(const KvCacheSpec& cache) {
+  return object({{"dtype", of(cache.dtype)},
+                 {"shape", of(cache.shape)},
+                 {"strides", of(cache.strides)},
+                 {"align", of(cache.align)},
+                 {"layout", of(cache.layout)}});
+}
+
+json of(const KvScaleSpec& scale) { return object({{"per", of(scale.per)}, {"strides", of(scale.strides)}}); }
+
 Spec parse(std::initializer_list<std::pair<const char*, json>> members) {
   return Spec::parse(object(members).dump(-1, ' ', false, json::error_handler_t::replace));
 }
@@ -94,6 +123,49 @@ QuantizeSpec::operator Spec() const {
 DequantizeSpec::operator Spec() const {
   return parse(
       {{"op", "dequantize"}, {"q", of(q)}, {"scale", of(scale)}, {"out", of(out)}, {"dims", of(dims)}});
+}
+
+KvWriteSpec::operator Spec() const {
+  return parse({{"op", "kv_write"},
+                {"q", of(q)},
+                {"k", of(k)},
+                {"v", of(v)},
+                {"norm", of(norm)},
+                {"rope", of(rope)},
+                {"q_weight", of(q_weight)},
+                {"k_weight", of(k_weight)},
+                {"cos_sin", of(cos_sin)},
+                {"positions", of(positions)},
+                {"slots", of(slots)},
+                {"k_cache", of(k_cache)},
+                {"v_cache", of(v_cache)},
+                {"k_scale", of(k_scale)},
+                {"v_scale", of(v_scale)},
+                {"padding_slot", of(padding_slot)},
+                {"shuffle", of(shuffle)},
+                {"in_place", of(in_place)},
+                {"return_kv", of(return_kv)},
+                {"q_out", of(q_out)},
+                {"k_out", of(k_out)},
+                {"v_out", of(v_out)},
+                {"dims", of(dims)}});
+}
+
+KvGatherSpec::operator Spec() const {
+  return parse({{"op", "kv_gather"},
+                {"k_cache", of(k_cache)},
+                {"v_cache", of(v_cache)},
+                {"k_scale", of(k_scale)},
+                {"v_scale", of(v_scale)},
+                {"padding_slot", of(padding_slot)},
+                {"shuffle", of(shuffle)},
+                {"slots", of(slots)},
+                {"block_table", of(block_table)},
+                {"seq_lens", of(seq_lens)},
+                {"seq_starts", of(seq_starts)},
+                {"k", of(k)},
+                {"v", of(v)},
+                {"dims", of(dims)}});
 }
 
 }  // namespace jit

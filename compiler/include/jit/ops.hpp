@@ -66,4 +66,63 @@ struct DequantizeSpec {
   operator Spec() const;
 };
 
+struct NormSpec {
+  std::optional<float> eps = {};
+  std::optional<std::string> weight = {};
+  std::optional<std::array<std::int64_t, 2>> channels = {};
+  bool k_only = false;
+};
+
+struct RopeSpec {
+  std::optional<std::string> style = {};
+  std::optional<std::array<std::int64_t, 3>> sections = {};
+  bool interleaved = false;
+  std::optional<std::array<std::int64_t, 2>> channels = {};
+  bool k_only = false;
+};
+
+struct KvCacheSpec {
+  std::optional<DType> dtype = {};
+  std::vector<Size> shape = {}, strides = {};
+  std::optional<int> align = {};
+  std::optional<std::string> layout = {};
+};
+
+struct KvScaleSpec {
+  std::optional<std::string> per = {};
+  std::vector<Size> strides = {};
+};
+
+struct KvWriteSpec {
+  std::optional<TensorSpec> q = {};
+  TensorSpec k;
+  std::optional<TensorSpec> v = {};
+  std::optional<NormSpec> norm = {};
+  std::optional<RopeSpec> rope = {};
+  std::optional<TensorSpec> q_weight = {}, k_weight = {}, cos_sin = {}, positions = {}, slots = {};
+  KvCacheSpec k_cache;
+  std::optional<KvCacheSpec> v_cache = {};
+  std::optional<KvScaleSpec> k_scale = {}, v_scale = {};
+  std::optional<std::int64_t> padding_slot = {};
+  bool shuffle = false, in_place = false, return_kv = false;
+  std::optional<TensorSpec> q_out = {}, k_out = {}, v_out = {};
+  DimSpecs dims = {};
+
+  operator Spec() const;
+};
+
+struct KvGatherSpec {
+  KvCacheSpec k_cache;
+  std::optional<KvCacheSpec> v_cache = {};
+  std::optional<KvScaleSpec> k_scale = {}, v_scale = {};
+  std::optional<std::int64_t> padding_slot = {};
+  bool shuffle = false;
+  std::optional<TensorSpec> slots = {}, block_table = {}, seq_lens = {}, seq_starts = {};
+  TensorSpec k;
+  std::optional<TensorSpec> v = {};
+  DimSpecs dims = {};
+
+  operator Spec() const;
+};
+
 }  // namespace jit

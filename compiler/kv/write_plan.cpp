@@ -1,0 +1,225 @@
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+#include "compiler/kv/write.hpp"
+
+namespace jit {
+namespace {
+
+using Part = KvWrite::Part;
+
+constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
+constexpr int kWarp = 32;
+constexpr int kStaticSharedBytes = 48 << 10;
+constexpr i64 kFewTokens = 256;  // Up to here latency counts for more than bandwidth.
+
+// What the candidates differ in. None of it changes the result's bits.
+struct Choice {
+  int heads = 1;  // That a group of lanes takes in turn.
+  int held = 1;   // Of those, how many are loaded ahead.
+  int threads = 1;
+};
+
+// How a part is spread over a warp. templates/cuda/kv_share.cuh and kv_write.cuh explain the terms.
+struct Spread {
+  int run = 0, group = 0, duos = 0, rows = 0, held = 0;
+  int tokens = 0;       // Of one warp.
+  int across = 0;       // Warps that share those tokens.
+  int pitch_words = 0;  // Of a token in shared memory; 0 if the part is not staged.
+
+  Spread(const Part& part, const Choice& choice) : run(std::gcd(part.channels, kPack)) {
+    // No run may straddle a boundary of the norm or of RoPE.
+    if (part.norm) run = std::gcd(run, std::gcd(part.norm->begin, part.norm->end));
+    if (part.rope) run = std::gcd(run, std::gcd(part.rope->begin, part.rope->pairs));
+    const auto all_duos = static_cast<unsigned>(ceil_div(part.channels / run, 2));
+    group = std::min(static_cast<int>(std::bit_ceil(all_duos)), kWarp);
+    duos = static_cast<int>(ceil_div(all_duos, group));
+    tokens = kWarp / group;
+    rows = std::min(choice.heads, part.heads);
+    across = static_cast<int>(ceil_div(part.heads, rows));
+    held = choice.held;
+    if (part.cache && part.cache->order == KvCache::Order::shuffled_v) {
+      tokens = std::max(tokens, part.cache->shuffle_width());
+      rows = tokens * group / kWarp;
+      across = part.heads;
+      held = 4;
+      // Odd, so that the tokens fall in different banks.
+      pitch_words = static_cast<int>(ceil_div(i64{part.channels} * size_of(part.cache->data.dtype), 4)) | 1;
+    }
+    const int registers = duos * 2 * static_cast<int>(ceil_div(i64{run} * size_of(part.in.dtype), 4));
+    held = std::clamp(32 / registers, 1, std::min(held, rows));
+  }
+};
+
+void describe_norm(Launch& launch, const KvWrite::Norm& norm) {
+  launch.type("Weight", norm.weight.dtype);
+  launch.constant("kEps", norm.eps);
+  launch.constant("kOnePlus", norm.one_plus);
+  launch.constant("kNormBegin", norm.begin);
+  launch.constant("kNormEnd", norm.end);
+  launch.view("weight", norm.weight);
+}
+
+// A part without RoPE gets these too, as a rotation of no pairs.
+void describe_rope(Launch& launch, const KvWrite::Rope& rope) {
+  launch.constant("kNeox", rope.neox);
+  launch.constant("kRopeBegin", rope.begin);
+  launch.constant("kPairs", rope.pairs);
+  launch.constant("kAxes", rope.sections ? 3 : 1);
+  if (rope.pairs == 0) return;
+  launch.view("cos_sin", rope.cos_sin);
+  launch.view("positions", rope.positions.with_rank(2));
+  if (!rope.sections) return;
+  launch.constant("kInterleaved", rope.interleaved);
+  for (size_t axis = 0; axis < 3; ++axis)
+    launch.constant(fmt::format("kSection{}", axis), (*rope.sections)[axis]);
+}
+
+// What both targets need.
+Launch describe(const KvWrite& op, const Part& part) {
+  Launch launch;
+  launch.type("In", part.in.dtype);
+  launch.constant("kHeads", part.heads);
+  launch.constant("kChannels", part.channels);
+  launch.constant("kNorm", part.norm.has_value());
+  launch.constant("kRope", part.rope.has_value());
+  launch.constant("kCached", part.cache.has_value());
+  launch.constant("kHasOut", part.out.has_value());
+  launch.view("in", part.in);
+  if (part.out) launch.view("out", *part.out);
+  if (part.norm) describe_norm(launch, *part.norm);
+  describe_rope(launch, part.rope.value_or(KvWrite::Rope()));
+  if (part.cache) {
+    launch.view("slots", op.slots);
+    part.cache->describe(launch);
+  } else {
+    launch.type("Code", part.in.dtype);
+    launch.enumerator("kOrder", "Order", "plain");
+    launch.enumerator("kScales", "Scales", "none");
+  }
+  return launch;
+}
+
+void add(Launch& launch, const KvWrite& op, const Part& part, const Launch& members) {
+  if (part.in.name == "q") add_part(launch, "Queries", "queries", members, op.dims);
+  if (part.in.name == "k") add_part(launch, "Keys", "keys", members, op.dims);
+  if (part.in.name == "v") add_part(launch, "Values", "values", members, op.dims);
+}
+
+Launch begin(const KvWrite& op, std::string file) {
+  Launch launch{.file = std::move(file), .work = op.rows()};
+  launch.constant("kHasQueries", !op.parts.back().cache);
+  launch.constant("kHasValues", op.parts.size() > 1 && op.parts[1].cache);
+  return launch;
+}
+
+Plan cpu_plan(const KvWrite& op) {
+  Launch launch = begin(op, "cpu/kv_write.hpp");
+  for (const Part& part : op.parts) add(launch, op, part, describe(op, part));
+  return {.launches = {launch}};
+}
+
+// Adds the width of each access, and says which fall short.
+void describe_widths(Launch& launch, const KvWrite& op, const Part& part, const Spread& spread, Plan& plan) {
+  if (spread.run < kPack) {
+    plan.slow_because.push_back(fmt::format(
+        "{} moves {} channels at a time: {} need the head size, half the width of cos_sin and the ends of "
+        "\"channels\" to be multiples of that",
+        part.in.name, spread.run, kPack));
+  }
+  const auto width = [&](std::string_view name, const Operand& operand, int aligned) {
+    launch.constant(name, std::gcd(aligned, spread.run));
+    if (aligned >= std::min(spread.run, 16 / size_of(operand.dtype))) return;
+    std::string reason = fmt::format(
+        "{} is accessed {} bytes at a time: 16 need contiguous channels, and its address and strides to be "
+        "multiples of 16 bytes (\"multiple_of\" promises that of a name)",
+        operand.name, aligned * size_of(operand.dtype));
+    if (std::ranges::count(plan.slow_because, reason) == 0) plan.slow_because.push_back(std::move(reason));
+  };
+  width("kInWidth", part.in, part.in.aligned_elements(op.dims));
+  if (part.out) width("kOutWidth", *part.out, part.out->aligned_elements(op.dims));
+  if (part.rope) width("kTableWidth", part.rope->cos_sin, part.rope->cos_sin.aligned_elements(op.dims));
+  if (part.cache && spread.pitch_words == 0)
+    width("kCacheWidth", part.cache->data, part.cache->aligned_channels(op.dims));
+}
+
+Plan cuda_plan(const KvWrite& op, const Choice& choice) {
+  int stripe_tokens = 1;
+  for (const Part& part : op.parts) stripe_tokens = std::max(stripe_tokens, Spread(part, choice).tokens);
+
+  Plan plan;
+  Launch launch = begin(op, "cuda/kv_write.cuh");
+  int stripe_warps = 0;
+  int cached_warps = 0;
+  for (const Part& part : op.parts) {
+    const Spread spread(part, choice);
+    const int warps = stripe_tokens / spread.tokens * spread.across;
+    stripe_warps += warps;
+    if (part.cache) cached_warps += warps;
+
+    Launch members = describe(op, part);
+    members.constant("kRun", spread.run);
+    members.constant("kGroup", spread.group);
+    members.constant("kDuos", spread.duos);
+    members.constant("kRows", spread.rows);
+    members.constant("kHeld", spread.held);
+    members.constant("kTokens", spread.tokens);
+    members.constant("kWarps", warps);
+    if (spread.pitch_words != 0) members.constant("kPitchWords", spread.pitch_words);
+    describe_widths(members, op, part, spread, plan);
+    add(launch, op, part, members);
+  }
+  const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;
+  launch.threads = choice.threads;
+  launch.work = ceil_div(warps, choice.threads / kWarp);
+  launch.constant("kStripeTokens", stripe_tokens);
+  launch.constant("kStripeWarps", stripe_warps);
+  launch.constant("kCachedWarps", cached_warps);
+  launch.extent("warps", warps);
+  plan.launches = {std::move(launch)};
+  return plan;
+}
+
+// With few tokens, one head for each group gives the shortest chain. With many, more heads share the
+// angles and keep more loads in flight; arithmetic takes the registers for half of those.
+double cost(const KvWrite& op, const Choice& choice, RowRange rows) {
+  const bool transforms = op.parts[0].norm || op.parts[0].rope;
+  const Choice best = rows.max <= kFewTokens ? Choice{1, 1, 128} : Choice{4, transforms ? 2 : 4, 128};
+  const auto distance = [](double a, double b) { return std::abs(std::log2(a / b)); };
+  return distance(choice.heads, best.heads) + distance(choice.held, best.held) +
+         distance(choice.threads, best.threads) / 4;
+}
+
+}  // namespace
+
+std::vector<i64> KvWrite::row_limits(Target target) const {
+  return target == Target::cpu ? std::vector<i64>() : std::vector{kFewTokens};
+}
+
+std::vector<Candidate> KvWrite::candidates(Target target, RowRange rows) const {
+  if (target == Target::cpu) return {{"tokens", 0, [this] { return cpu_plan(*this); }}};
+  int most_heads = 1;
+  int most_threads = 256;
+  for (const Part& part : parts) {
+    const Spread spread(part, {});
+    most_heads = std::max(most_heads, part.heads);
+    while (most_threads / kWarp * spread.tokens * spread.pitch_words * 4 > kStaticSharedBytes)
+      most_threads /= 2;
+  }
+  std::vector<Candidate> candidates;
+  for (const auto& [heads, held] : {std::pair{1, 1}, {2, 2}, {4, 2}, {4, 4}, {8, 2}, {8, 4}}) {
+    if (heads >= 2 * most_heads) continue;
+    for (int threads = std::min(64, most_threads); threads <= most_threads; threads *= 2) {
+      const Choice choice{heads, held, threads};
+      candidates.push_back({fmt::format("heads={} held={} threads={}", heads, held, threads),
+                            cost(*this, choice, rows), [=, this] { return cuda_plan(*this, choice); }});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace jit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "common/formats.hpp"
+
+// The arithmetic of RMSNorm and RoPE on one head of a part P: q or k.
+
+template <class P>
+KJ_FN float inverse_rms(float sum_of_squares) {
+  const float mean = fused(sum_of_squares, 1.0f / (P::kNormEnd - P::kNormBegin), P::kEps);
+#ifdef __CUDACC__
+  float inverse;
+  asm("rsqrt.approx.f32 %0, %1;" : "=f"(inverse) : "f"(mean));
+  return inverse;
+#else
+  return 1 / __builtin_sqrtf(mean);
+#endif
+}
+
+template <class P>
+KJ_FN float gain_of(float weight) {
+  return P::kOnePlus ? 1 + weight : weight;
+}
+
+// The axis of `positions` that a frequency follows. Plain RoPE has only axis 0.
+template <class P>
+KJ_FN int axis_of(u32 frequency) {
+  if constexpr (P::kAxes == 1) {
+    return 0;
+  } else if constexpr (P::kInterleaved) {
+    const int axis = frequency % 3;
+    return int(frequency) < 3 * (axis == 1 ? P::kSection1 : P::kSection2) ? axis : 0;
+  } else {
+    return (int(frequency) >= P::kSection0) + (int(frequency) >= P::kSection0 + P::kSection1);
+  }
+}
+
+// Padding tokens carry stale positions, so every read of the table asks first.
+template <class P>
+KJ_FN bool in_table(const P& part, i64 position) {
+  return u64(position) < u64(part.cos_sin().shape[0]);
+}
+
+KJ_FN void rotate(float& a, float& b, float cos, float sin) {
+  const float first = fused(a, cos, -(b * sin));
+  b = fused(b, cos, a * sin);
+  a = first;
+}
