@@ -1,0 +1,85 @@
+#include "tests/kernels/quantize_fixture.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace jit::test {
+
+std::string operand_json(DType dtype, const Extents& shape, Layout layout) {
+  const std::string keys =
+      fmt::format(R"("dtype": "{}", "shape": [{}])", name_of(dtype), fmt::join(shape, ", "));
+  if (layout == Layout::dense) return '{' + keys + '}';
+
+  std::vector<size_t> inner_first(shape.size());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  if (layout == Layout::column_major && shape.size() > 1) std::swap(inner_first[0], inner_first[1]);
+  const bool aligned = layout == Layout::pitched || layout == Layout::column_major;
+  Extents strides(shape.size());
+  std::int64_t stride = layout == Layout::scattered ? 3 : 1;
+  for (const size_t axis : inner_first) {
+    strides[axis] = stride;
+    stride = aligned ? (stride * shape[axis] / 16 + 2) * 16 : (stride * shape[axis] + 2) | 1;
+  }
+  return fmt::format(R"({{{}, "strides": [{}], "align": {}}})", keys, fmt::join(strides, ", "),
+                     aligned ? 16 : size_of(dtype));
+}
+
+HostTensor varied(DType dtype, const Extents& shape) {
+  std::vector<double> values = values_of(random_tensor(DType::f32, shape, count_of(shape)));
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = std::ldexp(values[i], static_cast<int>(i / shape.back() % 7 + i % shape.back() / 3 % 5) - 6);
+  }
+  return tensor_of(dtype, shape, values);
+}
+
+HostTensor scalar(double value) { return tensor_of(DType::f32, {1}, {value}); }
+
+void expect_same_bits(const HostTensors& actual, const HostTensors& expected) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (const auto& [name, wanted] : expected) {
+    const HostTensor& got = actual.at(name);
+    ASSERT_EQ(got.dtype, wanted.dtype) << name;
+    ASSERT_EQ(got.shape, wanted.shape) << name;
+    if (got.bytes == wanted.bytes) continue;
+    const size_t first =
+        (std::ranges::mismatch(got.bytes, wanted.bytes).in1 - got.bytes.begin()) / size_of(got.dtype);
+    ADD_FAILURE() << fmt::format("{} [{}] first differs at row {}, column {}: {} for {}", name,
+                                 fmt::join(got.shape, ", "), first / got.shape.back(),
+                                 first % got.shape.back(), values_of(got)[first], values_of(wanted)[first]);
+  }
+}
+
+std::string QuantizeFixture::spec_for(const QuantizeCase& test, const HostTensors& inputs,
+                                      const HostTensors& outputs) {
+  const HostTensor& x = inputs.at("x");
+  std::string spec = fmt::format(
+      R"({{"op": "quantize", "x": {}, "recipe": {}, "transpose": {}, "pad_to": {}, "pad_rows_to": {})",
+      test.x_keys.empty() ? operand_json(x.dtype, x.shape, test.x)
+                          : fmt::format(R"({{"dtype": "{}", {}}})", name_of(x.dtype), test.x_keys),
+      test.op.recipe.json(), test.op.transpose, test.op.pad_to, test.op.pad_rows_to);
+  for (const char* name : {"scale_ub", "row_counts"}) {
+    if (!inputs.contains(name)) continue;
+    spec += fmt::format(R"(, "{}": {{"dtype": "{}"}})", name, name_of(inputs.at(name).dtype));
+  }
+  for (const auto& [name, output] : outputs) {
+    if (test.outputs == Layout::dense) break;
+    spec += fmt::format(R"(, "{}": {})", name, operand_json(output.dtype, output.shape, test.outputs));
+  }
+  return spec + (test.keys.empty() ? "" : ", ") + test.keys + '}';
+}
+
+void QuantizeFixture::check(const QuantizeCase& test, HostTensors inputs, const LaunchOptions& options,
+                            Runtime& from) {
+  if (test.op.recipe.rule == "static") inputs.try_emplace("scale", scalar(0.04));
+  const HostTensors expected = reference::quantize(test.op, inputs);
+  const std::string spec = spec_for(test, inputs, expected);
+  SCOPED_TRACE(fmt::format("{} on [{}]", spec, fmt::join(inputs.at("x").shape, ", ")));
+  for (const auto& [name, output] : expected) inputs[name] = poisoned(output.dtype, output.shape);
+  expect_same_bits(tools::run_kernel(from.get_kernel(spec), inputs, options), expected);
+}
+
+}  // namespace jit::test
