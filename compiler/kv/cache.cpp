@@ -15,7 +15,8 @@ enum class Layout : std::uint8_t { kv_first, blocks_first, packed, hnd };
 const Words kLayouts = {"kv_first", "blocks_first", "packed", "hnd"};
 const Words kScalePers = {"tensor", "head", "token_head"};
 
-constexpr int kMostChannels = 2048;  // A warp holds a head in registers.
+constexpr int kMostChannels = 2048;          // A warp holds a head in registers.
+constexpr int kMostShuffledChannels = 1024;  // And x tokens of it in shared memory.
 constexpr int kLargestBlock = 1 << 30;
 
 void measure_plain(const Node& node, KvCache& cache) {
@@ -34,7 +35,8 @@ void measure_shuffled(const Node& node, KvCache& cache) {
                                    keys ? "D/x, B" : "B/x, D", x, name_of(data.dtype)));
   }
   cache.heads = fixed_extent(node, data.extent(1), "number of heads", kMostHeads);
-  cache.channels = fixed_extent(node, keys ? data.extent(2) * x : data.extent(3), "head size", kMostChannels);
+  cache.channels =
+      fixed_extent(node, keys ? data.extent(2) * x : data.extent(3), "head size", kMostShuffledChannels);
   cache.block_size =
       fixed_extent(node, keys ? data.extent(3) : data.extent(2) * x, "block size", kLargestBlock);
 }

@@ -14,22 +14,24 @@ using Part = KvWrite::Part;
 
 constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
 constexpr int kWarp = 32;
-constexpr int kStaticSharedBytes = 48 << 10;
-constexpr i64 kFewTokens = 256;  // Up to here latency counts for more than bandwidth.
+constexpr int kMostSharedBytes = 96 << 10;  // That a block can have on every target.
+constexpr i64 kFewTokens = 256;             // Up to here latency counts for more than bandwidth.
 
 // What the candidates differ in. None of it changes the result's bits.
 struct Choice {
   int heads = 1;  // That a group of lanes takes in turn.
-  int held = 1;   // Of those, how many are loaded ahead.
   int threads = 1;
 };
 
 // How a part is spread over a warp. templates/cuda/kv_share.cuh and kv_write.cuh explain the terms.
 struct Spread {
-  int run = 0, group = 0, duos = 0, rows = 0, held = 0;
+  int run = 0, group = 0, duos = 0, rows = 0;
   int tokens = 0;       // Of one warp.
   int across = 0;       // Warps that share those tokens.
-  int pitch_words = 0;  // Of a token in shared memory; 0 if the part is not staged.
+  int inbox_bytes = 0;  // Of one warp.
+  int tile_pitch = 0;   // Bytes for each token; 0 if the part has no tile.
+
+  int warp_bytes() const { return static_cast<int>(round_up(inbox_bytes + tokens * tile_pitch, 128)); }
 
   Spread(const Part& part, const Choice& choice) : run(std::gcd(part.channels, kPack)) {
     // No run may straddle a boundary of the norm or of RoPE.
@@ -41,22 +43,19 @@ struct Spread {
     tokens = kWarp / group;
     rows = std::min(choice.heads, part.heads);
     across = static_cast<int>(ceil_div(part.heads, rows));
-    held = choice.held;
     if (part.cache && part.cache->order == KvCache::Order::shuffled_v) {
       tokens = std::max(tokens, part.cache->shuffle_width());
       rows = tokens * group / kWarp;
       across = part.heads;
-      held = 4;
-      // Odd, so that the tokens fall in different banks.
-      pitch_words = static_cast<int>(ceil_div(i64{part.channels} * size_of(part.cache->data.dtype), 4)) | 1;
+      // An odd number of words, so that the tokens fall in different banks.
+      tile_pitch =
+          4 * static_cast<int>(ceil_div(i64{part.channels} * size_of(part.cache->data.dtype), 4) | 1);
     }
-    const int registers = duos * 2 * static_cast<int>(ceil_div(i64{run} * size_of(part.in.dtype), 4));
-    held = std::clamp(32 / registers, 1, std::min(held, rows));
+    inbox_bytes = rows * 2 * duos * kWarp * run * size_of(part.in.dtype);
   }
 };
 
 void describe_norm(Launch& launch, const KvWrite::Norm& norm) {
-  launch.type("Weight", norm.weight.dtype);
   launch.constant("kEps", norm.eps);
   launch.constant("kOnePlus", norm.one_plus);
   launch.constant("kNormBegin", norm.begin);
@@ -143,8 +142,14 @@ void describe_widths(Launch& launch, const KvWrite& op, const Part& part, const 
   width("kInWidth", part.in, part.in.aligned_elements(op.dims));
   if (part.out) width("kOutWidth", *part.out, part.out->aligned_elements(op.dims));
   if (part.rope) width("kTableWidth", part.rope->cos_sin, part.rope->cos_sin.aligned_elements(op.dims));
-  if (part.cache && spread.pitch_words == 0)
+  if (part.cache && spread.tile_pitch == 0)
     width("kCacheWidth", part.cache->data, part.cache->aligned_channels(op.dims));
+}
+
+int warp_bytes(const KvWrite& op, const Choice& choice) {
+  int bytes = 0;
+  for (const Part& part : op.parts) bytes = std::max(bytes, Spread(part, choice).warp_bytes());
+  return bytes;
 }
 
 Plan cuda_plan(const KvWrite& op, const Choice& choice) {
@@ -166,16 +171,18 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
     members.constant("kGroup", spread.group);
     members.constant("kDuos", spread.duos);
     members.constant("kRows", spread.rows);
-    members.constant("kHeld", spread.held);
     members.constant("kTokens", spread.tokens);
     members.constant("kWarps", warps);
-    if (spread.pitch_words != 0) members.constant("kPitchWords", spread.pitch_words);
+    members.constant("kInboxBytes", spread.inbox_bytes);
+    members.constant("kTilePitch", spread.tile_pitch);
     describe_widths(members, op, part, spread, plan);
     add(launch, op, part, members);
   }
   const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;
   launch.threads = choice.threads;
   launch.work = ceil_div(warps, choice.threads / kWarp);
+  launch.shared_bytes = choice.threads / kWarp * warp_bytes(op, choice);
+  launch.constant("kWarpBytes", warp_bytes(op, choice));
   launch.constant("kStripeTokens", stripe_tokens);
   launch.constant("kStripeWarps", stripe_warps);
   launch.constant("kCachedWarps", cached_warps);
@@ -185,13 +192,11 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
 }
 
 // With few tokens, one head for each group gives the shortest chain. With many, more heads share the
-// angles and keep more loads in flight; arithmetic takes the registers for half of those.
-double cost(const KvWrite& op, const Choice& choice, RowRange rows) {
-  const bool transforms = op.parts[0].norm || op.parts[0].rope;
-  const Choice best = rows.max <= kFewTokens ? Choice{1, 1, 128} : Choice{4, transforms ? 2 : 4, 128};
+// angles and keep more loads in flight.
+double cost(const Choice& choice, RowRange rows) {
+  const Choice best = {rows.max <= kFewTokens ? 1 : 4, 128};
   const auto distance = [](double a, double b) { return std::abs(std::log2(a / b)); };
-  return distance(choice.heads, best.heads) + distance(choice.held, best.held) +
-         distance(choice.threads, best.threads) / 4;
+  return distance(choice.heads, best.heads) + distance(choice.threads, best.threads) / 4;
 }
 
 }  // namespace
@@ -203,20 +208,15 @@ std::vector<i64> KvWrite::row_limits(Target target) const {
 std::vector<Candidate> KvWrite::candidates(Target target, RowRange rows) const {
   if (target == Target::cpu) return {{"tokens", 0, [this] { return cpu_plan(*this); }}};
   int most_heads = 1;
-  int most_threads = 256;
-  for (const Part& part : parts) {
-    const Spread spread(part, {});
-    most_heads = std::max(most_heads, part.heads);
-    while (most_threads / kWarp * spread.tokens * spread.pitch_words * 4 > kStaticSharedBytes)
-      most_threads /= 2;
-  }
+  for (const Part& part : parts) most_heads = std::max(most_heads, part.heads);
   std::vector<Candidate> candidates;
-  for (const auto& [heads, held] : {std::pair{1, 1}, {2, 2}, {4, 2}, {4, 4}, {8, 2}, {8, 4}}) {
-    if (heads >= 2 * most_heads) continue;
-    for (int threads = std::min(64, most_threads); threads <= most_threads; threads *= 2) {
-      const Choice choice{heads, held, threads};
-      candidates.push_back({fmt::format("heads={} held={} threads={}", heads, held, threads),
-                            cost(*this, choice, rows), [=, this] { return cuda_plan(*this, choice); }});
+  for (int heads = 1; heads <= 8 && heads < 2 * most_heads; heads *= 2) {
+    for (const int threads : {32, 64, 128, 256}) {
+      const Choice choice{heads, threads};
+      if (threads / kWarp * warp_bytes(*this, choice) > kMostSharedBytes) continue;
+      if (threads == kWarp && 2 * warp_bytes(*this, choice) <= kMostSharedBytes) continue;  // A last resort.
+      candidates.push_back({fmt::format("heads={} threads={}", heads, threads), cost(choice, rows),
+                            [=, this] { return cuda_plan(*this, choice); }});
     }
   }
   return candidates;

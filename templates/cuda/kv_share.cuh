@@ -47,25 +47,19 @@ struct Norm {
   Channels<P> gain;
   bool covers[Share<P>::kRuns];
 
+  // Weights are read one by one, since they need not be aligned. L1 serves them.
   KJ_FN Norm(const P& part, const Share<P>& share) {
     if constexpr (P::kNorm) {
-      // A spec seldom promises that its weights are aligned, though they nearly always are.
-      const auto weight = part.weight();
-      const bool aligned = weight.stride[0] == 1 && u64(weight.data) % 16 == 0;
-      Pack<typename P::Weight> packs[Share<P>::kRuns];
 #pragma unroll
       for (int r = 0; r < share.kRuns; ++r) {
         const int channel = share.channel[r];
         covers[r] = share.count[r] != 0 && channel >= P::kNormBegin && channel < P::kNormEnd;
-        const auto* from = weight.at(covers[r] ? channel - P::kNormBegin : 0);
-        constexpr int kWidest = lesser<int>(P::kRun, 16 / sizeof *from);
-        packs[r] =
-            aligned ? load_pack<kWidest>(from, 1, P::kRun) : load_pack<1>(from, weight.stride[0], P::kRun);
-      }
+        const auto* weights = part.weight().at(covers[r] ? channel - P::kNormBegin : 0);
 #pragma unroll
-      for (int r = 0; r < share.kRuns; ++r) {
-#pragma unroll
-        for (int i = 0; i < P::kRun; ++i) gain[r][i] = covers[r] ? gain_of<P>(packs[r][i]) : 1;
+        for (int i = 0; i < P::kRun; ++i) {
+          const float weight = widen(weights[i * part.weight().stride[0]]);
+          gain[r][i] = covers[r] ? gain_of<P>(weight) : 1;
+        }
       }
     }
   }
