@@ -68,6 +68,9 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
   // The rename would replace a device or a link, not write through it.
   const fs::file_status old = fs::symlink_status(bundle);
   if (fs::exists(old) && !fs::is_regular_file(old)) refuse(bundle, "not a regular file");
+  if (const File file(bundle, O_RDONLY); file && !kMagic.starts_with(file.read(0, kMagic.size()))) {
+    refuse(bundle, "this file is not a bundle, so it is not replaced");
+  }
   const File parent(bundle.has_parent_path() ? bundle.parent_path() : ".", O_PATH | O_DIRECTORY);
   if (!parent) refuse(bundle, std::generic_category().message(errno));
 

@@ -10,7 +10,8 @@
 namespace jit::cache {
 
 // Writes the given entries, or else all intact ones; the same entries give the same bytes. Throws
-// std::invalid_argument, and leaves `bundle` as it was, if a given entry is absent or damaged.
+// std::invalid_argument, and leaves `bundle` as it was, if it is some other file or if a given entry is
+// absent or damaged.
 std::size_t export_bundle(const std::filesystem::path& directory, const std::filesystem::path& bundle,
                           std::optional<std::vector<std::string>> keys = {});
 

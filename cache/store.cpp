@@ -76,6 +76,7 @@ struct Store::Tiers {
   }
 
   void to_disk(const std::string& key, std::string_view bytes) {
+    if (options.directory.empty()) return;
     attempt(kDisk, [&] {
       const File folder = make_own_folder(options.directory);
       write_entry(folder, key, bytes);
@@ -102,7 +103,9 @@ Entry Store::find_or_make(const std::string& key, Reach reach, const std::functi
   Tiers& tiers = *tiers_;
   if (auto entry = tiers.from_disk(key)) return std::move(*entry);
 
-  const File folder = tiers.attempt(Tiers::kDisk, [&] { return make_own_folder(tiers.options.directory); });
+  const std::filesystem::path& directory = tiers.options.directory;
+  const File folder =
+      directory.empty() ? File() : tiers.attempt(Tiers::kDisk, [&] { return make_own_folder(directory); });
   std::optional<Lock> lock;
   if (folder) lock.emplace(folder, lock_name(key), tiers.options.lock_wait);
   if (lock && lock->timed_out()) {

@@ -48,12 +48,12 @@ TEST_F(CacheBundle, ItsBytesDependOnTheEntriesAlone) {
 }
 
 TEST_F(CacheBundle, AFailedExportLeavesTheOldFile) {
-  spill(bundle, "old");
+  spill(bundle, "KJITBNDL old");
   fs::create_symlink(bundle, scratch / "link");
   EXPECT_THROW(export_bundle(directory, bundle, std::vector{key(1)}), std::invalid_argument);
   EXPECT_THROW(export_bundle(directory, scratch / "link"), std::invalid_argument);
   EXPECT_THROW(export_bundle(directory, scratch / "absent/bundle"), std::invalid_argument);
-  EXPECT_EQ(slurp(bundle), "old");
+  EXPECT_EQ(slurp(bundle), "KJITBNDL old");
   EXPECT_THAT(names(scratch.path()), ElementsAre("bundle", "link"));
 }
 

@@ -173,12 +173,18 @@ TEST_F(CacheStore, C5_AFullDiskGivesOneWarningAndLeavesNoFile) {
 
 TEST_F(CacheStore, C5_NoUsableDirectoryGivesOneWarning) {
   spill(scratch / "file", "");
-  for (const fs::path& path : {fs::path(), scratch / "file", scratch / "file/below"}) {
+  for (const fs::path& path : {scratch / "file", scratch / "file/below"}) {
     warnings.clear();
     const Store store = open(in(path));
     EXPECT_TRUE(fill(store, 1) && fill(store, 2));
     EXPECT_EQ(warnings.size(), 1u) << path;
   }
+}
+
+TEST_F(CacheStore, AnUnsetDirectoryKeepsNothingInSilence) {
+  const Store store = open(in({}));
+  EXPECT_TRUE(fill(store, 1) && fill(store, 1));
+  EXPECT_THAT(warnings, IsEmpty());
 }
 
 TEST_F(CacheStore, C5_AnAbsentLayerGivesOneWarning) {
