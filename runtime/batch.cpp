@@ -2,44 +2,84 @@
 
 #include <algorithm>
 #include <mutex>
-#include <set>
+#include <optional>
+#include <tuple>
+
+#include <fmt/format.h>
 
 #include "compiler/planner.hpp"
 #include "runtime/parallel.hpp"
 
 namespace jit {
+namespace {
+
+struct Task {
+  const Manifest::Item* item;
+  RowRange rows;
+  std::optional<Variant> variant;
+  bool compiled = false;
+  std::string error;
+
+  template <class Step>
+  void attempt(const Step& step) try {
+    step();
+  } catch (const std::exception& failure) {
+    error = item->place + ": " + failure.what();
+  }
+};
+
+std::vector<Task> plan_all(const Loader& loader, const Manifest& manifest, size_t threads) {
+  std::vector<Task> tasks;
+  for (const Manifest::Item& item : manifest.items) {
+    for (const RowRange rows : variants_of(item.spec, loader.target())) tasks.push_back({&item, rows});
+  }
+  parallel_for(tasks.size(), threads, [&](size_t index) {
+    Task& task = tasks[index];
+    task.attempt([&] { task.variant = loader.variant(task.item->spec, task.rows); });
+  });
+  return tasks;
+}
+
+// Neighbouring ranges, and other specs, often come to the same binary. The distinct ones are dealt out op by
+// op, since the op is what decides a compile's length.
+std::vector<Task*> deal(std::vector<Task>& tasks, const BatchOptions& options) {
+  std::map<std::tuple<std::string_view, std::string_view>, Task*> distinct;
+  for (Task& task : tasks) {
+    if (task.variant) distinct.try_emplace({task.item->spec.parsed().op_name, task.variant->key}, &task);
+  }
+  std::vector<Task*> hand;
+  for (size_t position = 0; const auto& [order, task] : distinct) {
+    if (position++ % options.shards == options.shard) hand.push_back(task);
+  }
+  return hand;
+}
+
+}  // namespace
 
 BatchReport for_each_variant(const Loader& loader, const Manifest& manifest, const BatchOptions& options,
                              const std::function<bool(const Variant&)>& make) {
-  std::vector<std::pair<const Manifest::Item*, RowRange>> tasks;
-  for (const Manifest::Item& item : manifest.items) {
-    for (const RowRange rows : variants_of(item.spec, loader.target())) tasks.emplace_back(&item, rows);
+  if (options.shard >= options.shards) {
+    throw InputError(
+        fmt::format("there is no shard {} of {}: they count from 0", options.shard, options.shards));
   }
+  const size_t threads = options.jobs > 0 ? options.jobs : usable_cores();
+  std::vector<Task> tasks = plan_all(loader, manifest, threads);
+  const std::vector<Task*> hand = deal(tasks, options);
 
   BatchReport report{.errors = manifest.errors};
   std::mutex mutex;
-  std::set<std::string> keys;  // Neighbouring ranges, and other specs, often come to the same binary.
   size_t done = 0;
-  parallel_for(tasks.size(), options.jobs > 0 ? options.jobs : usable_cores(), [&](size_t index) {
-    const auto& [item, rows] = tasks[index];
-    std::unique_lock lock(mutex, std::defer_lock);
-    try {
-      const Variant variant = loader.variant(item->spec, rows);
-      lock.lock();
-      if (keys.insert(variant.key).second) {
-        lock.unlock();
-        const bool compiled = make(variant);
-        lock.lock();
-        ++(compiled ? report.compiled : report.cached);
-      }
-    } catch (const std::exception& error) {
-      if (!lock) lock.lock();
-      report.errors.push_back(item->place + ": " + error.what());
-    }
-    if (options.progress) options.progress(++done, tasks.size());
+  parallel_for(hand.size(), threads, [&](size_t index) {
+    Task& task = *hand[index];
+    task.attempt([&] { task.compiled = make(*task.variant); });
+    const std::scoped_lock lock(mutex);
+    if (task.error.empty()) ++(task.compiled ? report.compiled : report.cached);
+    if (options.progress) options.progress(++done, hand.size());
   });
 
-  std::sort(report.errors.begin() + std::ssize(manifest.errors), report.errors.end());
+  for (const Task& task : tasks) {
+    if (!task.error.empty()) report.errors.push_back(task.error);
+  }
   report.failed = report.errors.size();
   report.kernels = report.compiled + report.cached + report.failed;
   return report;

@@ -6,7 +6,7 @@
 
 namespace jit {
 
-// Calls `make` on several threads, once for each distinct variant of a manifest; it says whether it had
+// Calls `make` on several threads, once for each distinct variant in the shard; it says whether it had
 // to compile. A failure is reported with the spec's place, and stops nothing else.
 BatchReport for_each_variant(const Loader& loader, const Manifest& manifest, const BatchOptions& options,
                              const std::function<bool(const Variant&)>& make);

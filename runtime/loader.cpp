@@ -1,5 +1,6 @@
 #include "runtime/loader.hpp"
 
+#include <atomic>
 #include <chrono>
 
 #include <fmt/format.h>
@@ -7,6 +8,7 @@
 #include "compiler/backends.hpp"
 #include "compiler/planner.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/options.hpp"
 
 namespace jit {
 namespace {
@@ -18,9 +20,18 @@ cache::Store open_store(const Options& options) {
     return cache::Store({.directory = options.cache_dir,
                          .layers = options.cache_layers,
                          .remote = options.cache_remote,
+                         .max_bytes = options.cache_max_bytes,
                          .warn = say});
   } catch (const std::invalid_argument& error) {
     throw InputError(error.what());
+  }
+}
+
+// A program may do without a disk cache on purpose, but not for want of a variable.
+void warn_if_homeless(const Options& options) {
+  static std::atomic<bool> warned = false;
+  if (options.cache_dir.empty() && default_cache_dir().empty() && !warned.exchange(true)) {
+    say("compiled kernels are not kept on disk, since neither KERNJIT_CACHE_DIR nor HOME is set");
   }
 }
 
@@ -109,6 +120,7 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
       counters.compile_seconds += seconds.count();
     });
     compiled = true;
+    warn_if_homeless(options_);
     return entry;
   };
   return store_.find_or_make(key_for(cpu ? 0 : nvrtc->major()), reach, compile).payload;

@@ -1,11 +1,13 @@
 #include <jit/runtime.hpp>
 
+#include <optional>
 #include <shared_mutex>
 #include <unordered_map>
 
 #include "runtime/batch.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/family.hpp"
+#include "runtime/record.hpp"
 
 namespace jit {
 
@@ -16,12 +18,14 @@ struct Runtime::State {
   };
 
   std::shared_ptr<Loader> loader;
+  std::optional<Recorder> recorder;
   std::shared_mutex mutex;
   std::unordered_map<Spec, Kernel, SameSpec, SameSpec> kernels;
 };
 
 Runtime::Runtime(const Options& options) : state_(std::make_shared<State>()) {
   state_->loader = std::make_shared<Loader>(options);
+  if (!options.record.empty()) state_->recorder.emplace(options.record);
 }
 
 std::string_view Runtime::target() const { return name_of(state_->loader->target()); }
@@ -32,6 +36,8 @@ Kernel Runtime::kernel_for(const Spec& spec) {
     const std::shared_lock lock(state_->mutex);
     if (const auto found = state_->kernels.find(spec); found != state_->kernels.end()) return found->second;
   }
+  // Ahead of any compile, so that a miss under no_compile is recorded too.
+  if (state_->recorder) state_->recorder->add(spec);
   const Kernel kernel(std::make_shared<Kernel::Family>(spec, state_->loader));
   const std::scoped_lock lock(state_->mutex);
   return state_->kernels.try_emplace(spec, kernel).first->second;
