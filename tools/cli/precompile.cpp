@@ -1,11 +1,31 @@
+#include <charconv>
+
 #include <fmt/format.h>
 
 #include "tools/cli/commands.hpp"
 #include "tools/cli/shared.hpp"
 
 namespace jit::tools {
+namespace {
+
+bool read_number(std::string_view text, size_t& number) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size();
+}
+
+void read_shard(std::string_view text, BatchOptions& batch) {
+  const size_t slash = text.find('/');
+  if (slash == text.npos || !read_number(text.substr(0, slash), batch.shard) ||
+      !read_number(text.substr(slash + 1), batch.shards) || batch.shard >= batch.shards) {
+    throw InputError(fmt::format("--shard is \"{}\": expected I/N, with I from 0 to N - 1", text));
+  }
+}
+
+}  // namespace
 
 int PrecompileCommand::operator()(Options options) const {
+  BatchOptions batch{.jobs = jobs};
+  read_shard(shard, batch);
   Manifest manifest = read_manifests(files);
   std::vector<Runtime> runtimes;
   for (const std::string& target : targets.empty() ? std::vector{choose_target("", "sm_90a")} : targets) {
@@ -16,21 +36,16 @@ int PrecompileCommand::operator()(Options options) const {
   const bool bad_input = !manifest.errors.empty();
   BatchReport total;
   for (Runtime& runtime : runtimes) {
-    const BatchReport report =
-        runtime.precompile(manifest, {jobs, progress_line(std::string(runtime.target()))});
+    batch.progress = progress_line(std::string(runtime.target()));
+    const BatchReport report = runtime.precompile(manifest, batch);
     manifest.errors.clear();  // They are reported once, not for each target.
-    for (const std::string& error : report.errors) fmt::print(stderr, "kernjit: {}\n", error);
+    total.errors.insert(total.errors.end(), report.errors.begin(), report.errors.end());
     total.kernels += report.kernels;
     total.compiled += report.compiled;
     total.cached += report.cached;
     total.failed += report.failed;
   }
-  fmt::print(fmt::runtime(json ? R"({{"kernels": {}, "compiled": {}, "cached": {}, "failed": {}}})"
-                                 "\n"
-                               : "{} kernels: {} compiled, {} cached, {} failed\n"),
-             total.kernels, total.compiled, total.cached, total.failed);
-  if (bad_input) return kBadInput;
-  return total.failed == 0 ? 0 : kFailed;
+  return conclude(total, bad_input, json);
 }
 
 }  // namespace jit::tools

@@ -2,9 +2,12 @@
 
 #include <unistd.h>
 
+#include <set>
+
 #include <fmt/format.h>
 
 #include "runtime/loader.hpp"
+#include "tools/cli/commands.hpp"
 
 namespace jit::tools {
 
@@ -30,6 +33,19 @@ Manifest read_manifests(const std::vector<std::filesystem::path>& files) {
     }
   }
   return all;
+}
+
+int conclude(const BatchReport& report, bool bad_input, bool json, std::string_view more) {
+  std::set<std::string_view> said;  // The variants of a spec tend to fail alike.
+  for (const std::string& error : report.errors) {
+    if (said.insert(error).second) fmt::print(stderr, "kernjit: {}\n", error);
+  }
+  const char* form = json ? R"({{"kernels": {}, "compiled": {}, "cached": {}, "failed": {}{}}})"
+                          : "{} kernels: {} compiled, {} cached, {} failed{}";
+  fmt::print("{}\n", fmt::format(fmt::runtime(form), report.kernels, report.compiled, report.cached,
+                                 report.failed, more));
+  if (bad_input) return kBadInput;
+  return report.failed == 0 ? 0 : kFailed;
 }
 
 std::function<void(size_t, size_t)> progress_line(std::string activity) {

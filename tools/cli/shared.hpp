@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <jit/spec.hpp>
+#include <jit/runtime.hpp>
 
 namespace jit::tools {
 
@@ -14,6 +14,10 @@ std::string choose_target(const std::string& asked, const std::string& without_g
 
 // A file that cannot be read at all is one more of the manifest's errors.
 Manifest read_manifests(const std::vector<std::filesystem::path>& files);
+
+// Prints a batch's errors on stderr and its counts on stdout, with `more` after them. Returns the exit
+// status.
+int conclude(const BatchReport& report, bool bad_input, bool json, std::string_view more = "");
 
 // Shows a count on stderr if that is a terminal.
 std::function<void(size_t, size_t)> progress_line(std::string activity);

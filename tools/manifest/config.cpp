@@ -1,0 +1,102 @@
+#include "tools/manifest/config.hpp"
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include <fmt/format.h>
+#include <jit/error.hpp>
+
+namespace jit::tools {
+namespace {
+
+using Norm = ModelFamily::Norm;
+
+constexpr i64 kLargestSize = 1 << 20;
+constexpr std::streamsize kMaxBytes = 4 << 20;
+
+// The defaults are those of the transformers library. Gemma 3's published configs lean on them most.
+constexpr std::string_view kGemmaDefaults =
+    R"({"hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8, "num_key_value_heads": 4,
+        "head_dim": 256})";
+
+constexpr ModelFamily kFamilies[] = {
+    {.type = "llama"},
+    {.type = "mistral", .defaults = R"({"num_key_value_heads": 8})"},
+    {.type = "qwen2", .bias = ModelFamily::Bias::qkv},
+    {.type = "qwen3", .defaults = R"({"head_dim": 128})", .norm = Norm::plain},
+    {.type = "qwen3_moe",
+     .defaults = R"({"num_key_value_heads": 4})",
+     .norm = Norm::plain,
+     .experts_key = "num_experts"},
+    {.type = "gemma3", .defaults = kGemmaDefaults, .norm = Norm::one_plus},
+    {.type = "gemma3_text", .defaults = kGemmaDefaults, .norm = Norm::one_plus},
+    {.type = "deepseek_v3",
+     .defaults = R"({"first_k_dense_replace": 3, "n_shared_experts": 1, "q_lora_rank": 1536})",
+     .latent_attention = true,
+     .experts_key = "n_routed_experts"},
+};
+
+// Python writes NaN and Infinity, which are not JSON, and null, which a spec has no use for. As strings they
+// pass the parser, and still fail wherever a number is needed.
+std::string quote_bare_words(std::string_view text) {
+  std::string result;
+  bool in_string = false;
+  while (!text.empty()) {
+    size_t length = in_string && text[0] == '\\' ? 2 : 1;
+    std::string_view quote;
+    if (text[0] == '"') in_string = !in_string;
+    for (const std::string_view word : {"null", "NaN", "Infinity", "-Infinity"}) {
+      if (in_string || !text.starts_with(word)) continue;
+      length = word.size();
+      quote = "\"";
+    }
+    result.append(quote).append(text.substr(0, length)).append(quote);
+    text.remove_prefix(std::min(length, text.size()));
+  }
+  return result;
+}
+
+}  // namespace
+
+bool given(const Node& node) { return node && !(node.is_string() && node.string() == "null"); }
+
+Config Config::read(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  std::string text(kMaxBytes, '\0');
+  text.resize(stream.read(text.data(), kMaxBytes).gcount());
+  if (!stream.eof()) {
+    throw InputError(
+        fmt::format("{}: {}", file.string(), stream ? "too large for a config.json" : std::strerror(errno)));
+  }
+  return parse(text, file.string());
+}
+
+Config Config::parse(std::string_view text, const std::string& source) {
+  Config config;
+  config.root_ = Node::parse(quote_bare_words(text), source);
+  config.text_ = given(config.root_["text_config"]) ? config.root_["text_config"] : config.root_;
+  Words types;
+  for (const ModelFamily& family : kFamilies) types.push_back(family.type);
+  config.family_ = &kFamilies[config["model_type"].word(types)];
+  config.defaults_ =
+      Node::parse(config.family_->defaults, fmt::format("the defaults of {}", config.family_->type));
+  return config;
+}
+
+Node Config::operator[](std::string_view key) const {
+  for (const Node* level : {&text_, &root_}) {
+    if (given((*level)[key])) return (*level)[key];
+  }
+  return !text_[key] && defaults_[key] ? defaults_[key] : text_[key];
+}
+
+i64 Config::size(std::string_view key) const { return (*this)[key].integer(1, kLargestSize); }
+
+i64 Config::size_or(std::string_view key, i64 fallback) const {
+  return given((*this)[key]) ? (*this)[key].integer(0, kLargestSize) : fallback;
+}
+
+bool Config::flag(std::string_view key) const { return given((*this)[key]) && (*this)[key].flag(); }
+
+}  // namespace jit::tools

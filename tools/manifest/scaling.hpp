@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "compiler/spec/node.hpp"
+
+namespace jit::tools {
+
+// How one linear layer is quantized: a quantize recipe, and the scales of the GEMM that follows it.
+struct Scaling {
+  std::string recipe;  // JSON, as are the next two.
+  std::string a_block, b_block;
+  bool gemm_layout = false;
+  bool scale_ub = false;
+  i64 tile = 1;  // The weights' blocks along K, which a rank's slice must not cut.
+
+  bool one_weight_scale() const { return b_block == R"("tensor")"; }
+};
+
+Scaling named_scaling(std::string_view name);
+
+// One for each scheme in a checkpoint's quantization_config. Refuses any that is not FP8 on both sides.
+std::vector<Scaling> checkpoint_scalings(const Node& quantization);
+
+}  // namespace jit::tools
