@@ -1,0 +1,147 @@
+#include <set>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <jit/jit.hpp>
+
+#include "runtime/record.hpp"
+#include "tests/deployment/fixture.hpp"
+#include "tests/deployment/models.hpp"
+#include "tools/manifest/kernels.hpp"
+
+namespace jit::test::deployment {
+namespace {
+
+using tools::Serving;
+
+tools::ModelKernels kernels_of(const std::string& config, const Serving& serving) {
+  return tools::model_kernels(tools::Config::parse(config), serving);
+}
+
+std::string text_of(const std::string& config, const Serving& serving) {
+  return manifest_text(kernels_of(config, serving).specs);
+}
+
+// The shape of each GEMM's b, with a + where it has a bias.
+std::string weights_of(const std::string& config, const Serving& serving) {
+  std::vector<std::string> weights;
+  for (const std::string& text : kernels_of(config, serving).specs) {
+    const Node spec = Node::parse(text);
+    if (!spec["b"]) continue;
+    std::vector<i64> shape;
+    for (const Node& extent : spec["b"]["shape"].items(2, 3))
+      shape.push_back(extent.integer(1, kMaxElements));
+    weights.push_back(fmt::format("{}{}", fmt::join(shape, "x"), spec["bias"] ? "+" : ""));
+  }
+  return fmt::to_string(fmt::join(weights, " "));
+}
+
+std::string with(std::string config, const std::string& members) { return config.insert(1, members + ","); }
+std::string quantized(const std::string& how) { return with(kLlama70b, R"("quantization_config": )" + how); }
+
+std::string compressed(const std::string& weights, const std::string& inputs) {
+  return quantized(fmt::format(R"({{"quant_method": "compressed-tensors", "config_groups": {{"group_0": {{
+      "weights": {{"type": "float", "num_bits": 8, {}}}, "input_activations": {}}}}}}})",
+                               weights, inputs));
+}
+
+TEST(ModelManifest, SplitsEachFamilyOverTheRanks) {
+  EXPECT_EQ(weights_of(kLlama70b, {.ranks = 8, .recipe = "rowwise"}),
+            "1280x8192 8192x1024 7168x8192 8192x3584");
+  EXPECT_EQ(weights_of(kMistral, {.recipe = "rowwise"}), "6144x5120 5120x4096 28672x5120 5120x14336");
+  EXPECT_EQ(weights_of(kQwen2, {.ranks = 2, .recipe = "rowwise"}),
+            "2304x3584+ 3584x1792 18944x3584 3584x9472");
+  EXPECT_EQ(weights_of(kGemma3, {.recipe = "rowwise"}), "4096x2560 2560x2048 20480x2560 2560x10240");
+  EXPECT_EQ(
+      weights_of(kDeepSeekV3, {.ranks = 8}),
+      "2112x7168 3072x1536 4096x512 16x512x128 16x128x512 7168x2048 4608x7168 7168x2304 512x7168 7168x256 "
+      "256x512x7168 256x7168x256");
+}
+
+TEST(ModelManifest, CopiesKvHeadsWhenThereAreFewerThanRanks) {
+  EXPECT_EQ(weights_of(kQwen3Moe, {.ranks = 8, .recipe = "rowwise"}),
+            "768x2048 2048x512 128x192x2048 128x2048x96");
+  EXPECT_TRUE(has(text_of(kQwen3Moe, {.ranks = 8, .recipe = "rowwise"}),
+                  R"("k":{"dtype":"bf16","shape":["M",1,128],"strides":[768,128,1]})"));
+}
+
+TEST(ModelManifest, OnlyTheFirstRankAddsASummedBias) {
+  EXPECT_EQ(weights_of(with(kLlama70b, R"("attention_bias": true)"), {.ranks = 8, .recipe = "rowwise"}),
+            "1280x8192+ 8192x1024+ 8192x1024 7168x8192 8192x3584");
+}
+
+TEST(ModelManifest, Experts) {
+  const Serving whole{.ranks = 8, .expert_parallel = true, .max_tokens = 100, .recipe = "tensor"};
+  EXPECT_TRUE(has(weights_of(kQwen3Moe, whole), "16x1536x2048 16x2048x768"));
+  EXPECT_TRUE(has(text_of(kQwen3Moe, whole), R"("group_sizes":{"dtype":"i32"},"dims":{"M":[1,800]})"));
+  EXPECT_TRUE(has(text_of(kQwen3Moe, whole), R"("b_scale":{"block":"row","strides":[1,0]})"));
+  EXPECT_TRUE(has(kernels_of(kQwen3Moe, {.ranks = 8, .recipe = "block"}).notes.back(), "experts has K = 96"));
+}
+
+TEST(ModelManifest, Attention) {
+  EXPECT_TRUE(has(text_of(kGemma3, {.recipe = "block"}), R"("norm":{"eps":1e-06,"weight":"one_plus"})"));
+  EXPECT_TRUE(has(text_of(kQwen3Moe, {.recipe = "block"}), R"("norm":{"eps":1e-05,"weight":"plain"})"));
+  const std::string mistral =
+      text_of(kMistral, {.recipe = "block", .kv_dtype = "f16", .kv_layout = "HND", .kv_block = 32});
+  EXPECT_FALSE(has(mistral, "norm") || has(mistral, "bf16"));
+  EXPECT_TRUE(has(mistral, R"("v_cache":{"dtype":"f16","shape":["blocks",32,8,128],"layout":"hnd"})"));
+}
+
+TEST(ModelManifest, TakesTheRecipeFromTheCheckpoint) {
+  const std::pair<std::string, const char*> same_as[] = {
+      {quantized(R"({"quant_method": "fp8", "weight_block_size": [128, 128]})"), "block"},
+      {quantized(R"({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": null})"),
+       "tensor"},
+      {quantized(R"({"quant_method": "fp8", "activation_scheme": "static"})"), "static"},
+      {quantized(R"({"quant_method": "modelopt", "quant_algo": "FP8"})"), "static"},
+      {compressed(R"("strategy": "channel")", R"({"type": "float", "strategy": "token"})"), "mslk_row"},
+      {compressed(R"("strategy": "tensor")", R"({"type": "float", "strategy": "tensor", "dynamic": false})"),
+       "static"},
+      {compressed(R"("strategy": "block", "block_structure": [128, 128])", R"({"type": "float"})"), "block"},
+  };
+  for (const auto& [config, recipe] : same_as)
+    EXPECT_EQ(text_of(config, {}), text_of(kLlama70b, {.recipe = recipe})) << config;
+  EXPECT_TRUE(
+      has(text_of(quantized(R"({"quant_method": "fbgemm_fp8"})"), {}), R"("fbgemm_row","scale_ub":{})"));
+  EXPECT_TRUE(has(
+      text_of(quantized(R"({"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"})"),
+              {}),
+      R"("pow2":true)"));
+  EXPECT_TRUE(has(text_of(kDeepSeekV3, {.recipe = "rowwise"}), "fbgemm_row"));
+}
+
+TEST(ModelManifest, TheProgramPrintsTheManifestAndNamesWhatIsLeft) {
+  const Program kernjit;
+  write_file(kernjit / "config.json", kGemma3);
+  const Outcome outcome =
+      kernjit({"manifest", "config.json", "--tp", "2", "--recipe", "block", "--max-tokens", "64"});
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_EQ(outcome.out, text_of(kGemma3, {.ranks = 2, .max_tokens = 64, .recipe = "block"}));
+  EXPECT_TRUE(has(outcome.err, "the vision tower"));
+}
+
+TEST(ModelManifest, BadInputIsNamed) {
+  const Program kernjit;
+  const auto run = [&](const std::string& config, Arguments flags = {}) {
+    write_file(kernjit / "config.json", config);
+    flags.insert(flags.begin(), {"manifest", "config.json"});
+    return kernjit(flags);
+  };
+  EXPECT_TRUE(refused(run(kLlama70b), "--recipe"));
+  EXPECT_TRUE(refused(run(kLlama70b, {"--recipe", "rowise"}), R"(did you mean "rowwise")"));
+  EXPECT_TRUE(refused(run(kDeepSeekV3, {"--tp", "3"}), "num_attention_heads is 128: --tp 3"));
+  EXPECT_TRUE(refused(run(kQwen2, {"--tp", "7", "--recipe", "block"}), "num_key_value_heads is 4"));
+  EXPECT_TRUE(refused(run(kDeepSeekV3, {"--tp", "0"}), "--tp"));
+  EXPECT_TRUE(refused(run(kDeepSeekV3, {"--kv-layout", R"(hnd"})"}), "--kv-layout"));
+  EXPECT_TRUE(refused(run(R"({"model_type": "mamba"})"), "deepseek_v3"));
+  EXPECT_TRUE(
+      refused(run(R"({"model_type": "llama", "hidden_size": NaN})", {"--recipe", "block"}), "$.hidden_size"));
+  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "awq"})")), R"(quant_method is "awq")"));
+  EXPECT_TRUE(refused(run(compressed(R"("strategy": "channel")", "null")), "input_activations"));
+  EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
+  EXPECT_TRUE(refused(run("[]"), "expected an object"));
+  EXPECT_TRUE(refused(kernjit({"manifest", "absent.json"}), "No such file"));
+}
+
+}  // namespace
+}  // namespace jit::test::deployment
