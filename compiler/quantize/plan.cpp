@@ -37,24 +37,17 @@ class Planner {
   Planner(const Quantize& op, Target target) : op_(op), grid_(op.recipe.grid), cpu_(target == Target::cpu) {}
 
   std::vector<Candidate> candidates(RowRange rows) const {
-    if (cpu_) return {{"blocks", 0, [*this] { return build({}, 0); }}};
+    if (cpu_) return {{"blocks", 0, [*this] { return build({}); }}};
     std::vector<Candidate> candidates;
     const auto in_blocks =
         std::ranges::find_if(op_.outputs, [&](const Output& out) { return !in_tiles(out); });
-    if (in_blocks == op_.outputs.end()) {
-      for (const int resident : {3, 2, 4}) {
-        if (resident * size_of(op_.x.dtype) > 8) continue;  // The patches would not fit in registers.
-        candidates.push_back(
-            {fmt::format("tiles resident={}", resident), 0, [=, *this] { return build({}, resident); }});
-      }
-      return candidates;
-    }
+    if (in_blocks == op_.outputs.end()) return {{"tiles", 0, [*this] { return build({}); }}};
     const Regions blocks = blocks_of(in_blocks->transposed);
     const auto packs = (blocks.rows * ceil_div(blocks.cols, kPack)).constant();
     for (const Spread& spread : spreads(packs)) {
       candidates.push_back(
           {fmt::format("blocks group={} held={} threads={}", spread.group, spread.held, spread.threads),
-           cost(spread, packs, rows), [=, *this] { return build(spread, 2); }});
+           cost(spread, packs, rows), [=, *this] { return build(spread); }});
     }
     return candidates;
   }
@@ -114,8 +107,10 @@ class Planner {
 
   double cost(const Spread& spread, std::optional<i64> packs, RowRange rows) const {
     const double best_held = (rows.max <= kFewRows ? 4.0 : 8.0) / size_of(op_.x.dtype);
-    const bool splits_sectors = spread.group < std::min<i64>(4, packs.value_or(4));
-    return std::abs(std::log2(spread.held / best_held)) + (splits_sectors ? 4 : 0) + spread.threads / 4096.0;
+    const bool splits_lines = spread.group < std::min<i64>(8, packs.value_or(8));
+    const double best_threads = rows.max <= kFewRows ? 128 : 256;
+    return std::abs(std::log2(spread.held / best_held)) + (splits_lines ? 4 : 0) +
+           std::abs(std::log2(spread.threads / best_threads)) / 8;
   }
 
   // Accesses are no wider than this, so that none straddles two blocks.
@@ -187,7 +182,7 @@ class Planner {
     return launch;
   }
 
-  Launch tiles_launch(int resident) const {
+  Launch tiles_launch() const {
     // A strip of whole columns is narrow, so that there are enough strips for all SMs.
     const bool strips = grid_.block == Block::row;
     const i64 tile_cols = strips ? 32 : kTile;
@@ -197,7 +192,7 @@ class Planner {
 
     Launch launch = begin("quantize_tiles", column_major(), regions);
     launch.threads = kTile * kTile / (kPack * kPack);
-    launch.blocks_per_sm = resident;
+    launch.blocks_per_sm = 2;
     launch.constant("kTileRows", tile_rows);
     launch.constant("kTileCols", tile_cols);
     launch.constant("kBlockRows", per_tensor() ? kTile : grid_.rows);
@@ -214,12 +209,12 @@ class Planner {
     return launch;
   }
 
-  Plan build(const Spread& spread, int resident) const {
+  Plan build(const Spread& spread) const {
     Plan plan;
     if (op_.workspace_bytes() != 0) plan.launches.push_back(amax_launch());
     for (const Output& output : op_.outputs) {
       if (!in_tiles(output)) plan.launches.push_back(blocks_launch(output, spread));
-      if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch(resident));
+      if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch());
     }
     if (!cpu_) plan.slow_because = slow_because();
     return plan;

@@ -16,10 +16,8 @@ struct OpReader {
 };
 
 constexpr OpReader kOps[] = {
-    {"quantize", read_quantize},
-    {"dequantize", read_dequantize},
-    {"kv_write", read_kv_write},
-    {"kv_gather", read_kv_gather},
+    {"quantize", read_quantize}, {"dequantize", read_dequantize}, {"gemm", read_gemm},
+    {"kv_write", read_kv_write}, {"kv_gather", read_kv_gather},
 };
 
 Spec read_spec(const Node& root) {

@@ -125,6 +125,23 @@ DequantizeSpec::operator Spec() const {
       {{"op", "dequantize"}, {"q", of(q)}, {"scale", of(scale)}, {"out", of(out)}, {"dims", of(dims)}});
 }
 
+GemmSpec::operator Spec() const {
+  return parse({{"op", "gemm"},
+                {"a", of(a)},
+                {"b", of(b)},
+                {"a_scale", of(a_scale)},
+                {"b_scale", of(b_scale)},
+                {"out", of(out)},
+                {"bias", of(bias)},
+                {"group_sizes", of(group_sizes)},
+                {"row_counts", of(row_counts)},
+                {"accumulate", accumulate},
+                {"fast_accum", fast_accum},
+                {"batch_invariant", batch_invariant},
+                {"constant_weights", constant_weights},
+                {"dims", of(dims)}});
+}
+
 KvWriteSpec::operator Spec() const {
   return parse({{"op", "kv_write"},
                 {"q", of(q)},

@@ -86,12 +86,12 @@ KJ_FN void store_if(bool wanted, void* to, const u32* w) {
 // From global memory, the first `count` elements and zeros after them; `count` may be any number. Each
 // access takes kWidth elements, which the planner picks to divide both the alignment and every possible
 // count.
-template <int kWidth, class T, class Count>
+template <int kWidth, int kMost = kPack, class T, class Count>
 KJ_FN Pack<T> load_pack(const T* from, i64 stride, Count count) {
   constexpr int kBytes = kWidth * sizeof(T);
   Pack<T> pack{};
 #pragma unroll
-  for (int i = 0; i < kPack; i += kWidth) {
+  for (int i = 0; i < kMost; i += kWidth) {
     u32 part = 0;
     load_if<kBytes>(i < count, from + i * stride, kBytes < 4 ? &part : &pack.word[i / pack.kPerWord]);
     if (kBytes < 4) pack.word[i / pack.kPerWord] |= part << (i * sizeof(T) % 4 * 8);
@@ -99,11 +99,11 @@ KJ_FN Pack<T> load_pack(const T* from, i64 stride, Count count) {
   return pack;
 }
 
-template <int kWidth, class T, class Count>
+template <int kWidth, int kMost = kPack, class T, class Count>
 KJ_FN void store_pack(T* to, i64 stride, Count count, const Pack<T>& pack) {
   constexpr int kBytes = kWidth * sizeof(T);
 #pragma unroll
-  for (int i = 0; i < kPack; i += kWidth) {
+  for (int i = 0; i < kMost; i += kWidth) {
     const u32 part = pack.word[i / pack.kPerWord] >> (i * sizeof(T) % 4 * 8);
     store_if<kBytes>(i < count, to + i * stride, kBytes < 4 ? &part : &pack.word[i / pack.kPerWord]);
   }

@@ -66,6 +66,17 @@ struct DequantizeSpec {
   operator Spec() const;
 };
 
+struct GemmSpec {
+  TensorSpec a, b;
+  ScaleSpec a_scale, b_scale;
+  TensorSpec out;
+  std::optional<TensorSpec> bias = {}, group_sizes = {}, row_counts = {};
+  bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
+  DimSpecs dims = {};
+
+  operator Spec() const;
+};
+
 struct NormSpec {
   std::optional<float> eps = {};
   std::optional<std::string> weight = {};

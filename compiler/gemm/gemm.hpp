@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "compiler/op.hpp"
+#include "compiler/spec/scales.hpp"
+
+namespace jit {
+
+// Read in spec.cpp. tile.cpp lists the legal tiles, cost.cpp scores them, and plan.cpp makes the launch.
+struct Gemm final : Op {
+  static constexpr int kDepth = 128;  // Of K in one step; see templates/common/gemm.hpp.
+
+  enum class Groups : std::uint8_t { none, stacked, masked };
+
+  // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
+  struct Factor {
+    Operand codes;
+    Operand scales;
+    ScaleGrid grid;
+
+    bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
+  };
+
+  Factor a, b;
+  Operand out;
+  std::optional<Operand> bias;
+  Groups groups = Groups::none;
+  std::optional<Operand> counts;  // group_sizes or row_counts.
+  bool accumulate = false;
+  bool fast_accum = false;
+  bool batch_invariant = false;
+  bool constant_weights = false;
+  std::vector<Dim> dims;
+
+  const Extent& batches() const { return b.codes.extent(0); }
+  const Extent& n() const { return b.codes.extent(1); }
+  const Extent& k() const { return b.codes.extent(2); }
+
+  Extent rows() const override { return a.codes.extent(1); }
+  std::vector<i64> row_limits(Target target) const override;
+  std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+};
+
+}  // namespace jit

@@ -1,0 +1,165 @@
+#include <algorithm>
+#include <numeric>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "compiler/gemm/tile.hpp"
+
+namespace jit {
+namespace {
+
+using Groups = Gemm::Groups;
+
+// What templates/common/gemm.hpp needs.
+Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
+  constexpr std::string_view kGroupNames[] = {"none", "stacked", "masked"};
+  Launch launch{.file = std::move(file)};
+  launch.type("Out", op.out.dtype);
+  launch.type("Bias", op.bias ? op.bias->dtype : DType::f32);
+  launch.constant("kTileM", tile_m);
+  launch.constant("kTileN", tile_n);
+  launch.constant("kHasBias", op.bias.has_value());
+  launch.constant("kAccumulate", op.accumulate);
+  launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
+  for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
+    launch.constant(fmt::format("kScaleRows{}", letter),
+                    factor->grid.block == ScaleGrid::Block::tensor ? 0 : factor->grid.rows);
+    launch.constant(fmt::format("kScaleSteps{}", letter),
+                    factor->block_scaled() ? factor->grid.cols / Gemm::kDepth : 0);
+    launch.view(factor->codes.name, factor->codes);
+    launch.view(factor->scales.name, factor->scales);
+  }
+  launch.view("out", op.out);
+  if (op.bias) launch.view("bias", *op.bias);
+  if (op.counts) launch.view("counts", *op.counts);
+  return launch;
+}
+
+Launch cpu_launch(const Gemm& op) {
+  constexpr int kTile = 32;
+  Launch launch = begin(op, "cpu/gemm.hpp", kTile, kTile);
+  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), kTile);
+  return launch;
+}
+
+Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
+  Launch launch = begin(op, std::move(file), tile.m(), tile.n());
+  // With groups this is an upper bound, and the kernel counts the tiles itself.
+  launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
+                ceil_div(op.n(), i64{tile.n()} * tile.cluster_n);
+  launch.cluster = tile.cluster();
+  launch.blocks_per_sm = tile.resident;
+  launch.shared_bytes = tile.shared_bytes(op);
+  launch.constant("kSharedBytes", launch.shared_bytes);
+  launch.constant("kSwap", tile.swap);
+  launch.constant("kSlabs", tile.slabs);
+  launch.constant("kStages", tile.stages);
+  launch.constant("kClusterM", tile.cluster_m);
+  launch.constant("kClusterN", tile.cluster_n);
+  launch.constant("kSplit", tile.split);
+  launch.constant("kScaleSpanA", tile.scale_span(op, false));
+  launch.constant("kScaleSpanB", tile.scale_span(op, true));
+  launch.constant("kOutWidth", op.out.vector_width(op.dims));
+  return launch;
+}
+
+// As the tensor cores' instructions spell them: left, then right.
+std::string operand_types(const Gemm& op, const GemmTile& tile) {
+  return fmt::format("{}.{}", name_of((tile.swap ? op.b : op.a).codes.dtype),
+                     name_of((tile.swap ? op.a : op.b).codes.dtype));
+}
+
+Launch mma_launch(const Gemm& op, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, "cuda/gemm_mma.cuh", tile);
+  launch.threads = 128;
+  launch.persistent = op.groups != Groups::none;
+  launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
+  launch.constant("kWidthB", op.b.codes.aligned_elements(op.dims));
+  launch.members.push_back(
+      fmt::format(R"(KJ_FN static void mma(float* d, const u32* left, const u32* right) {{
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.{}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  }})",
+                  operand_types(op, tile)));
+  return launch;
+}
+
+std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
+  const int count = tile.right / 2;
+  std::vector<std::string> places;
+  std::vector<std::string> registers;
+  for (int i = 0; i < count; ++i) {
+    places.push_back(fmt::format("%{}", i));
+    registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
+  }
+  return fmt::format(R"(KJ_FN static void mma(float* d, u64 left, u64 right, bool add) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
+                 "{{{}}}, %{}, %{}, p, 1, 1;}}"
+                 : {}
+                 : "l"(left), "l"(right), "r"(int(add)));
+  }})",
+                     count + 2, tile.right, operand_types(op, tile), fmt::join(places, ", "), count,
+                     count + 1, fmt::join(registers, ", "));
+}
+
+TensorMap tensor_map(Operand view, int box_rows, int box_bytes) {
+  if (view.stride(0) == 0) view.shape[0] = 1;  // The kernel then asks for batch 0.
+  return {view.name + "_map", view, box_rows, box_bytes};
+}
+
+Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, "cuda/gemm_wgmma.cuh", tile);
+  launch.threads =
+      128 * tile.consumers() + (tile.moves_registers(op) ? 128 : 64);  // Only a whole warpgroup can.
+  launch.persistent = true;
+  launch.maps = {tensor_map(op.a.codes, tile.m() / tile.cluster_n, Gemm::kDepth),
+                 tensor_map(op.b.codes, tile.n() / tile.cluster_m, Gemm::kDepth)};
+  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, 2 * tile.panel_columns()));
+  launch.constant("kTeams", tile.teams);
+  launch.constant("kTeamWarpgroups", tile.warpgroups);
+  launch.constant("kMoveRegisters", tile.moves_registers(op));
+  launch.constant("kPromote", !op.fast_accum);
+  launch.constant("kPanels", tile.panels);
+  launch.constant("kPanel", tile.panel_columns());
+  launch.constant("kConstantWeights", op.constant_weights);
+  launch.constant("kWeightsReadOnce", problem.m <= i64{tile.m()} * tile.cluster_m &&
+                                          (problem.batches == 1 || op.b.codes.stride(0) != 0));
+  launch.members.push_back(wgmma_function(op, tile));
+  return launch;
+}
+
+}  // namespace
+
+std::vector<i64> Gemm::row_limits(Target target) const {
+  if (target == Target::cpu) return {};
+  std::vector<i64> limits = {16, 32, 64};
+  if (target == Target::sm_90a && tma_obstacles(*this).empty())
+    limits = {8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
+  // What counts is the rows of one group.
+  const i64 factor = groups == Groups::stacked ? std::max<i64>(batches().constant().value_or(2) / 2, 1) : 1;
+  for (i64& limit : limits) limit *= factor;
+  return limits;
+}
+
+std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
+  if (target == Target::cpu) return {{"tiles", 0, [this] { return Plan{.launches = {cpu_launch(*this)}}; }}};
+
+  const GemmProblem problem(*this, rows);
+  const auto obstacles = target == Target::sm_90a ? tma_obstacles(*this)
+                                                  : std::vector<std::string>{"wgmma exists on sm_90a alone"};
+  if (!obstacles.empty()) {
+    const GemmTile tile = mma_tile(problem);
+    return {{"mma " + tile.name(), 0,
+             [=, this] { return Plan{.launches = {mma_launch(*this, tile)}, .slow_because = obstacles}; }}};
+  }
+  std::vector<Candidate> result;
+  for (const GemmTile& tile : wgmma_tiles(*this, problem)) {
+    result.push_back({"wgmma " + tile.name(), wgmma_cost(*this, problem, tile),
+                      [=, this] { return Plan{.launches = {wgmma_launch(*this, problem, tile)}}; }});
+  }
+  return result;
+}
+
+}  // namespace jit

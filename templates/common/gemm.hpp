@@ -1,0 +1,48 @@
+#pragma once
+
+#include "common/formats.hpp"
+
+// What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
+// which a and out have stride 0.
+
+constexpr int kDepth = 128;  // Of K, between two moves of the sum to float32.
+
+enum class Groups { none, stacked, masked };
+
+// a (the tokens) or b (the weights), so that code for one serves the other.
+template <class K, bool kB>
+struct Factor {
+  static constexpr bool kIsB = kB;
+  static constexpr int kTile = kB ? K::kTileN : K::kTileM;
+  // Rows that share a scale, and steps of kDepth that do; 0 means all of them.
+  static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
+  static constexpr int kScaleSteps = kB ? K::kScaleStepsB : K::kScaleStepsA;
+  static constexpr bool kBlockScaled = kScaleSteps != 0;
+
+  KJ_FN static auto codes(const K& k) {
+    if constexpr (kB) {
+      return k.b();
+    } else {
+      return k.a();
+    }
+  }
+
+  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 step) {
+    return (kB ? k.b_scale() : k.a_scale())
+        .at(batch, row / greater(kScaleRows, 1), kBlockScaled ? step / greater(kScaleSteps, 1) : 0);
+  }
+};
+
+// The rows that a group's entry asks for. Whatever the entry holds, they fit in `a`.
+template <class K>
+KJ_FN int rows_of_group(const K& k, i64 group) {
+  return clamp<i64>(*k.counts().at(group), 0, k.a().shape[1]);
+}
+
+// Scales that cover all of K, and the bias. One order for every kernel, whichever way round it holds a and b.
+template <class K>
+KJ_FN float finish(float sum, float a_scale, float b_scale, float bias) {
+  if (!Factor<K, true>::kBlockScaled) sum *= b_scale;
+  if (Factor<K, false>::kBlockScaled) return K::kHasBias ? sum + bias : sum;
+  return K::kHasBias ? fused(sum, a_scale, bias) : sum * a_scale;
+}

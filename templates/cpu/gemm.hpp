@@ -1,0 +1,62 @@
+#pragma once
+
+#include "common/gemm.hpp"
+
+// Rows [m, m_end) of one matrix, by the tile's columns from n.
+template <class K>
+KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
+  using A = Factor<K, false>;
+  using B = Factor<K, true>;
+  const i64 depth = k.a().shape[2], cols = lesser<i64>(k.b().shape[1] - n, K::kTileN);
+  float sums[K::kTileM][K::kTileN] = {};
+  float b[kDepth][K::kTileN] =
+      {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
+
+  for (i64 step = 0; step * kDepth < depth; ++step) {
+    const i64 first = step * kDepth, count = lesser<i64>(depth - first, kDepth);
+    for (i64 c = 0; c < cols; ++c) {
+      for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, n + c, first + i));
+    }
+    for (i64 row = m; row < m_end; ++row) {
+      float partial[K::kTileN] = {};
+      for (i64 i = 0; i < count; ++i) {
+        const float a = widen(*k.a().at(batch, row, first + i));
+        for (int c = 0; c < K::kTileN; ++c) partial[c] += a * b[i][c];
+      }
+      const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, step) : 1;
+      for (i64 c = 0; c < cols; ++c) {
+        sums[row - m][c] += partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, n + c, step) : 1));
+      }
+    }
+  }
+
+  for (i64 row = m; row < m_end; ++row) {
+    for (i64 c = 0; c < cols; ++c) {
+      float bias = 0;
+      if constexpr (K::kHasBias) bias = widen(*k.bias().at(batch, n + c));
+      const float value = finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
+                                    B::kBlockScaled ? 1 : *B::scale(k, batch, n + c, 0), bias);
+      auto& out = *k.out().at(batch, row, n + c);
+      out = narrow<typename K::Out>(K::kAccumulate ? value + widen(out) : value);
+    }
+  }
+}
+
+template <class K>
+void gemm(const K& k, i64 index) {
+  const i64 rows = k.a().shape[1];
+  const i64 n = peel(index, ceil_div(k.b().shape[1], K::kTileN)) * K::kTileN;
+  const i64 m = peel(index, ceil_div(rows, K::kTileM)) * K::kTileM, m_end = lesser<i64>(m + K::kTileM, rows);
+  if constexpr (K::kGroups == Groups::stacked) {
+    for (i64 group = 0, start = 0; group < k.b().shape[0] && start < m_end; ++group) {
+      const i64 end = start + rows_of_group(k, group);
+      if (end > greater(start, m)) multiply_rows(k, group, greater(start, m), lesser(end, m_end), n);
+      start = end;
+    }
+  } else if constexpr (K::kGroups == Groups::masked) {
+    const i64 end = lesser<i64>(rows_of_group(k, index), m_end);
+    if (end > m) multiply_rows(k, index, m, end, n);
+  } else {
+    multiply_rows(k, index, m, m_end, n);
+  }
+}

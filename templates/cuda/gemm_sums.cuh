@@ -1,0 +1,89 @@
+#pragma once
+
+#include "cuda/gemm_schedule.cuh"
+#include "cuda/shared_memory.cuh"
+
+// The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8. With
+// few tokens K::kSwap puts the weights on the left, so that no rows are wasted.
+template <class K>
+using Left = Factor<K, K::kSwap>;
+template <class K>
+using Right = Factor<K, !K::kSwap>;
+
+// A warpgroup's accumulators. wgmma and mma.sync lay them out alike.
+template <class K>
+struct Sums {
+  static constexpr int kCount = Right<K>::kTile / 2;
+  float value[K::kSlabs][kCount];
+
+  // Within the tile, for value[slab][i].
+  KJ_FN static int left(int slab, int i) {
+    const u32 warpgroup = threadIdx.x / 128 % (Left<K>::kTile / 64 / K::kSlabs);
+    return (warpgroup * K::kSlabs + slab) * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 +
+           i / 2 % 2 * 8;
+  }
+  KJ_FN static int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  template <class Visit>
+  KJ_FN void for_each(Visit visit) {
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) visit(value[slab][i], slab, i);
+    }
+  }
+
+  KJ_FN void clear() {
+    for_each([](float& sum, int, int) { sum = 0; });
+  }
+};
+
+// One side's scales for one step of K, in shared memory: one for each kSpan rows of the tile. The planner
+// picks a span that no block's edge can fall within, and it is 1 or a multiple of 8.
+template <class K, class Side>
+struct alignas(8) StagedScales {
+  static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
+  static constexpr int kCount = Side::kTile / kSpan;
+  float value[kCount];
+
+  // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
+  template <int kThreads>
+  KJ_FN void fetch(const K& k, const Tile& tile, int step) {
+#pragma unroll 1
+    for (int i = threadIdx.x % kThreads; i < kCount; i += kThreads) {
+      copy_async<4>(shared_address(&value[i]), Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
+    }
+  }
+};
+
+// The scales of one step that a thread needs, in registers, so that their stage can be released early.
+template <class K>
+struct StepScales {
+  using Lefts = StagedScales<K, Left<K>>;
+  using Rights = StagedScales<K, Right<K>>;
+  static constexpr bool kByColumn = Rights::kSpan == 1;
+  float left[K::kSlabs][2];
+  float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
+
+  KJ_FN StepScales(const Lefts& lefts, const Rights& rights) {
+#pragma unroll
+    for (int i = 0; i < 2 * K::kSlabs; ++i) {
+      left[i / 2][i % 2] =
+          Left<K>::kBlockScaled ? lefts.value[u32(Sums<K>::left(i / 2, i * 2)) / Lefts::kSpan] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
+      right[i] = Right<K>::kBlockScaled ? rights.value[kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i] : 1;
+    }
+  }
+
+  // The tensor cores keep about 14 bits of a sum, so each step's moves to float32 here.
+  KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[Sums<K>::kCount]) const {
+#pragma unroll
+    for (int i = 0; i < sums.kCount; ++i) {
+      const float scale =
+          left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / Rights::kSpan];
+      sums.value[slab][i] = fused(partial[i], scale, sums.value[slab][i]);
+    }
+  }
+};

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "cuda/gemm_epilogue.cuh"
+#include "cuda/hopper.cuh"
+
+// The shared memory of gemm_wgmma. WgmmaTile::shared_bytes (compiler/gemm/tile.cpp) mirrors its size.
+template <class K>
+struct WgmmaShared {
+  static constexpr int kWarpgroups = K::kTeams * K::kTeamWarpgroups;  // Of consumers.
+  static constexpr int kPanelBytes = 16 * K::kPanel * 2;
+  static constexpr int kPartialPitch = K::kTileN + (K::kSwap ? 4 : 8);  // Free of bank conflicts.
+
+  union {
+    struct {
+      u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
+    } stages[K::kStages];
+    float partials[K::kSplit > 1 ? K::kTileM : 1][kPartialPitch];  // Once a split's stages are drained.
+  };
+  u8 panels[greater(kWarpgroups * 4 * K::kPanels * kPanelBytes, 8)];
+  StagedScales<K, Left<K>> left_scales[K::kStages];
+  StagedScales<K, Right<K>> right_scales[K::kStages];
+  typename OuterTerms<K>::Exchange exchange[kWarpgroups];
+  u64 full[K::kStages], empty[K::kStages];
+};
+
+// A position in the ring of stages. Producers and consumers each keep one, across tiles.
+template <int kStages>
+struct Ring {
+  u32 stage = 0, phase = 0;
+
+  KJ_FN void advance() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+  KJ_FN void skip(u32 steps) {
+    phase ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+// Named barriers, after those that OuterTerms takes for each warpgroup.
+constexpr u32 kTurnBarrier = 4, kDrainedBarrier = 6;

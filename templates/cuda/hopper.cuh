@@ -1,0 +1,155 @@
+#pragma once
+
+#include "cuda/shared_memory.cuh"
+
+// One wrapper for each Hopper instruction. Addresses in shared memory are 32-bit (shared_address).
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// True in one lane of a converged warp, always the same one.
+KJ_FN bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+// A whole warpgroup gives registers back to the block's pool, or takes them from it.
+template <int kCount>
+KJ_FN void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+KJ_FN void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Clusters
+
+KJ_FN u32 in_peer(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+KJ_FN float4 load_from_peer(u32 address, u32 rank) {
+  float4 v;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "r"(in_peer(address, rank)));
+  return v;
+}
+
+// Among the threads that have not exited. Unless it publishes, it does not wait for this thread's stores.
+template <bool kPublish>
+KJ_FN void cluster_sync() {
+  if (kPublish) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+  if (!kPublish) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// Barriers in shared memory
+
+KJ_FN void init_barrier(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+KJ_FN void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+KJ_FN void wait_barrier(u32 barrier, u32 parity) {
+  asm volatile(
+      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
+}
+
+KJ_FN void arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+KJ_FN void arrive_in_peer(u32 barrier, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_peer(barrier, rank)) : "memory");
+}
+
+KJ_FN void arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// When this thread's copy_async calls have landed.
+KJ_FN void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// The tensor memory accelerator
+
+constexpr u64 kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000;
+
+KJ_FN void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Between ordinary accesses to shared memory and those of TMA or the tensor cores.
+KJ_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// With several recipients, data and completion reach the same offsets in the cluster's first kRecipients
+// blocks.
+template <int kRecipients>
+KJ_FN void load_box(u32 to, const TensorMap& map, int col, int row, int batch, u32 barrier, u64 policy) {
+  if constexpr (kRecipients == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+        "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(u16((1 << kRecipients) - 1)), "l"(policy)
+        : "memory");
+  }
+}
+
+KJ_FN void store_box(const TensorMap& map, int col, int row, int batch, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(col), "r"(row), "r"(batch), "r"(from)
+      : "memory");
+}
+
+// Until all but this thread's last kPending boxes have left shared memory.
+template <int kPending>
+KJ_FN void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+KJ_FN void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
+               "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// Warpgroup MMA. The instruction itself is generated, for its register list.
+
+// Rows of 128 bytes, swizzled, in groups of eight that lie 1024 bytes apart.
+KJ_FN u64 tile_descriptor(u32 address) { return 0x4000004000000000 | (address & 0x3ffff) >> 4; }
+
+// Keeps the compiler from moving uses of the accumulators across the fences.
+template <int kCount>
+KJ_FN void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+KJ_FN void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+KJ_FN void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+KJ_FN void wait_for_mma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
