@@ -107,6 +107,11 @@ Node Node::parse(std::string_view text, const std::string& source) {
   if (text.size() > kMaxBytes) {
     throw InputError(fmt::format("{}larger than the limit of {} MiB", root.source_, kMaxBytes >> 20));
   }
+  // The JSON library would take it for the end, and ignore the rest.
+  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {
+    throw InputError(
+        fmt::format("{}not valid JSON: byte {} is NUL; expected UTF-8 text", root.source_, nul + 1));
+  }
   Checker checker(root.source_);
   json::sax_parse(text, &checker, json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
   root.value_ = std::make_shared<json>(json::parse(text, nullptr, true, /*ignore_comments=*/true));
