@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstring>
 #include <fstream>
-#include <limits>
 #include <set>
 
 #include <fmt/format.h>
@@ -180,8 +179,10 @@ i64 Node::integer(i64 min, i64 max) const {
 }
 
 float Node::magnitude() const {
+  // Where rounding reaches infinity. The largest float32 prints as a little more than itself.
+  constexpr double kOverflow = 0x1.ffffffp127;
   const double number = value_ && value_->is_number() ? value_->get<double>() : -1;
-  if (number < 0 || number > std::numeric_limits<float>::max()) fail("expected a float32 of 0 or more");
+  if (number < 0 || number >= kOverflow) fail("expected a float32 of 0 or more");
   return std::abs(static_cast<float>(number));
 }
 
