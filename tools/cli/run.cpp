@@ -54,7 +54,8 @@ int RunCommand::operator()(Options options) const {
   }
 
   options.target = choose_target(target, "cpu");
-  write_safetensors(out, run_kernel(Runtime(options).get_kernel(parsed), inputs));
+  Runtime runtime(options);
+  write_safetensors(out, run_spec(runtime, parsed, inputs));
   return 0;
 }
 

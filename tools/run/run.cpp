@@ -29,6 +29,46 @@ DimValues dims_from(const Spec::Parsed& spec, const HostTensors& inputs) {
   return dims;
 }
 
+std::vector<PlacedTensor> place(const Spec& spec, const HostTensors& inputs, bool on_gpu) {
+  const std::vector<OperandInfo> operands =
+      spec.operands(with_named_strides(spec, dims_from(spec.parsed(), inputs)));
+  std::vector<PlacedTensor> placed;
+  for (const OperandInfo& operand : operands) {
+    if (const auto input = inputs.find(operand.name); input != inputs.end()) {
+      const HostTensor& given = input->second;
+      if (given.dtype != operand.dtype || given.shape != operand.shape) {
+        throw InputError(fmt::format("{} is {} [{}]: the spec says {} [{}]", operand.name,
+                                     name_of(given.dtype), fmt::join(given.shape, ", "),
+                                     name_of(operand.dtype), fmt::join(operand.shape, ", ")));
+      }
+      placed.emplace_back(operand, given.bytes, on_gpu);
+    } else if (operand.access == Access::write) {
+      const i64 bytes = std::reduce(operand.shape.begin(), operand.shape.end(), i64{size_of(operand.dtype)},
+                                    std::multiplies());
+      placed.emplace_back(operand, std::string(bytes, '\0'), on_gpu);
+    } else {
+      throw InputError(fmt::format("the input {} is not given", operand.name));
+    }
+  }
+  return placed;
+}
+
+HostTensors launch(const Kernel& kernel, const std::vector<PlacedTensor>& placed, LaunchOptions options) {
+  const Buffer workspace(kernel.workspace_bytes(), kernel.target() != "cpu");
+  if (workspace.size() != 0) workspace.fill(0x7f);  // Large floats, should a kernel rely on its contents.
+  options.workspace = workspace.data();
+  options.workspace_bytes = workspace.size();
+  std::vector<Argument> arguments;
+  for (const PlacedTensor& tensor : placed) arguments.push_back(tensor.argument());
+  kernel.launch(arguments, nullptr, options);
+
+  HostTensors outputs;
+  for (const Operand& operand : kernel.spec().parsed().operands) {
+    if (operand.access != Access::read) outputs.emplace(operand.name, placed[operand.index].collect());
+  }
+  return outputs;
+}
+
 }  // namespace
 
 DimValues with_named_strides(const Spec& spec, DimValues dims) {
@@ -56,43 +96,12 @@ DimValues with_named_strides(const Spec& spec, DimValues dims) {
 }
 
 HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options) {
-  const bool on_gpu = kernel.target() != "cpu";
-  const Spec& spec = kernel.spec();
-  const std::vector<OperandInfo> operands =
-      spec.operands(with_named_strides(spec, dims_from(spec.parsed(), inputs)));
+  return launch(kernel, place(kernel.spec(), inputs, kernel.target() != "cpu"), options);
+}
 
-  std::vector<PlacedTensor> placed;
-  for (const OperandInfo& operand : operands) {
-    if (const auto input = inputs.find(operand.name); input != inputs.end()) {
-      const HostTensor& given = input->second;
-      if (given.dtype != operand.dtype || given.shape != operand.shape) {
-        throw InputError(fmt::format("{} is {} [{}]: the spec says {} [{}]", operand.name,
-                                     name_of(given.dtype), fmt::join(given.shape, ", "),
-                                     name_of(operand.dtype), fmt::join(operand.shape, ", ")));
-      }
-      placed.emplace_back(operand, given.bytes, on_gpu);
-    } else if (operand.access == Access::write) {
-      const i64 bytes = std::reduce(operand.shape.begin(), operand.shape.end(), i64{size_of(operand.dtype)},
-                                    std::multiplies());
-      placed.emplace_back(operand, std::string(bytes, '\0'), on_gpu);
-    } else {
-      throw InputError(fmt::format("the input {} is not given", operand.name));
-    }
-  }
-
-  const Buffer workspace(kernel.workspace_bytes(), on_gpu);
-  if (workspace.size() != 0) workspace.fill(0x7f);  // Large floats, should a kernel rely on its contents.
-  options.workspace = workspace.data();
-  options.workspace_bytes = workspace.size();
-  std::vector<Argument> arguments;
-  for (const PlacedTensor& tensor : placed) arguments.push_back(tensor.argument());
-  kernel.launch(arguments, nullptr, options);
-
-  HostTensors outputs;
-  for (size_t i = 0; i < operands.size(); ++i) {
-    if (operands[i].access != Access::read) outputs.emplace(operands[i].name, placed[i].collect());
-  }
-  return outputs;
+HostTensors run_spec(Runtime& runtime, const Spec& spec, const HostTensors& inputs) {
+  const std::vector<PlacedTensor> placed = place(spec, inputs, runtime.target() != "cpu");
+  return launch(runtime.get_kernel(spec), placed, {});
 }
 
 }  // namespace jit::tools

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include <jit/kernel.hpp>
+#include <jit/runtime.hpp>
 
 #include "tools/io/safetensors.hpp"
 
@@ -17,5 +17,7 @@ DimValues with_named_strides(const Spec& spec, DimValues dims);
 // Places each operand as the spec says, launches, and returns those that the kernel writes. An output starts
 // as zeros unless `inputs` holds it too.
 HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options = {});
+// The same, but bad inputs are refused before anything is compiled or cached.
+HostTensors run_spec(Runtime& runtime, const Spec& spec, const HostTensors& inputs);
 
 }  // namespace jit::tools
