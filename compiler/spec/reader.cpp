@@ -145,6 +145,7 @@ std::optional<Operand> SpecReader::optional_operand(const std::string& name, con
 // As far as constants tell: named extents are tried at 2 or their bound, and launches check the rest.
 void SpecReader::check_layout(const Node& node, const Operand& operand) const {
   std::vector<i64> small;
+  small.reserve(dims_.size());
   for (const Dim& dim : dims_) small.push_back(std::clamp<i64>(2, dim.min, dim.max));
   std::vector<i64> shape;
   std::vector<i64> strides;

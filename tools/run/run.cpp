@@ -59,6 +59,7 @@ HostTensors launch(const Kernel& kernel, const std::vector<PlacedTensor>& placed
   options.workspace = workspace.data();
   options.workspace_bytes = workspace.size();
   std::vector<Argument> arguments;
+  arguments.reserve(placed.size());
   for (const PlacedTensor& tensor : placed) arguments.push_back(tensor.argument());
   kernel.launch(arguments, nullptr, options);
 
@@ -74,6 +75,7 @@ HostTensors launch(const Kernel& kernel, const std::vector<PlacedTensor>& placed
 DimValues with_named_strides(const Spec& spec, DimValues dims) {
   const std::vector<Dim>& known = spec.parsed().dims;
   std::vector<i64> values;
+  values.reserve(known.size());
   for (const Dim& dim : known) values.push_back(dims.contains(dim.name) ? dims[dim.name] : 0);
 
   // One name may serve several operands, and the inner stride of one may be the outer of another.
