@@ -65,6 +65,7 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
     for (const Item& item : scan(folders)) sorted.insert(item.key);
   }
 
+  if (!bundle.has_filename()) refuse(bundle, "not a file's name");
   // The rename would replace a device or a link, not write through it.
   const fs::file_status old = fs::symlink_status(bundle);
   if (fs::exists(old) && !fs::is_regular_file(old)) refuse(bundle, "not a regular file");

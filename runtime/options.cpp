@@ -41,7 +41,7 @@ std::filesystem::path default_cache_dir() {
   return home.empty() ? home : home / ".cache" / "kernjit";
 }
 
-std::uint64_t parse_size(std::string_view what, std::string_view text) {
+std::uint64_t parse_size(std::string_view what, const std::string& text) {
   // Four spellings for each power: two decimal, two binary.
   const Words units = {"",   "b",   "",  "",   "k",  "kb",  "ki", "kib", "m",  "mb",
                        "mi", "mib", "g", "gb", "gi", "gib", "t",  "tb",  "ti", "tib"};

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace jit {
@@ -10,6 +11,6 @@ namespace jit {
 std::filesystem::path default_cache_dir();
 
 // As in 4096, 500MB, 1.5GiB or Kubernetes' 2Gi. `what` names the setting in an InputError.
-std::uint64_t parse_size(std::string_view what, std::string_view text);
+std::uint64_t parse_size(std::string_view what, const std::string& text);
 
 }  // namespace jit

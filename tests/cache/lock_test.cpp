@@ -52,8 +52,8 @@ TEST_F(CacheLock, C1_16ProcessesMakeEachEntryOnce) {
 
 TEST_F(CacheLock, C1_16ThreadsMakeEachEntryOnce) {
   const Store store = open();
-  std::vector<std::jthread> threads;
-  for (int i = 0; i < 16; ++i) threads.emplace_back([&, i] { race(store, i); });
+  std::vector<std::jthread> threads(16);
+  for (int i = 0; i < 16; ++i) threads[i] = std::jthread([&, i] { race(store, i); });
   threads.clear();
   EXPECT_EQ(made(), "0123");
 }

@@ -133,7 +133,7 @@ TEST_F(CacheRemote, AReplyOfTheWrongKindIsRefused) {
 
 TEST_F(CacheRemote, AHangUpDuringAWriteRaisesNoSignal) {
   serve([](int client) { say(client, "$-1\r\n"), ::shutdown(client, SHUT_RDWR); });
-  const Entry big{{}, std::string(16 << 20, 'x')};  // More than the socket's buffers take.
+  Entry big{{}, std::string(16 << 20, 'x')};  // More than the socket's buffers take.
   EXPECT_TRUE(open().find_or_make(key(1), Reach::fleet, [&] { return big; }) == big);
   EXPECT_EQ(connections(), 2u);
 }

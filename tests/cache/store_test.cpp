@@ -204,7 +204,7 @@ TEST_F(CacheStore, C6_AMovedOrCopiedCacheHits) {
 }
 
 TEST_F(CacheStore, AnOversizedEntryIsReturnedButNotStored) {
-  const Entry huge{{}, std::string(kMaxEntryBytes, 'x')};
+  Entry huge{{}, std::string(kMaxEntryBytes, 'x')};
   EXPECT_TRUE(open().find_or_make(key(1), Reach::host, [&] { return huge; }) == huge);
   EXPECT_THAT(warnings, ElementsAre(HasSubstr("64 MiB")));
   EXPECT_THAT(names(folder()), IsEmpty());

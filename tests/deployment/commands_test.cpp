@@ -97,6 +97,16 @@ TEST_F(Deployment, BadBundleCommandsLoseNothing) {
   EXPECT_TRUE(entries().empty());
 }
 
+TEST_F(Deployment, BadCacheCommandsAreNamed) {
+  EXPECT_TRUE(refused(kernjit({"cache"}), "is required"));
+  EXPECT_TRUE(refused(kernjit({"cache", "lst"}), "lst"));
+  EXPECT_TRUE(refused(kernjit({"cache", "export", ""}), "not a file's name"));
+  kernjit.environment["KERNJIT_CACHE_DIR"] = "one.json";
+  EXPECT_TRUE(refused(kernjit({"cache", "stats"}), "one.json is not a folder"));
+  kernjit.environment = {{"HOME", ""}, {"XDG_CACHE_HOME", ""}};
+  EXPECT_TRUE(refused(kernjit({"cache", "gc"}), "set KERNJIT_CACHE_DIR or HOME"));
+}
+
 TEST_F(Deployment, ListStatsAndVerifyShowADamagedEntry) {
   precompile("three.json");
   EXPECT_EQ(kernjit({"cache", "verify"}).status, 0);
@@ -155,7 +165,9 @@ TEST_F(Deployment, SixteenRanksRecordEverySpecOnce) {
   const fs::path file = kernjit / "record.json";
   std::vector<pid_t> ranks(16);
   for (int rank = 0; rank < 16; ++rank) {
-    if ((ranks[rank] = ::fork()) != 0) continue;
+    ranks[rank] = ::fork();
+    ASSERT_GE(ranks[rank], 0);
+    if (ranks[rank] != 0) continue;
     // With a named M these have several variants, and none is loaded before a launch.
     [&]() noexcept {
       Runtime runtime({.target = "sm_90a", .record = file});

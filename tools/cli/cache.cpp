@@ -51,6 +51,9 @@ void print(const Json& report) {
 
 const std::filesystem::path& directory(const Options& options) {
   if (options.cache_dir.empty()) throw InputError("there is no cache folder: set KERNJIT_CACHE_DIR or HOME");
+  if (std::filesystem::exists(options.cache_dir) && !std::filesystem::is_directory(options.cache_dir)) {
+    throw InputError(fmt::format("the cache {} is not a folder", options.cache_dir.string()));
+  }
   return options.cache_dir;
 }
 

@@ -81,7 +81,10 @@ auto add_cache_command(CLI::App& cache, int& status, const std::string& name,
 
 void add_cache(CLI::App& parent, int& status) {
   CLI::App& cache = *parent.add_subcommand("cache", "Look after the cache in KERNJIT_CACHE_DIR");
-  cache.require_subcommand(1);
+  cache.require_subcommand(0, 1);  // Were one required, a mistyped one would be reported as missing.
+  cache.callback([&cache] {
+    if (cache.get_subcommands().empty()) throw CLI::RequiredError("A command after \"cache\"");
+  });
   add_cache_command<CacheListCommand>(cache, status, "list", "Show each entry");
   add_cache_command<CacheStatsCommand>(cache, status, "stats", "Show the cache's place and size");
   add_cache_command<CacheVerifyCommand>(cache, status, "verify", "Check each entry; fail if any is damaged");
