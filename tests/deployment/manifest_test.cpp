@@ -139,8 +139,34 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "awq"})")), R"(quant_method is "awq")"));
   EXPECT_TRUE(refused(run(compressed(R"("strategy": "channel")", "null")), "input_activations"));
   EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
+  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [64, 64]})")),
+                      "a multiple of 128"));
   EXPECT_TRUE(refused(run("[]"), "expected an object"));
   EXPECT_TRUE(refused(kernjit({"manifest", "absent.json"}), "No such file"));
+}
+
+TEST(ModelManifest, EverySpecParsesAndComesOnce) {
+  for (const char* config : {kLlama70b, kMistral, kQwen2, kQwen3Moe, kGemma3, kDeepSeekV3}) {
+    for (const char* recipe :
+         {"rowwise", "block", "tensor", "static", "mslk_row", "deepgemm_1x128", "te_1x128"}) {
+      const Manifest manifest = Manifest::parse(text_of(config, {.ranks = 4, .recipe = recipe}));
+      ASSERT_EQ(manifest.errors, std::vector<std::string>()) << recipe << " for " << config;
+      std::set<std::string> hashes;
+      for (const Manifest::Item& item : manifest.items)
+        EXPECT_TRUE(hashes.insert(item.spec.hash()).second) << item.spec.canonical();
+    }
+  }
+}
+
+TEST(ModelManifest, MeetsAnEnginesOwnSpecOfTheMlaCache) {
+  const Spec asked = Spec::parse(R"({"op": "kv_write", "k": {"dtype": "bf16", "shape": ["T", 1, 576]},
+      "norm": {"eps": 1e-6, "channels": [0, 512]}, "rope": {"style": "gptj", "channels": [512, 576]},
+      "cos_sin": {"dtype": "bf16", "shape": ["P", 64]}, "positions": {"dtype": "i64"}, "slots": {"dtype": "i64"},
+      "k_cache": {"dtype": "e4m3", "shape": ["pages", 64, 1, 576]}})");
+  std::set<std::string> hashes;
+  for (const std::string& spec : kernels_of(kDeepSeekV3, {.ranks = 8}).specs)
+    hashes.insert(Spec::parse(spec).hash());
+  EXPECT_TRUE(hashes.contains(asked.hash()));
 }
 
 }  // namespace

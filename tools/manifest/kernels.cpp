@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 #include <jit/error.hpp>
+#include <jit/spec.hpp>
 
 #include "tools/manifest/layers.hpp"
 #include "tools/manifest/scaling.hpp"
@@ -105,6 +106,16 @@ class Writer {
   int kv_block_;
 };
 
+std::string checked(std::string spec) {
+  try {
+    Spec::parse(spec);
+  } catch (const InputError& error) {
+    throw InputError(
+        fmt::format("this model needs a kernel that is not supported: {}\n{}", error.what(), spec));
+  }
+  return spec;
+}
+
 std::vector<std::string> notes_on(const Config& config, const Serving& serving) {
   std::string left = "attention, the norms between layers, activations, the embedding and lm_head";
   if (!config.family().experts_key.empty()) left += "; the router, and the sorting of tokens by expert";
@@ -154,7 +165,7 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
 
   kernels.notes.insert(kernels.notes.end(), cut.begin(), cut.end());
   for (const auto& [members, rows] : found) {
-    kernels.specs.push_back(fmt::format(R"({{{},"dims":{{"M":[1,{}]}}}})", members, rows));
+    kernels.specs.push_back(checked(fmt::format(R"({{{},"dims":{{"M":[1,{}]}}}})", members, rows)));
   }
   return kernels;
 }
