@@ -14,6 +14,7 @@ using Part = KvWrite::Part;
 
 constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
 constexpr int kWarp = 32;
+constexpr int kResidentThreads = 640;       // Leaves each 96 registers.
 constexpr int kMostSharedBytes = 96 << 10;  // That a block can have on every target.
 constexpr i64 kFewTokens = 256;             // Up to here latency counts for more than bandwidth.
 
@@ -160,11 +161,13 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   Launch launch = begin(op, "cuda/kv_write.cuh");
   int stripe_warps = 0;
   int cached_warps = 0;
+  bool long_heads = false;
   for (const Part& part : op.parts) {
     const Spread spread(part, choice);
     const int warps = stripe_tokens / spread.tokens * spread.across;
     stripe_warps += warps;
     if (part.cache) cached_warps += warps;
+    long_heads |= spread.duos > 1;
 
     Launch members = describe(op, part);
     members.constant("kRun", spread.run);
@@ -180,6 +183,8 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   }
   const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;
   launch.threads = choice.threads;
+  // Left to itself, ptxas spills a little to reach the next step of occupancy.
+  launch.blocks_per_sm = long_heads ? 1 : kResidentThreads / choice.threads;
   launch.work = ceil_div(warps, choice.threads / kWarp);
   launch.shared_bytes = choice.threads / kWarp * warp_bytes(op, choice);
   launch.constant("kWarpBytes", warp_bytes(op, choice));
