@@ -43,6 +43,7 @@ struct Suite {
 
 std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites();
+std::vector<Suite> kv_suites();
 
 // Products that the user lists: every combination, under each recipe.
 struct GemmList {
