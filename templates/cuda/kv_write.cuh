@@ -66,8 +66,10 @@ KJ_FN void write_rows(const P& part, u8* memory, i64 first_token, int first_head
   if constexpr (P::kScales == Scales::given) scale = *scale_at(part, Slot{}, first_head);
   const Norm<P> norm(part, share);
   if constexpr (P::kRope) {
-    __syncwarp();  // Or ptxas moves the angles up, and the rows' loads wait for the positions.
+    // Pinned, or ptxas may wait for the positions before it fetches the rows, or for the rows before this.
+    __syncwarp();
     rope.load_angles(part);
+    __syncwarp();
   }
   float factor = 1 / scale;
   inbox.wait();

@@ -247,6 +247,7 @@ TEST_P(KvWriteTest, AGraphSeesNewSlotsPositionsAndScales) {
       {{"M", c.tokens}, {"blocks", c.cache_shape("k")[0]}, {"P", first.at("cos_sin").shape[0]}});
   std::vector<tools::PlacedTensor> placed;
   std::vector<Argument> arguments;
+  arguments.reserve(operands.size());
   placed.reserve(operands.size());  // Arguments refer to them.
   for (const OperandInfo& info : operands)
     arguments.push_back(placed.emplace_back(info, first.at(info.name).bytes, true).argument());
