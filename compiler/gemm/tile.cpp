@@ -62,7 +62,8 @@ std::vector<int> panel_counts(const Gemm& op, const GemmTile& tile) {
                       op.out.vector_width(op.dims) == 8;
   if (!by_tma) return {0};
   const int whole_tile = tile.slabs * tile.right / tile.panel_columns();
-  return whole_tile <= 2 ? std::vector{whole_tile} : std::vector{2, whole_tile};
+  return whole_tile <= 2 ? std::vector{whole_tile}
+                         : std::vector{tile.slabs == 2 && !op.fast_accum ? 1 : 2, whole_tile};
 }
 
 // Gives the tile all the stages that fit, and says whether that is enough.

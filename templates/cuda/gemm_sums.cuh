@@ -49,9 +49,11 @@ struct alignas(8) StagedScales {
   // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
   template <int kThreads>
   KJ_FN void fetch(const K& k, const Tile& tile, int step) {
-#pragma unroll 1
-    for (int i = threadIdx.x % kThreads; i < kCount; i += kThreads) {
-      copy_async<4>(shared_address(&value[i]), Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
+#pragma unroll
+    for (int first = 0; first < kCount; first += kThreads) {
+      const int i = first + threadIdx.x % kThreads;
+      if (i < kCount)
+        copy_async<4>(shared_address(&value[i]), Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
     }
   }
 };

@@ -58,9 +58,11 @@ double check_product(const Trial& trial, i64 batches, i64 m, Weights weights) {
   const Buffer want(count * sizeof(float), true);
   trial.gpu.reference_gemm(reference_factor(trial.workload, op.a, m),
                            reference_factor(trial.workload, op.b, m), batches, weights.k, want.data());
-  const double summing = op.fast_accum ? 2e-3 * std::max(1.0, static_cast<double>(weights.k) / 4096) : 4e-4;
-  return trial.gpu.compare(trial.workload.tensor("out"), {want.data(), DType::f32}, count,
-                           {.rtol = 0x1p-8, .atol = 10 * summing, .norm = 2e-3 + summing});
+  // Fast accumulation may drop 2^-13 of the running sum, which reaches a few rms, at each 32 of K.
+  const double depth = op.fast_accum ? static_cast<double>(weights.k) : 0;
+  return trial.gpu.compare(
+      trial.workload.tensor("out"), {want.data(), DType::f32}, count,
+      {.rtol = 0x1p-8, .atol = 4e-3 + 3 * 0x1p-13 * depth / 32, .norm = 2e-3 + 2e-7 * depth});
 }
 
 Step quantize_activations(const Trial& trial, const std::string& shape, std::string_view preset,

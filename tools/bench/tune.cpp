@@ -1,3 +1,6 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -34,20 +37,41 @@ struct Contest {
   std::vector<Entrant> entrants;
 };
 
-void compile_all(Loader& loader, std::vector<Contest>& contests) {
-  std::vector<std::pair<const Spec*, Entrant*>> tasks;
-  for (Contest& contest : contests) {
-    for (Entrant& entrant : contest.entrants) tasks.emplace_back(&contest.item->spec, &entrant);
+Variant variant_of(const Loader& loader, const Spec& spec, const Candidate& candidate) {
+  Plan plan = candidate.build();
+  plan.name = candidate.name;
+  return loader.variant(spec, std::move(plan));
+}
+
+using Tasks = std::vector<std::pair<const Spec*, Entrant*>>;
+
+// NVRTC holds a process-wide lock for a sixth of each compile, so past six cores only processes add speed.
+// They pass their results through the disk cache, and whatever they fail at is tried again by load_all.
+void precompile_in_processes(Loader& loader, const Tasks& tasks) {
+  const size_t count = usable_cores();
+  for (size_t child = 0; child < count; ++child) {
+    if (fork() != 0) continue;
+    try {
+      bool compiled = false;
+      for (size_t i = child; i < tasks.size(); i += count) {
+        loader.precompile(variant_of(loader, *tasks[i].first, tasks[i].second->candidate), compiled);
+      }
+    } catch (const std::exception&) {
+      _exit(kFailed);
+    }
+    _exit(0);
   }
+  while (wait(nullptr) > 0) continue;
+}
+
+void load_all(Loader& loader, const Tasks& tasks) {
   CUcontext context = cuda::current_context();
   parallel_for(tasks.size(), usable_cores(), [&](size_t index) {
     const auto [spec, entrant] = tasks[index];
     try {
       KJ_CUDA(cuCtxSetCurrent, context);
-      Plan plan = entrant->candidate.build();
-      plan.name = entrant->candidate.name;
       bool compiled = false;
-      entrant->module = &loader.load(loader.variant(*spec, std::move(plan)), compiled);
+      entrant->module = &loader.load(variant_of(loader, *spec, entrant->candidate), compiled);
     } catch (const std::exception& error) {
       entrant->failure = error.what();
     }
@@ -127,7 +151,12 @@ int TuneCommand::operator()(const Options& options) const {
       }
     }
   }
-  compile_all(loader, contests);
+  Tasks tasks;
+  for (Contest& contest : contests) {
+    for (Entrant& entrant : contest.entrants) tasks.emplace_back(&contest.item->spec, &entrant);
+  }
+  if (!options.cache_dir.empty()) precompile_in_processes(loader, tasks);
+  load_all(loader, tasks);
 
   Gpu gpu;
   int status = 0;
