@@ -100,15 +100,15 @@ bool GemmTile::moves_registers(const Gemm& op) const {
 
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
-    return round_up(i64{4} * ((of_b ? n() : m()) / scale_span(op, of_b)), 8);
+    return round_up(i64{4} * ((of_b ? n() : m()) / scale_span(op, of_b)), 16);
   };
   const i64 tiles = std::max(stages * (left() + right) * Gemm::kDepth, split > 1 ? m() * (n() + 8) * 4 : 0);
   const i64 staging = i64{4} * consumers() * panels * 16 * panel_columns() * 2;
-  const i64 exchange = (((swap ? op.a : op.b).grid.block == ScaleGrid::Block::row ? right : 2) +
-                        (op.bias && !swap ? right : 2)) *
-                       i64{4};
-  return static_cast<int>(tiles + staging + 8 + stages * (scale_bytes(false) + scale_bytes(true) + 16) +
-                          consumers() * exchange);
+  const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
+  const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
+  const i64 per_stage = scale_bytes(false) + scale_bytes(true) + 16;  // With its two barriers.
+  return static_cast<int>(
+      round_up(tiles + staging + 16 + stages * per_stage + i64{consumers()} * exchange, 16));
 }
 
 std::string GemmTile::name() const {

@@ -27,9 +27,11 @@ struct Factor {
     }
   }
 
+  KJ_FN static View<const f32, 3> scales(const K& k) { return kB ? k.b_scale() : k.a_scale(); }
+
   KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 step) {
-    return (kB ? k.b_scale() : k.a_scale())
-        .at(batch, row / greater(kScaleRows, 1), kBlockScaled ? step / greater(kScaleSteps, 1) : 0);
+    return scales(k).at(batch, row / greater(kScaleRows, 1),
+                        kBlockScaled ? step / greater(kScaleSteps, 1) : 0);
   }
 };
 

@@ -41,7 +41,7 @@ struct Sums {
 // One side's scales for one step of K, in shared memory: one for each kSpan rows of the tile. The planner
 // picks a span that no block's edge can fall within, and it is 1 or a multiple of 8.
 template <class K, class Side>
-struct alignas(8) StagedScales {
+struct alignas(16) StagedScales {
   static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
   static constexpr int kCount = Side::kTile / kSpan;
   float value[kCount];

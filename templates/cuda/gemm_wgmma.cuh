@@ -14,6 +14,24 @@
 template <class K>
 constexpr int kMulticastPeers = K::kClusterM * K::kClusterN;
 
+// Scales for each row in the gemm layout come as one bulk copy, which is much faster than a copy for each.
+// Only the launch tells whether they are aligned for it.
+template <class K, class Side>
+KJ_FN bool scales_come_in_bulk(const K& k) {
+  if (!Side::kBlockScaled || Side::kScaleRows != 1 || (!Side::kIsB && K::kGroups == Groups::stacked))
+    return false;
+  const auto scales = Side::scales(k);
+  return scales.stride[1] == 1 &&
+         (u64(scales.data) / 4 | scales.shape[1] | scales.stride[0] | scales.stride[2]) % 4 == 0;
+}
+
+// Otherwise this many of the producer's lanes copy them, and each arrives when its own have landed.
+template <class K, class Side>
+KJ_FN u32 scale_lanes(const K& k) {
+  return Side::kBlockScaled && !scales_come_in_bulk<K, Side>(k) ? lesser(StagedScales<K, Side>::kCount, 32)
+                                                                : 0;
+}
+
 template <class K, class Side>
 KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* scales) {
   constexpr int kSharers = Side::kIsB ? K::kClusterM : K::kClusterN;  // Each sends all of them a slice.
@@ -27,6 +45,8 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
   TileWalk<K> walk;
   for (Tile tile; walk.next(k, tile);) {
     const int batch = Side::codes(k).stride[0] == 0 ? 0 : tile.batch;
+    const int scales_left = Side::scales(k).shape[1] - tile.first<Side>();
+    const u32 bulk_bytes = scales_come_in_bulk<K, Side>(k) ? 4 * clamp(scales_left, 0, Side::kTile) : 0;
 #pragma unroll 1
     for (int step = walk.first_step(k); step < walk.end_step(k); ++step, ring.advance()) {
       auto& stage = shared.stages[ring.stage];
@@ -34,19 +54,23 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
       wait_barrier(shared_address(&shared.empty[ring.stage]),
                    ring.phase ^ 1);  // Passes at once on the first lap.
       if (elected()) {
-        arrive_expecting(full, Side::kTile * kDepth);
+        arrive_expecting(full, Side::kTile * kDepth + bulk_bytes);
         load_box<kSharers>(shared_address(kSame<Side, Left<K>> ? stage.left : stage.right) + slice * kDepth,
                            map, step * kDepth, tile.first<Side>() + slice, batch, full,
                            Side::kIsB && K::kWeightsReadOnce ? kEvictFirst : kEvictNormal);
+        if (bulk_bytes != 0) {
+          load_bytes(shared_address(&scales[ring.stage]),
+                     Side::scale(k, tile.batch, tile.first<Side>(), step), bulk_bytes, full);
+        }
       }
-      if constexpr (Side::kBlockScaled) {
+      if (threadIdx.x % 32 < scale_lanes<K, Side>(k)) {
         scales[ring.stage].template fetch<32>(k, tile, step);
         arrive_after_copies(full);
       }
     }
     if constexpr (K::kSplit > 1) {  // See reduce_and_store.
-      cluster_sync<false>();
-      cluster_sync<false>();
+      cluster_sync();
+      cluster_sync();
       fence_async_proxy();
     }
   }
@@ -179,12 +203,12 @@ KJ_FN void gemm_wgmma(const K& k) {
   let_successor_start();
   if (threadIdx.x < K::kStages) {
     init_barrier(shared_address(&shared.full[threadIdx.x]),
-                 2 + 32 * (Left<K>::kBlockScaled + Right<K>::kBlockScaled));
+                 2 + scale_lanes<K, Left<K>>(k) + scale_lanes<K, Right<K>>(k));
     init_barrier(shared_address(&shared.empty[threadIdx.x]), 4 * K::kTeamWarpgroups * kMulticastPeers<K>);
     publish_barriers();
   }
   __syncthreads();
-  if constexpr (kMulticastPeers<K> > 1) cluster_sync<false>();
+  if constexpr (kMulticastPeers<K> > 1) cluster_sync();
 
   // Through a shuffle, so that the compiler knows it to be the same in all lanes.
   const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -196,6 +220,6 @@ KJ_FN void gemm_wgmma(const K& k) {
     if constexpr (K::kMoveRegisters) grow_registers<232>();
     Consumer<K>(k, shared, warp / 4).run();
     // No block leaves while a peer may still signal its barriers.
-    if constexpr (kMulticastPeers<K> > 1) cluster_sync<false>();
+    if constexpr (kMulticastPeers<K> > 1) cluster_sync();
   }
 }

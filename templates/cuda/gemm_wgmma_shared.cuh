@@ -16,7 +16,7 @@ struct WgmmaShared {
     } stages[K::kStages];
     float partials[K::kSplit > 1 ? K::kTileM : 1][kPartialPitch];  // Once a split's stages are drained.
   };
-  u8 panels[greater(kWarpgroups * 4 * K::kPanels * kPanelBytes, 8)];
+  u8 panels[greater(kWarpgroups * 4 * K::kPanels * kPanelBytes, 16)];
   StagedScales<K, Left<K>> left_scales[K::kStages];
   StagedScales<K, Right<K>> right_scales[K::kStages];
   typename OuterTerms<K>::Exchange exchange[kWarpgroups];

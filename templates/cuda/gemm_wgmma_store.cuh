@@ -46,7 +46,8 @@ KJ_FN void reduce_and_store(const K& k, WgmmaShared<K>& shared, const Tile& tile
     (K::kSwap ? shared.partials[sums.right(i)][sums.left(slab, i)]
               : shared.partials[sums.left(slab, i)][sums.right(i)]) = sum;
   });
-  cluster_sync<true>();
+  publish_shared();
+  cluster_sync();
 
   // Several runs at a time, since a load from a peer takes some 200 cycles.
   constexpr int kStride = K::kSplit * kConsumers;
@@ -71,5 +72,5 @@ KJ_FN void reduce_and_store(const K& k, WgmmaShared<K>& shared, const Tile& tile
       if (run < runs) store_run<4>(k, tile, tile.m + run / kRuns, tile.n + run % kRuns * 4, total[h]);
     }
   }
-  cluster_sync<false>();
+  cluster_sync();
 }

@@ -42,12 +42,14 @@ KJ_FN float4 load_from_peer(u32 address, u32 rank) {
   return v;
 }
 
-// Among the threads that have not exited. Unless it publishes, it does not wait for this thread's stores.
-template <bool kPublish>
+// Among the threads that have not exited. It publishes no stores: the default would wait for all global ones.
 KJ_FN void cluster_sync() {
-  if (kPublish) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  if (!kPublish) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Ahead of a cluster_sync after which peers read what this thread wrote to shared memory.
+KJ_FN void publish_shared() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
 }
 
 // Barriers in shared memory
@@ -112,6 +114,14 @@ KJ_FN void load_box(u32 to, const TensorMap& map, int col, int row, int batch, u
         "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(u16((1 << kRecipients) - 1)), "l"(policy)
         : "memory");
   }
+}
+
+// Both addresses and the size are multiples of 16.
+KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 KJ_FN void store_box(const TensorMap& map, int col, int row, int batch, u32 from) {
