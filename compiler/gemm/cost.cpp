@@ -49,7 +49,7 @@ double epilogue_cost(const GemmTile& tile, double rows) {
 }  // namespace
 
 double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
-  const double clusters = real(problem.batches) * real(ceil_div(problem.m, i64{tile.m()} * tile.cluster_m)) *
+  const double clusters = real(problem.batches) * problem.tiles_down(i64{tile.m()} * tile.cluster_m) *
                           real(ceil_div(problem.n, i64{tile.n()} * tile.cluster_n));
   const double room = real(kClusters[tile.cluster()]);
   const double waves = std::ceil(clusters / (room * tile.resident));

@@ -83,7 +83,8 @@ int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const int rows = of_b ? n() : m();
   if (!factor.block_scaled()) return rows;
   const auto span = static_cast<int>(std::gcd(rows, factor.grid.rows));
-  return span < 8 || (!of_b && op.groups == Gemm::Groups::stacked) ? 1 : span;  // A group starts at any row.
+  return span % 8 != 0 || (!of_b && op.groups == Gemm::Groups::stacked) ? 1
+                                                                        : span;  // A group starts at any row.
 }
 
 int GemmTile::registers(const Gemm& op) const {
@@ -100,7 +101,8 @@ bool GemmTile::moves_registers(const Gemm& op) const {
 
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
-    return round_up(i64{4} * ((of_b ? n() : m()) / scale_span(op, of_b)), 16);
+    const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
+    return round_up(i64{4} * ((of_b ? n() : m()) / scale_span(op, of_b) + shift), 16);
   };
   const i64 tiles = std::max(stages * (left() + right) * Gemm::kDepth, split > 1 ? m() * (n() + 8) * 4 : 0);
   const i64 staging = i64{4} * consumers() * panels * 16 * panel_columns() * 2;
@@ -131,8 +133,16 @@ GemmProblem::GemmProblem(const Gemm& op, RowRange rows)
       m(std::max<i64>(rows.max > kMaxElements ? std::max(rows.min, kOpenRangeRows) : rows.max, 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
       k(op.k().constant().value_or(kTypicalExtent)) {
+  if (op.groups != Gemm::Groups::stacked || batches == 1) return;
   // Groups are uneven, so the typical one that a row falls in is larger than the mean.
-  if (op.groups == Gemm::Groups::stacked) m = std::min(m, ceil_div(m * 3, batches * 2));
+  mean_group = static_cast<double>(m) / static_cast<double>(batches);
+  m = ceil_div(m * 3, batches * 2);
+}
+
+double GemmProblem::tiles_down(i64 tile_rows) const {
+  if (mean_group == 0) return static_cast<double>(ceil_div(m, tile_rows));
+  return std::max(mean_group / static_cast<double>(tile_rows) + 0.5,
+                  std::min(mean_group, 1.0));  // The last is half full.
 }
 
 std::vector<std::string> tma_obstacles(const Gemm& op) {

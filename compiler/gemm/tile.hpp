@@ -39,10 +39,13 @@ struct GemmTile {
 
 // The sizes that a variant is planned for. Named ones other than M take a typical value.
 struct GemmProblem {
-  i64 batches, m, n, k;  // m is per batch or group.
+  i64 batches, m, n, k;   // m is per batch or group.
+  double mean_group = 0;  // Rows, if groups are stacked.
 
   GemmProblem(const Gemm& op, RowRange rows);
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }
+  // Of one batch or group, on average.
+  double tiles_down(i64 tile_rows) const;
 };
 
 // Why TMA cannot read the operands, with the remedy. Empty if it can.

@@ -100,7 +100,7 @@ KJ_FN void gemm_mma(const K& k) {
       Sums<K> partial;
       partial.clear();
       multiply_stage(shared.stages[stage].left, shared.stages[stage].right, partial);
-      const StepScales<K> scales(shared.left_scales[stage], shared.right_scales[stage]);
+      const StepScales<K> scales(tile, shared.left_scales[stage], shared.right_scales[stage]);
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
     }

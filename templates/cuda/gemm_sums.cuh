@@ -44,7 +44,11 @@ template <class K, class Side>
 struct alignas(16) StagedScales {
   static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
   static constexpr int kCount = Side::kTile / kSpan;
-  float value[kCount];
+  // A group starts at any row, and a bulk copy at a multiple of four.
+  static constexpr bool kShifted = Side::kBlockScaled && !Side::kIsB && K::kGroups == Groups::stacked;
+  float value[kCount + (kShifted ? 4 : 0)];
+
+  KJ_FN static int shift(const Tile& tile) { return kShifted ? tile.m & 3 : 0; }
 
   // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
   template <int kThreads>
@@ -53,7 +57,8 @@ struct alignas(16) StagedScales {
     for (int first = 0; first < kCount; first += kThreads) {
       const int i = first + threadIdx.x % kThreads;
       if (i < kCount)
-        copy_async<4>(shared_address(&value[i]), Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
+        copy_async<4>(shared_address(&value[shift(tile) + i]),
+                      Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
     }
   }
 };
@@ -67,15 +72,16 @@ struct StepScales {
   float left[K::kSlabs][2];
   float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
 
-  KJ_FN StepScales(const Lefts& lefts, const Rights& rights) {
+  KJ_FN StepScales(const Tile& tile, const Lefts& staged_lefts, const Rights& staged_rights) {
+    const float* lefts = staged_lefts.value + Lefts::shift(tile);
+    const float* rights = staged_rights.value + Rights::shift(tile);
 #pragma unroll
     for (int i = 0; i < 2 * K::kSlabs; ++i) {
-      left[i / 2][i % 2] =
-          Left<K>::kBlockScaled ? lefts.value[u32(Sums<K>::left(i / 2, i * 2)) / Lefts::kSpan] : 1;
+      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[u32(Sums<K>::left(i / 2, i * 2)) / Lefts::kSpan] : 1;
     }
 #pragma unroll
     for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
-      right[i] = Right<K>::kBlockScaled ? rights.value[kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i] : 1;
+      right[i] = Right<K>::kBlockScaled ? rights[kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i] : 1;
     }
   }
 

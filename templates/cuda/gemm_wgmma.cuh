@@ -18,8 +18,7 @@ constexpr int kMulticastPeers = K::kClusterM * K::kClusterN;
 // Only the launch tells whether they are aligned for it.
 template <class K, class Side>
 KJ_FN bool scales_come_in_bulk(const K& k) {
-  if (!Side::kBlockScaled || Side::kScaleRows != 1 || (!Side::kIsB && K::kGroups == Groups::stacked))
-    return false;
+  if (!Side::kBlockScaled || Side::kScaleRows != 1) return false;
   const auto scales = Side::scales(k);
   return scales.stride[1] == 1 &&
          (u64(scales.data) / 4 | scales.shape[1] | scales.stride[0] | scales.stride[2]) % 4 == 0;
@@ -45,8 +44,10 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
   TileWalk<K> walk;
   for (Tile tile; walk.next(k, tile);) {
     const int batch = Side::codes(k).stride[0] == 0 ? 0 : tile.batch;
-    const int scales_left = Side::scales(k).shape[1] - tile.first<Side>();
-    const u32 bulk_bytes = scales_come_in_bulk<K, Side>(k) ? 4 * clamp(scales_left, 0, Side::kTile) : 0;
+    const int first_scale = tile.first<Side>() - scales->shift(tile);
+    const int scales_left = Side::scales(k).shape[1] - first_scale;
+    const u32 bulk_bytes =
+        scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof scales->value / 4) : 0;
 #pragma unroll 1
     for (int step = walk.first_step(k); step < walk.end_step(k); ++step, ring.advance()) {
       auto& stage = shared.stages[ring.stage];
@@ -59,8 +60,8 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
                            map, step * kDepth, tile.first<Side>() + slice, batch, full,
                            Side::kIsB && K::kWeightsReadOnce ? kEvictFirst : kEvictNormal);
         if (bulk_bytes != 0) {
-          load_bytes(shared_address(&scales[ring.stage]),
-                     Side::scale(k, tile.batch, tile.first<Side>(), step), bulk_bytes, full);
+          load_bytes(shared_address(&scales[ring.stage]), Side::scale(k, tile.batch, first_scale, step),
+                     bulk_bytes, full);
         }
       }
       if (threadIdx.x % 32 < scale_lanes<K, Side>(k)) {
@@ -101,7 +102,7 @@ class Consumer {
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       Sums<K> sums;
       if constexpr (K::kPromote) {
-        sum_with_promotion(sums);
+        sum_with_promotion(tile, sums);
       } else {
         sum_in_tensor_cores(sums);
       }
@@ -168,12 +169,12 @@ class Consumer {
   }
 
   // The tensor cores idle while a warpgroup promotes, unless another one keeps them busy.
-  KJ_FN void sum_with_promotion(Sums<K>& sums) {
+  KJ_FN void sum_with_promotion(const Tile& tile, Sums<K>& sums) {
     sums.clear();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       wait_for_stage();
-      const StepScales<K> scales(shared.left_scales[ring.stage], shared.right_scales[ring.stage]);
+      const StepScales<K> scales(tile, shared.left_scales[ring.stage], shared.right_scales[ring.stage]);
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) {
         pin(partial);

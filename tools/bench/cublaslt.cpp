@@ -38,7 +38,7 @@ cublasLtHandle_t handle() {
 // cuBLASLt is column-major, so it is asked for the transpose: b times a.
 class Product {
  public:
-  Product(const Workload& workload, LtScale a, LtScale b, bool fast_accum) : workload_(workload) {
+  Product(LtOperands operands, LtScale a, LtScale b, bool fast_accum) : operands_(std::move(operands)) {
     constexpr std::int32_t kModes[] = {
         CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F,
         CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F, CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F};
@@ -48,9 +48,9 @@ class Product {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, kModes[static_cast<int>(b)]);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, kModes[static_cast<int>(a)]);
     point_at_scales(0);
-    describe(a_, workload.tensor("a"));
-    describe(b_, workload.tensor("b"));
-    describe(out_, workload.tensor("out"));
+    describe(a_, operands_("a", 0));
+    describe(b_, operands_("b", 0));
+    describe(out_, operands_("out", 0));
   }
 
   std::vector<cublasLtMatmulHeuristicResult_t> algorithms() {
@@ -69,10 +69,10 @@ class Product {
   void run(const cublasLtMatmulAlgo_t& algorithm, size_t set, Stream stream) {
     const float one = 1;
     const float zero = 0;
-    void* out = const_cast<void*>(workload_.tensor("out", set).data);
+    void* out = const_cast<void*>(operands_("out", set).data);
     point_at_scales(set);
-    KJ_LT(cublasLtMatmul, handle(), &operation_, &one, workload_.tensor("b", set).data, &b_,
-          workload_.tensor("a", set).data, &a_, &zero, out, &out_, out, &out_, &algorithm, workspace_.data(),
+    KJ_LT(cublasLtMatmul, handle(), &operation_, &one, operands_("b", set).data, &b_,
+          operands_("a", set).data, &a_, &zero, out, &out_, out, &out_, &algorithm, workspace_.data(),
           workspace_.size(), stream);
   }
 
@@ -84,8 +84,8 @@ class Product {
   }
 
   void point_at_scales(size_t index) {
-    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, workload_.tensor("b_scale", index).data);
-    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, workload_.tensor("a_scale", index).data);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands_("b_scale", index).data);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands_("a_scale", index).data);
   }
 
   static void describe(cublasLtMatrixLayoutOpaque_t& layout, const Tensor& tensor) {
@@ -102,7 +102,7 @@ class Product {
           sizeof stride);
   }
 
-  const Workload& workload_;
+  LtOperands operands_;
   Buffer workspace_{kWorkspaceBytes, true};
   cublasLtMatmulDescOpaque_t operation_{};
   cublasLtMatrixLayoutOpaque_t a_{}, b_{}, out_{};
@@ -110,9 +110,9 @@ class Product {
 
 }  // namespace
 
-std::vector<Step> cublaslt_rivals(const Gpu& gpu, const Workload& workload, LtScale a, LtScale b,
+std::vector<Step> cublaslt_rivals(const Gpu& gpu, const LtOperands& operands, LtScale a, LtScale b,
                                   bool fast_accum) {
-  const auto product = std::make_shared<Product>(workload, a, b, fast_accum);
+  const auto product = std::make_shared<Product>(operands, a, b, fast_accum);
   std::vector<Step> rivals;
   for (const auto& found : product->algorithms()) {
     rivals.emplace_back([=, &gpu](size_t set) { product->run(found.algo, set, gpu.stream()); });
@@ -124,7 +124,7 @@ std::vector<Step> cublaslt_rivals(const Gpu& gpu, const Workload& workload, LtSc
 
 #else
 
-std::vector<jit::tools::Step> jit::tools::cublaslt_rivals(const Gpu&, const Workload&, LtScale, LtScale,
+std::vector<jit::tools::Step> jit::tools::cublaslt_rivals(const Gpu&, const LtOperands&, LtScale, LtScale,
                                                           bool) {
   return {};
 }

@@ -40,6 +40,8 @@ const std::vector<Weights> kLlama405B = {{13312, 6656}, {13312, 16384}, {16384, 
 const std::vector<Weights> kDeepSeekV3 = {{2112, 7168},  {24576, 1536}, {32768, 512},
                                           {7168, 16384}, {4096, 7168},  {7168, 2048}};
 
+const void* advanced(const void* data, i64 bytes) { return static_cast<const char*>(data) + bytes; }
+
 bench::Factor reference_factor(const Workload& workload, const Gemm::Factor& factor, i64 m) {
   const Tensor codes = workload.tensor(factor.codes.name);
   const std::vector<i64> strides = evaluate(factor.scales.strides, {&m, 1});
@@ -56,8 +58,18 @@ double check_product(const Trial& trial, i64 batches, i64 m, Weights weights) {
   const auto& op = dynamic_cast<const Gemm&>(*trial.workload.spec().parsed().op);
   const i64 count = batches * m * weights.n;
   const Buffer want(count * sizeof(float), true);
-  trial.gpu.reference_gemm(reference_factor(trial.workload, op.a, m),
-                           reference_factor(trial.workload, op.b, m), batches, weights.k, want.data());
+  bench::Factor a = reference_factor(trial.workload, op.a, m);
+  bench::Factor b = reference_factor(trial.workload, op.b, m);
+  const std::byte* out = want.data();
+  for (const i64 rows : op.counts ? trial.workload.indices("group_sizes") : std::vector{m}) {
+    a.rows = rows;
+    trial.gpu.reference_gemm(a, b, batches, weights.k, out);
+    a.codes.data = advanced(a.codes.data, rows * weights.k);
+    b.codes.data = advanced(b.codes.data, weights.n * weights.k);
+    a.scales += rows * a.scale_stride[1];
+    b.scales += b.scale_stride[0];
+    out += rows * weights.n * sizeof(float);
+  }
   // Fast accumulation may drop 2^-13 of the running sum, which reaches a few rms, at each 32 of K.
   const double depth = op.fast_accum ? static_cast<double>(weights.k) : 0;
   return trial.gpu.compare(
@@ -91,21 +103,24 @@ Case gemm_case(i64 batches, i64 m, Weights weights, const Recipe& recipe, bool w
       .shape =
           fmt::format("{}{}x{}x{}", batches == 0 ? "" : fmt::format("{}x", batches), m, weights.n, weights.k),
       .spec = fmt::format(
-          R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": {0}}}, "b": {{"dtype": "e4m3", "shape": [{1}{2}, {3}]}},
-                               "a_scale": {{{4}}}, "b_scale": {{{5}}}, "out": {{"dtype": "bf16"}}, "fast_accum": {6},
-                               "constant_weights": true, "dims": {{"M": [{7}, {7}]}}}})",
+          R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": {0}}}, )"
+          R"("b": {{"dtype": "e4m3", "shape": [{1}{2}, {3}]}}, "a_scale": {{{4}}}, "b_scale": {{{5}}}, )"
+          R"("out": {{"dtype": "bf16"}}, "fast_accum": {6}, "constant_weights": true, "dims": {{"M": [{7}, {7}]}}}})",
           a_shape, batch, weights.n, weights.k, kScaleKeys[static_cast<int>(recipe.a)],
           kScaleKeys[static_cast<int>(recipe.b)], recipe.fast_accum, m),
       .flops = 2 * static_cast<double>(matrices * m) * static_cast<double>(weights.n * weights.k),
       .check = [=](const Trial& trial) { return check_product(trial, matrices, m, weights); },
       .rivals =
           [=](const Trial& trial) {
-            auto rivals = cublaslt_rivals(trial.gpu, trial.workload, recipe.a, recipe.b, recipe.fast_accum);
+            const LtOperands operands = [&workload = trial.workload](auto name, size_t set) {
+              return workload.tensor(name, set);
+            };
+            auto rivals = cublaslt_rivals(trial.gpu, operands, recipe.a, recipe.b, recipe.fast_accum);
             if (recipe.a != LtScale::row) return rivals;
             // Per-tensor scaling does less, and is often much faster: it counts too.
-            std::ranges::move(cublaslt_rivals(trial.gpu, trial.workload, LtScale::tensor, LtScale::tensor,
-                                              recipe.fast_accum),
-                              std::back_inserter(rivals));
+            std::ranges::move(
+                cublaslt_rivals(trial.gpu, operands, LtScale::tensor, LtScale::tensor, recipe.fast_accum),
+                std::back_inserter(rivals));
             return rivals;
           }};
   if (with_quantize) {
@@ -114,6 +129,50 @@ Case gemm_case(i64 batches, i64 m, Weights weights, const Recipe& recipe, bool w
     };
   }
   return which;
+}
+
+// A call for each expert, by a caller who knows the sizes on the host. Block scaling needs rows in fours, so
+// the groups are widened to that; only the time is kept.
+std::vector<Step> loop_over_experts(const Trial& trial, Weights weights) {
+  const Workload& workload = trial.workload;
+  std::vector<Step> calls;
+  for (i64 expert = 0, start = 0; const i64 size : workload.indices("group_sizes")) {
+    const i64 first = start / 4 * 4;
+    const i64 rows = round_up(size, 4);
+    const auto operands = [=, &workload](std::string_view name, size_t set) {
+      const Tensor whole = workload.tensor(name, set);
+      if (name == "a_scale") return whole;
+      const i64 offset = (name[0] == 'b' ? expert : first) * whole.strides[0] * size_of(whole.dtype);
+      const i64 columns = whole.shape[whole.shape.size() - 1];
+      return Tensor{
+          advanced(whole.data, offset), whole.dtype, {name == "b" ? weights.n : rows, columns}, {columns, 1}};
+    };
+    if (size > 0) {
+      const std::vector<Step> algorithms = cublaslt_rivals(trial.gpu, operands, kBlock.a, kBlock.b, false);
+      if (algorithms.empty()) return {};
+      calls.push_back(algorithms.front());
+    }
+    start += size;
+    ++expert;
+  }
+  return {[=](size_t set) {
+    for (const Step& call : calls) call(set);
+  }};
+}
+
+Case grouped_case(i64 experts, i64 rows_each, Weights weights) {
+  const i64 m = experts * rows_each;
+  return {
+      .shape = fmt::format("{} groups of {}x{}x{}", experts, rows_each, weights.n, weights.k),
+      .spec = fmt::format(
+          R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": ["M", {0}]}}, )"
+          R"("b": {{"dtype": "e4m3", "shape": [{1}, {2}, {0}]}}, "a_scale": {{{3}}}, "b_scale": {{{4}}}, )"
+          R"("group_sizes": {{"dtype": "i32"}}, "out": {{"dtype": "bf16"}}, "dims": {{"M": [{5}, {5}]}}}})",
+          weights.k, experts, weights.n, kScaleKeys[static_cast<int>(kBlock.a)],
+          kScaleKeys[static_cast<int>(kBlock.b)], m),
+      .flops = 2 * static_cast<double>(m * weights.n * weights.k),
+      .check = [=](const Trial& trial) { return check_product(trial, 1, m, weights); },
+      .rivals = [=](const Trial& trial) { return loop_over_experts(trial, weights); }};
 }
 
 Suite grid(std::string name, const std::vector<Weights>& layers, const std::vector<i64>& tokens,
@@ -143,9 +202,17 @@ std::vector<Suite> gemm_suites() {
       for (const i64 m : {1, 16, 128, 1024}) bmm.cases.push_back(gemm_case(batches, m, weights, kTensor));
     }
   }
-  return {grid("rowwise-decode", kLlama70B, {1, 16, 64, 128}, kRowwise), prefill,
+  Suite grouped{.name = "grouped", .in_all = false};
+  for (const i64 rows_each : {16, 512}) {
+    for (const Weights weights : {Weights{4096, 7168}, {7168, 2048}})
+      grouped.cases.push_back(grouped_case(32, rows_each, weights));
+  }
+  return {grid("rowwise-decode", kLlama70B, {1, 16, 64, 128}, kRowwise),
+          prefill,
           grid("block-decode", kDeepSeekV3, {4, 64, 128}, kBlock),
-          grid("block-prefill", kDeepSeekV3, {4096}, kBlock), bmm};
+          grid("block-prefill", kDeepSeekV3, {4096}, kBlock),
+          bmm,
+          grouped};
 }
 
 Suite listed_gemms(const GemmList& list) {

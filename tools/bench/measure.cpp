@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "tools/bench/suite.hpp"
 
@@ -6,6 +8,7 @@ namespace jit::tools {
 namespace {
 
 constexpr int kRounds = 7;
+constexpr std::chrono::milliseconds kRest{150};  // Or a row inherits the clock that the last one drove down.
 
 // It overlaps its launches just as our kernels do.
 Step copy_rival(Gpu& gpu, i64 bytes, size_t sets) {
@@ -56,6 +59,7 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
     graphs.push_back(rivals[std::ranges::min_element(heats, {}, &Timing::us) - heats.begin()]);
   }
 
+  std::this_thread::sleep_for(kRest);
   const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
   row.ours = timings[0];
   row.serial_us = timings[1].us;
