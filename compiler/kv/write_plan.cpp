@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include <fmt/format.h>
 
@@ -147,6 +148,21 @@ void describe_widths(Launch& launch, const KvWrite& op, const Part& part, const 
     width("kCacheWidth", part.cache->data, part.cache->aligned_channels(op.dims));
 }
 
+// Whether `part` can run k's code up to the store: it is loaded as k is, and transformed as k is or not at
+// all. Strides and numbers of heads may differ.
+bool follows_keys(const KvWrite& op, const Part& part, const Choice& choice) {
+  const auto load = [&](const Part& of) {
+    const Spread spread(of, choice);
+    return std::tuple(of.in.dtype, of.channels, spread.run, spread.tile_pitch,
+                      std::gcd(of.in.aligned_elements(op.dims), spread.run));
+  };
+  const auto transform = [](const Part& of) {
+    return std::pair(of.norm ? std::optional(of.norm->weight.dtype) : std::nullopt, of.rope.has_value());
+  };
+  const Part& keys = op.parts.front();
+  return load(part) == load(keys) && (!(part.norm || part.rope) || transform(part) == transform(keys));
+}
+
 int warp_bytes(const KvWrite& op, const Choice& choice) {
   int bytes = 0;
   for (const Part& part : op.parts) bytes = std::max(bytes, Spread(part, choice).warp_bytes());
@@ -160,13 +176,10 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   Plan plan;
   Launch launch = begin(op, "cuda/kv_write.cuh");
   int stripe_warps = 0;
-  int cached_warps = 0;
   bool long_heads = false;
   for (const Part& part : op.parts) {
     const Spread spread(part, choice);
     const int warps = stripe_tokens / spread.tokens * spread.across;
-    stripe_warps += warps;
-    if (part.cache) cached_warps += warps;
     long_heads |= spread.duos > 1;
 
     Launch members = describe(op, part);
@@ -175,11 +188,14 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
     members.constant("kDuos", spread.duos);
     members.constant("kRows", spread.rows);
     members.constant("kTokens", spread.tokens);
+    members.constant("kFirstWarp", stripe_warps);
     members.constant("kWarps", warps);
+    members.constant("kFollowsKeys", follows_keys(op, part, choice));
     members.constant("kInboxBytes", spread.inbox_bytes);
     members.constant("kTilePitch", spread.tile_pitch);
     describe_widths(members, op, part, spread, plan);
     add(launch, op, part, members);
+    stripe_warps += warps;
   }
   const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;
   launch.threads = choice.threads;
@@ -190,16 +206,15 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   launch.constant("kWarpBytes", warp_bytes(op, choice));
   launch.constant("kStripeTokens", stripe_tokens);
   launch.constant("kStripeWarps", stripe_warps);
-  launch.constant("kCachedWarps", cached_warps);
   launch.extent("warps", warps);
   plan.launches = {std::move(launch)};
   return plan;
 }
 
-// With few tokens, one head for each group gives the shortest chain. With many, more heads share the
+// With few tokens, one head for each group gives the shortest chain. With many, two heads share the
 // angles and keep more loads in flight.
 double cost(const Choice& choice, RowRange rows) {
-  const Choice best = {rows.max <= kFewTokens ? 1 : 4, 128};
+  const Choice best = {rows.max <= kFewTokens ? 1 : 2, 128};
   const auto distance = [](double a, double b) { return std::abs(std::log2(a / b)); };
   return distance(choice.heads, best.heads) + distance(choice.threads, best.threads) / 4;
 }

@@ -103,11 +103,12 @@ struct Row {
     return group_max<P::kGroup, 32>(pack_amax(largest));
   }
 
-  KJ_FN Pack<typename P::Code> codes(int r, float factor) const {
-    if constexpr (kSame<In, typename P::Code>) {
+  template <class Code>
+  KJ_FN Pack<Code> codes(int r, float factor) const {
+    if constexpr (kSame<In, Code>) {
       return runs[r];
     } else {
-      return make_pack<typename P::Code>([&](int i) { return runs[r][i] * factor; });
+      return make_pack<Code>([&](int i) { return runs[r][i] * factor; });
     }
   }
 };

@@ -48,18 +48,17 @@ struct Norm {
   bool covers[Share<P>::kRuns];
 
   // Weights are read one by one, since they need not be aligned. L1 serves them.
-  KJ_FN Norm(const P& part, const Share<P>& share) {
-    if constexpr (P::kNorm) {
+  template <class Weight>
+  KJ_FN void load_gains(const View<Weight, 1>& weight, const Share<P>& share) {
 #pragma unroll
-      for (int r = 0; r < share.kRuns; ++r) {
-        const int channel = share.channel[r];
-        covers[r] = share.count[r] != 0 && channel >= P::kNormBegin && channel < P::kNormEnd;
-        const auto* weights = part.weight().at(covers[r] ? channel - P::kNormBegin : 0);
+    for (int r = 0; r < share.kRuns; ++r) {
+      const int channel = share.channel[r];
+      covers[r] = share.count[r] != 0 && channel >= P::kNormBegin && channel < P::kNormEnd;
+      const Weight* first = weight.at(covers[r] ? channel - P::kNormBegin : 0);
 #pragma unroll
-        for (int i = 0; i < P::kRun; ++i) {
-          const float weight = widen(weights[i * part.weight().stride[0]]);
-          gain[r][i] = covers[r] ? gain_of<P>(weight) : 1;
-        }
+      for (int i = 0; i < P::kRun; ++i) {
+        const float loaded = gain_of<P>(widen(first[i * weight.stride[0]]));
+        gain[r][i] = covers[r] ? loaded : 1;
       }
     }
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 
 #include <fmt/format.h>
@@ -168,6 +169,22 @@ TEST(KvSpec, ThePlanSaysWhatIsSlow) {
               testing::ElementsAre(HasSubstr("v_cache is accessed 2 bytes")));
   EXPECT_THAT(reasons({{"cos_sin", tensor("bf16", "9, 20")}}),
               testing::Contains(HasSubstr("k moves 2 channels")));
+}
+
+// Each part that does not costs compile time.
+TEST(KvSpec, PartsThatAreLoadedAlikeShareTheCodeOfK) {
+  const auto sharing = [](const Keys& changes) {
+    const Plan plan = plan_for(Spec::parse(write(changes)), Target::sm_90a, {});
+    return std::ranges::count_if(plan.launches[0].members, [](const std::string& member) {
+      return member.ends_with("kFollowsKeys = true;");
+    });
+  };
+  EXPECT_EQ(sharing({}), 3);
+  EXPECT_EQ(sharing({{"q", tensor("bf16", R"("M", 7, 64)", R"("strides": [1024, 128, 1])")}}), 3);
+  EXPECT_EQ(sharing({{"q", tensor("f16", R"("M", 2, 64)")}}), 2);
+  EXPECT_EQ(sharing({{"q_weight", R"({"dtype": "f32"})"}}), 2);
+  EXPECT_EQ(sharing({{"rope", R"({"k_only": true})"}}), 2);
+  EXPECT_EQ(sharing({{"v", tensor("bf16", R"("M", 2, 64)", R"("align": 4)")}}), 2);
 }
 
 TEST(KvCompiles, EveryTemplateForEveryGpu) {

@@ -170,6 +170,8 @@ std::vector<KvCase> kv_transform_cases() {
       {.channels = 46, .cache_dtype = bf16, .return_kv = true},
       {.channels = 45, .norm = Range{3, 40}, .rope = Range{7, 33}, .gptj = true},
       {.channels = 72, .rope = {}},
+      {.norm_k_only = true, .rope = {}},
+      {.heads = 1, .rope = Range{16, 48}, .scale_per = "head"},
       {.channels = 2, .v_channels = 1},
       {.scattered = true, .return_kv = true},
       {.channels = 192, .v_channels = 128, .norm_k_only = true, .rope = Range{128, 192}, .layout = "packed"},
