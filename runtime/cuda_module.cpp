@@ -51,7 +51,7 @@ void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) 
   KJ_CUDA(cuTensorMapEncodeTiled, &encoded,
           bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
           const_cast<void*>(binding.data(view.index)), extents, strides + 1, box, steps,
-          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

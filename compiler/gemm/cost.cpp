@@ -10,29 +10,33 @@ namespace {
 
 // For one slab and one step of K. The tensor cores or their reads of shared memory set the pace.
 constexpr double kTensorPerColumn = 1.31e-3;
-constexpr double kSharedPerRow = 7.27e-4;
-constexpr double kPromotion = 0.0544;
-constexpr double kPromotionPerColumn = 4.27e-4;
+constexpr double kSharedPerRow = 9.31e-4;
+constexpr double kPromotion = 0.0384;
+constexpr double kPromotionPerColumn = 7.65e-4;
 
-constexpr double kLoadLatency = 0.696;
-constexpr double kDramPerByte = 2.73e-7;
+constexpr double kLoadLatency = 0.695;
+constexpr double kDramPerByte = 2.63e-7;
+constexpr double kIntakePerRow = 1.19e-3;  // From L2 into one SM.
 // Long GEMMs run at the power limit, where every row moved lowers the clock.
-constexpr double kPowerPerSharedRow = 1.27e-6;
-constexpr double kPowerPerL2Row = 4.35e-6;
+constexpr double kPowerPerSharedRow = 2.03e-7;
+constexpr double kPowerPerL2Row = 8.44e-7;
 
-constexpr double kEpilogue = 0.715;
-constexpr double kStorePerColumn = 2.46e-3;
-constexpr double kStorePerPanel = 0.108;
-constexpr double kSwappedStorePerColumn = 0.0128;
-constexpr double kReduction = 0.692;
-constexpr double kReductionPerElement = 1.50e-4;
-constexpr double kUnhiddenShare = 0.113;  // Of an epilogue that runs beside another mainloop.
+constexpr double kEpilogue = 0.598;
+constexpr double kStorePerColumn = 6.33e-3;
+constexpr double kStorePerPanel = 0.0988;
+constexpr double kSwappedStorePerColumn = 0.0151;
+constexpr double kReduction = 0.114;
+constexpr double kReductionPerElement = 2.87e-4;
+// The share of an epilogue that another mainloop on its SM does not hide.
+constexpr double kUnhiddenByTeam = 0.158;
+constexpr double kUnhiddenByBlock = 0.474;
 
-constexpr double kLaunch = 0.187;
-constexpr double kClusterLaunch = 0.171;
-constexpr double kColdStart = 0.328;  // Saved where the next kernel finds room to start early.
-constexpr double kFirstStagePerRow = 2.48e-3;
-constexpr double kCrowding = 0.662;  // Blocks that may share an SM often do, and leave others idle.
+constexpr double kLaunch = 0.245;
+constexpr double kClusterLaunch = 0.267;
+constexpr double kColdStart = 0.705;   // Saved where the next kernel finds room to start early.
+constexpr double kEarlyShare = 0.135;  // Of the stages, which are then full before it begins.
+constexpr double kFirstStagePerRow = 1.91e-4;
+constexpr double kCrowding = 0.383;  // Blocks that may share an SM often do, and leave others idle.
 
 // How many clusters of each size run at once: a cluster's SMs must lie in one GPC.
 constexpr i64 kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
@@ -49,8 +53,7 @@ double epilogue_cost(const GemmTile& tile, double rows) {
 }  // namespace
 
 double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
-  const double clusters = real(problem.batches) * problem.tiles_down(i64{tile.m()} * tile.cluster_m) *
-                          real(ceil_div(problem.n, i64{tile.n()} * tile.cluster_n));
+  const double clusters = problem.clusters(tile);
   const double room = real(kClusters[tile.cluster()]);
   const double waves = std::ceil(clusters / (room * tile.resident));
   const double tiles_per_sm = std::max(std::ceil(clusters / room), tile.resident > 1 ? 1 + kCrowding : 1);
@@ -60,12 +63,15 @@ double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& ti
   const double slab = std::max(kTensorPerColumn * tile.right, kSharedPerRow * (64 + tile.right));
   const double promotion = op.fast_accum ? 0 : kPromotion + kPromotionPerColumn * tile.right;
   const double epilogue = epilogue_cost(tile, rows);
-  const double exposed_share = tile.teams > 1 || tile.resident > 1 ? kUnhiddenShare : 1;
+  const double exposed_share = tile.teams > 1 ? kUnhiddenByTeam : tile.resident > 1 ? kUnhiddenByBlock : 1;
   const double compute =
       steps * tile.slabs * std::max(tiles_per_sm * tile.warpgroups * slab, waves * (slab + promotion)) +
       (waves - 1) * exposed_share * epilogue;
 
-  const double latency = waves * steps * kLoadLatency / (tile.stages - 1);
+  const double spare_room = std::clamp(room * tile.resident / clusters - 1, 0.0, 1.0);
+  const double steps_ahead = std::min(waves * steps, kEarlyShare * spare_room * tile.stages);
+  const double latency = (waves * steps - steps_ahead) * kLoadLatency / (tile.stages - 1);
+  const double intake = tiles_per_sm * steps * (rows + tile.n()) * kIntakePerRow;
   const double dram = kDramPerByte * real(problem.batches) *
                       (real(problem.m + problem.n) * real(problem.k) +
                        real(problem.m) * real(problem.n) * size_of(op.out.dtype));
@@ -73,11 +79,10 @@ double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& ti
                        (kPowerPerSharedRow * tile.slabs * tile.warpgroups * (64 + tile.right) +
                         kPowerPerL2Row * (rows / tile.cluster_n + real(tile.n()) / tile.cluster_m));
 
-  const double spare_room = std::clamp(room * tile.resident / clusters - 1, 0.0, 1.0);
   const double start = kLaunch + (tile.cluster() > 1 ? kClusterLaunch : 0) + kColdStart * (1 - spare_room) +
                        kFirstStagePerRow * (rows + tile.n());
-  // The four limits overlap, but not perfectly.
-  return start + std::hypot(std::hypot(compute, latency), dram, power) + epilogue;
+  // The limits overlap, but not perfectly.
+  return start + std::hypot(std::hypot(std::max(compute, intake), latency), dram, power) + epilogue;
 }
 
 }  // namespace jit

@@ -124,6 +124,9 @@ Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& 
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanel", tile.panel_columns());
   launch.constant("kConstantWeights", op.constant_weights);
+  // Started at once, a successor would take the free half of each SM and crowd the one after it onto few.
+  launch.constant("kLateSuccessor",
+                  tile.resident > 1 && problem.clusters(tile) * tile.cluster() <= kPlannedSms);
   launch.constant("kWeightsReadOnce", problem.m <= i64{tile.m()} * tile.cluster_m &&
                                           (problem.batches == 1 || op.b.codes.stride(0) != 0));
   launch.members.push_back(wgmma_function(op, tile));

@@ -139,10 +139,12 @@ GemmProblem::GemmProblem(const Gemm& op, RowRange rows)
   m = ceil_div(m * 3, batches * 2);
 }
 
-double GemmProblem::tiles_down(i64 tile_rows) const {
-  if (mean_group == 0) return static_cast<double>(ceil_div(m, tile_rows));
-  return std::max(mean_group / static_cast<double>(tile_rows) + 0.5,
-                  std::min(mean_group, 1.0));  // The last is half full.
+double GemmProblem::clusters(const GemmTile& tile) const {
+  const int rows = tile.m() * tile.cluster_m;
+  const double of_group =
+      std::max(mean_group / rows + 0.5, std::min(mean_group, 1.0));  // The last is half full.
+  const double down = mean_group == 0 ? static_cast<double>(ceil_div(m, rows)) : of_group;
+  return down * static_cast<double>(batches * ceil_div(n, tile.n() * tile.cluster_n));
 }
 
 std::vector<std::string> tma_obstacles(const Gemm& op) {

@@ -44,8 +44,8 @@ struct GemmProblem {
 
   GemmProblem(const Gemm& op, RowRange rows);
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }
-  // Of one batch or group, on average.
-  double tiles_down(i64 tile_rows) const;
+  // Of work, on average.
+  double clusters(const GemmTile& tile) const;
 };
 
 // Why TMA cannot read the operands, with the remedy. Empty if it can.

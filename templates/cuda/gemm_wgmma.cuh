@@ -69,6 +69,8 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
         arrive_after_copies(full);
       }
     }
+    // On the last tile: the next kernel's weights then load just as ours run out.
+    if (Tile next; K::kLateSuccessor && Side::kIsB && !TileWalk<K>(walk).next(k, next)) let_successor_start();
     if constexpr (K::kSplit > 1) {  // See reduce_and_store.
       cluster_sync();
       cluster_sync();
@@ -201,7 +203,7 @@ class Consumer {
 template <class K>
 KJ_FN void gemm_wgmma(const K& k) {
   auto& shared = shared_as<WgmmaShared<K>, K::kSharedBytes>();
-  let_successor_start();
+  if (!K::kLateSuccessor) let_successor_start();
   if (threadIdx.x < K::kStages) {
     init_barrier(shared_address(&shared.full[threadIdx.x]),
                  2 + scale_lanes<K, Left<K>>(k) + scale_lanes<K, Right<K>>(k));
