@@ -25,6 +25,12 @@ struct Spread {
   int threads = 1;
 };
 
+// How quantize_tiles is launched.
+struct TileShape {
+  int stack = 1;  // Tiles, one below the other, that are numbered before those to their right.
+  int threads = 256;
+};
+
 // A division of each padded matrix into rectangles.
 struct Regions {
   Extent rows, cols;    // Of one.
@@ -37,22 +43,38 @@ class Planner {
   Planner(const Quantize& op, Target target) : op_(op), grid_(op.recipe.grid), cpu_(target == Target::cpu) {}
 
   std::vector<Candidate> candidates(RowRange rows) const {
-    if (cpu_) return {{"blocks", 0, [*this] { return build({}); }}};
+    if (cpu_) return {{"blocks", 0, [*this] { return build({}, {}); }}};
     std::vector<Candidate> candidates;
     const auto in_blocks =
         std::ranges::find_if(op_.outputs, [&](const Output& out) { return !in_tiles(out); });
-    if (in_blocks == op_.outputs.end()) return {{"tiles", 0, [*this] { return build({}); }}};
+    if (in_blocks == op_.outputs.end()) return tile_candidates(rows);
     const Regions blocks = blocks_of(in_blocks->transposed);
     const auto packs = (blocks.rows * ceil_div(blocks.cols, kPack)).constant();
     for (const Spread& spread : spreads(packs)) {
       candidates.push_back(
           {fmt::format("blocks group={} held={} threads={}", spread.group, spread.held, spread.threads),
-           cost(spread, packs, rows), [=, *this] { return build(spread); }});
+           cost(spread, packs, rows), [=, *this] { return build(spread, {}); }});
     }
     return candidates;
   }
 
  private:
+  std::vector<Candidate> tile_candidates(RowRange rows) const {
+    // Tiles that a stack has past the matrix's end cost a thread block each, so short matrices get none.
+    const i64 height = padded(column_major()).extent(-2).constant().value_or(column_major() ? 0 : rows.max);
+    const double best_stack = height > kFewRows ? 8 : 1;
+    std::vector<Candidate> candidates;
+    for (const int stack : {1, 2, 4, 8, 16, 32}) {
+      if (stack > 1 && grid_.block == Block::row) break;
+      for (const int threads : {256, 512}) {
+        candidates.push_back({fmt::format("tiles stack={} threads={}", stack, threads),
+                              std::abs(std::log2(stack / best_stack)) + (threads == 256 ? 0 : 0.5),
+                              [=, *this] { return build({}, {stack, threads}); }});
+      }
+    }
+    return candidates;
+  }
+
   bool per_tensor() const { return grid_.block == Block::tensor; }
   bool column_major() const { return op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1; }
   bool flips(const Output& output) const { return output.transposed != column_major(); }
@@ -182,20 +204,23 @@ class Planner {
     return launch;
   }
 
-  Launch tiles_launch() const {
+  Launch tiles_launch(const TileShape& shape) const {
     // A strip of whole columns is narrow, so that there are enough strips for all SMs.
     const bool strips = grid_.block == Block::row;
     const i64 tile_cols = strips ? 32 : kTile;
     const i64 tile_rows = kTile * kTile / tile_cols;
-    Regions regions = tiling(column_major(), tile_rows, tile_cols);
+    Regions regions = tiling(column_major(), tile_rows * shape.stack, tile_cols);
     if (strips) regions = {padded(column_major()).extent(-2), tile_cols, 1, regions.across};
 
     Launch launch = begin("quantize_tiles", column_major(), regions);
-    launch.threads = kTile * kTile / (kPack * kPack);
-    launch.blocks_per_sm = 2;
+    launch.work = launch.work * shape.stack;
+    launch.threads = shape.threads;
+    launch.shared_bytes = kTile * kTile * size_of(op_.x.dtype);
+    launch.constant("kSharedBytes", launch.shared_bytes);
+    launch.constant("kStack", shape.stack);
     launch.constant("kTileRows", tile_rows);
     launch.constant("kTileCols", tile_cols);
-    launch.constant("kBlockRows", per_tensor() ? kTile : grid_.rows);
+    launch.constant("kBlockRows", grid_.rows);
     launch.constant("kBlockCols", grid_.block == Block::tile ? grid_.cols : tile_rows);
     launch.constant("kWholeColumns", strips);
     launch.constant("kHasStraight", op_.outputs.size() > 1 && !strips);
@@ -203,18 +228,18 @@ class Planner {
       if (!in_tiles(output)) continue;
       const std::string side = flips(output) ? "flipped" : "straight";
       launch.constant(flips(output) ? "kFlippedWidth" : "kStraightWidth", store_width(output.q));
-      launch.view(side + "_q", oriented(output.q, flips(output)));
-      launch.view(side + "_scale", oriented(grid_.view(output.scale, 4), flips(output)));
+      launch.view(side + "_q", output.q.with_rank(4));
+      if (!per_tensor()) launch.view(side + "_scale", grid_.view(output.scale, 4));
     }
     return launch;
   }
 
-  Plan build(const Spread& spread) const {
+  Plan build(const Spread& spread, const TileShape& shape) const {
     Plan plan;
     if (op_.workspace_bytes() != 0) plan.launches.push_back(amax_launch());
     for (const Output& output : op_.outputs) {
       if (!in_tiles(output)) plan.launches.push_back(blocks_launch(output, spread));
-      if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch());
+      if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch(shape));
     }
     if (!cpu_) plan.slow_because = slow_because();
     return plan;

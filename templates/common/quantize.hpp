@@ -54,13 +54,10 @@ KJ_FN void store_scale(const View<f32, 4>& scales, Batch batch, i64 down, i64 ac
                        i64 blocks_across, float scale) {
   float* slot = scales.at(batch.outer, batch.inner, down, across);
   *slot = scale;
-  const bool pad_down = down + 1 == blocks_down && scales.shape[2] != blocks_down;
-  const bool pad_across = across + 1 == blocks_across && scales.shape[3] != blocks_across;
-  if (!pad_down && !pad_across) return;
-  const i64 padding = pad_down ? scales.shape[2] - blocks_down : scales.shape[3] - blocks_across;
-  for (int i = 1; i < 4; ++i) {
-    if (i <= padding) slot[i * (pad_down ? scales.stride[2] : scales.stride[3])] = 0;
-  }
+  const int below = down + 1 == blocks_down ? scales.shape[2] - blocks_down : 0;
+  const int beside = across + 1 == blocks_across ? scales.shape[3] - blocks_across : 0;
+#pragma unroll 1
+  for (int i = below + beside; i > 0; --i) *(slot += below ? scales.stride[2] : scales.stride[3]) = 0;
 }
 
 // With one scale for the tensor, one thread stores it: also when the tensor is empty.

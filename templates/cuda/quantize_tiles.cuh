@@ -1,180 +1,138 @@
 #pragma once
 
 #include "cuda/quantize_cast.cuh"
+#include "cuda/quantize_staging.cuh"
 
-// Quantizes a tile both ways from one read. Each thread holds an 8x8 patch. The straight output takes the
-// patch's rows as its lines and the flipped output its columns, so both see eight lines of eight values,
-// and a line never crosses a block. All views are in x's orientation: k.flipped_q() runs down the columns.
+// Quantizes a tile both ways from one read. A line is a row of an output: a row of the tile for the straight
+// output, and a column for the flipped one. Each output's views have its own orientation, so blocks are
+// K::kBlockRows lines by K::kBlockCols elements on both sides. With a straight output the tile is square.
+//
+// The loops stay rolled, and both sides share the scale arithmetic, because compile time follows code size.
 
 template <class K>
-struct Patch {
-  static constexpr int kAcross = K::kTileCols / kPack;
-  int row = threadIdx.x / kAcross * kPack, col = threadIdx.x % kAcross * kPack;  // In the tile.
-  Pack<typename K::In> rows[kPack];
+struct TileQuantizer {
+  static constexpr u32 kLines = K::kTileCols + (K::kHasStraight ? K::kTileRows : 0);  // Flipped ones first.
+  static constexpr u32 kLanes = K::kThreads / kLines;                                 // That scan one line.
+  static constexpr u32 kBlocksPerLine = K::kTileRows / K::kBlockCols;
+  using Factors = float[kLines][kBlocksPerLine];
 
-  // The tile lies `top` rows down its region.
-  KJ_FN void load(const K& k, const Region& region, i64 top) {
-    const auto x = k.x();
-    const auto* first =
-        x.at(region.batch.outer, region.batch.inner, region.row + top + row, region.col + col);
-    const int rows_left = lesser<i64>(region.rows_in - top, K::kTileRows) - row;
-#pragma unroll
-    for (int r = 0; r < kPack; ++r) {
-      rows[r] = load_pack<K::kLoadWidth>(first + r * x.stride[2], x.stride[3],
-                                         r < rows_left ? int(region.cols_in) - col : 0);
-    }
-  }
-};
+  const K& k;
+  Tile<K>& tile;
+  Region region;
+  i64 top;  // Of the tile, in its region.
 
-// The blocks of one output within a tile, in shared memory: first their maxima, then their factors.
-template <class K, bool kFlipped>
-struct alignas(16) BlockTable {
-  static constexpr int kRows = kFlipped ? K::kBlockCols : K::kBlockRows;
-  static constexpr int kCols = kFlipped ? K::kBlockRows : K::kBlockCols;
-  static constexpr int kDown = K::kTileRows / kRows, kAcross = K::kTileCols / kCols;
-  static constexpr int kLinesPerBlock = K::kBlockRows < kPack ? K::kBlockRows : kPack;
-  u32 slots[kDown * kAcross + 1];  // Those of a patch's lines are consecutive.
-
-  KJ_FN u32& slot(const Patch<K>& patch, int line) {
-    const u32 down = u32(patch.row) / kRows, across = u32(patch.col) / kCols;
-    return (slots + (kFlipped ? down * kAcross + across : across * kDown + down))[line / kLinesPerBlock];
-  }
-
-  // The two tables start at opposite ends of the thread block, so that their work runs side by side.
-  template <class Visit>
-  KJ_FN void for_each_block(Visit visit) {
+  // This thread's share of the largest magnitude in one line of a block.
+  KJ_FN float scan(bool flipped, u32 line, u32 block) const {
+    constexpr u32 kPacks = K::kBlockCols / kPack;
+    const u32 start = block * K::kBlockCols;
+    if (flipped) {
+      float amax = 0;
 #pragma unroll 1
-    for (u32 first = 0; first < kDown * kAcross; first += K::kThreads) {
-      const u32 block = first + (kFlipped ? threadIdx.x ^ (K::kThreads / 2) : threadIdx.x);
-      if (block < kDown * kAcross) visit(block);
+      for (u32 pack = threadIdx.x % kLanes; pack < kPacks; pack += kLanes) {
+        const Pack<f32> values = tile.down(start + pack * kPack, line);
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) amax = max_abs(amax, values[i]);
+      }
+      return amax;
     }
+    Pack<typename K::In> largest{};
+#pragma unroll 1
+    for (u32 pack = 0; pack < kPacks; pack += kLanes) {
+      // Neighbouring lines go in different orders, or they would meet in one bank.
+      keep_larger(largest, tile.along(line, start + (pack ^ threadIdx.x % kPacks) * kPack));
+    }
+    return pack_amax(largest);
   }
 
-  KJ_FN void clear() {
-    for_each_block([&](u32 block) { slots[block] = 0; });
-  }
-
-  KJ_FN void observe(const Patch<K>& patch) {
-    Pack<typename K::In> columns = patch.rows[0];
-#pragma unroll
-    for (int r = 1; r < kPack; ++r) keep_larger(columns, patch.rows[r]);
-    float amax[kPack / kLinesPerBlock] = {};
-#pragma unroll
-    for (int line = 0; line < kPack; ++line) {
-      float& own = amax[line / kLinesPerBlock];
-      own = max_abs(own, kFlipped || kLinesPerBlock == kPack ? columns[line] : pack_amax(patch.rows[line]));
+  // Stores the scales of both outputs. It leaves a strip at its last tile.
+  KJ_FN void find_factors(Factors& factors) {
+    const bool flipped = !K::kHasStraight || threadIdx.x / kLanes < K::kTileCols;
+    const u32 line = threadIdx.x / kLanes % K::kTileCols;
+    auto scales = k.flipped_scale();
+    if constexpr (K::kHasStraight) {
+      if (!flipped) scales = k.straight_scale();
     }
-    u32 followers = 0;
-#pragma unroll
-    for (int mask = 1; mask < 32; mask *= 2) {
-      const bool same_block =
-          mask < patch.kAcross ? mask * kPack < kCols : mask / patch.kAcross * kPack < kRows;
-      if (!same_block) continue;
-      followers |= mask;
-#pragma unroll
-      for (float& own : amax) own = fmaxf(own, __shfl_xor_sync(kAllLanes, own, mask));
-    }
-    if ((threadIdx.x & followers) != 0) return;
-#pragma unroll
-    for (int line = 0; line < kPack; line += kLinesPerBlock)
-      atomicMax(&slot(patch, line), bits_of(amax[line / kLinesPerBlock]));
-  }
+    const i64 row = region.row + top, rows = k.padded_rows(), cols = k.padded_cols();
+    const i64 down = u64((flipped ? region.col : row) + line) / K::kBlockRows;
+    const i64 first_across = u64(flipped ? row : region.col) / K::kBlockCols;
+    const i64 blocks_down = ceil_div(flipped ? cols : rows, K::kBlockRows);
+    const i64 blocks_across = K::kWholeColumns ? 1 : ceil_div(flipped ? rows : cols, K::kBlockCols);
 
-  KJ_FN void settle(const K& k, const Region& region, const View<f32, 4>& scales) {
-    const i64 blocks_down = K::kWholeColumns ? 1 : ceil_div(k.padded_rows(), kRows);
-    const i64 blocks_across = ceil_div(k.padded_cols(), kCols);
-    for_each_block([&](u32 block) {
-      const Scaling scaling = scaling_for(k, float_of(slots[block]));
-      slots[block] = bits_of(scaling.factor);
-      const i64 down = region.down * kDown + (kFlipped ? block / kAcross : block % kDown);
-      const i64 across = region.across * kAcross + (kFlipped ? block % kAcross : block / kDown);
-      if (down < blocks_down && across < blocks_across) {
+    constexpr int kGroup = kLanes * K::kBlockRows;
+#pragma unroll 1
+    for (u32 block = 0; block < kBlocksPerLine; ++block) {
+      float amax = scan(flipped, line, block);
+#pragma unroll 1
+      while (K::kWholeColumns && top + K::kTileRows < region.rows_out) {
+        tile.load(k, region, top += K::kTileRows);
+        amax = fmaxf(amax, scan(flipped, line, block));
+      }
+      const Scaling scaling = scaling_for(k, group_max<kGroup, K::kThreads>(amax));
+      factors[threadIdx.x / kLanes][block] = scaling.factor;
+      const i64 across = first_across + block;
+      if (threadIdx.x % kGroup == 0 && down < blocks_down && across < blocks_across) {
         store_scale(scales, region.batch, down, across, blocks_down, blocks_across, scaling.scale);
       }
-    });
+    }
+    __syncthreads();
+  }
+
+  // Sixteen lanes take a run of one line, so that their stores fill a cache line.
+  template <bool kFlipped, int kWidth, class Factor>
+  KJ_FN void store(const View<typename K::Out, 4>& q, Factor factor) const {
+    constexpr int kRun = 16, kStep = K::kThreads / kRun;
+    const i64 row = region.row + top;
+    const int rows = lesser<i64>(region.rows_out - top, K::kTileRows), cols = region.cols_out;
+#pragma unroll 1
+    for (u32 run = 0; run < K::kTileRows; run += kRun * kPack) {
+      const int first_line = threadIdx.x / kRun, at = run + threadIdx.x % kRun * kPack;
+      auto* to = q.at(region.batch.outer, region.batch.inner, (kFlipped ? region.col : row) + first_line,
+                      (kFlipped ? row : region.col) + at);
+#pragma unroll 1
+      for (int line = first_line; line < (kFlipped ? cols : rows); line += kStep, to += kStep * q.stride[2]) {
+        const Caster<K> cast(factor(kFlipped ? line : K::kTileCols + line, u32(at) / K::kBlockCols));
+        const auto values = read<kFlipped>(line, at);
+        store_pack<kWidth>(to, q.stride[3], (kFlipped ? rows : cols) - at,
+                           cast([&](int i) { return values[i]; }));
+      }
+    }
+  }
+
+  template <bool kFlipped>
+  KJ_FN auto read(u32 line, u32 at) const {
+    if constexpr (kFlipped) {
+      return tile.down(at, line);
+    } else {
+      return tile.along(line, at);
+    }
   }
 };
 
-template <class K, class Factors>
-KJ_FN void store_straight(const K& k, const Region& region, const Patch<K>& patch, Factors factor) {
-  const auto q = k.straight_q();
-  auto* first = q.at(region.batch.outer, region.batch.inner, region.row + patch.row, region.col + patch.col);
-#pragma unroll
-  for (int r = 0; r < kPack; ++r) {
-    const int count = patch.row + r < int(region.rows_out) ? int(region.cols_out) - patch.col : 0;
-    store_pack<K::kStraightWidth>(first + r * q.stride[2], q.stride[3], count,
-                                  Caster<K>(factor(r))([&](int i) { return patch.rows[r][i]; }));
-  }
-}
-
-// Through shared memory, so that a warp's stores fill whole cache lines.
-template <class K, class Factors>
-KJ_FN void store_flipped(const K& k, const Region& region, i64 top, const Patch<K>& patch, Factors factor) {
-  constexpr int kDown = K::kTileRows / kPack;
-  __shared__ uint2 lines[K::kTileCols][kDown];
-  // Swizzled over all banks, alike for the columns of one patch.
-  const auto staged = [](u32 col, u32 row) {
-    return &lines[col][(row / kPack) ^ (col / kPack * 16 / Patch<K>::kAcross)];
-  };
-#pragma unroll
-  for (int c = 0; c < kPack; ++c) {
-    const auto codes = Caster<K>(factor(c))([&](int i) { return patch.rows[i][c]; });
-    staged(patch.col, patch.row)[c * kDown] = {codes.word[0], codes.word[1]};
-  }
-  __syncthreads();
-
-  const auto q = k.flipped_q();
-  const int row = threadIdx.x % kDown * kPack, col = threadIdx.x / kDown * kPack;
-  const int rows_left = lesser<i64>(region.rows_out - top, K::kTileRows) - row;
-  auto* to = q.at(region.batch.outer, region.batch.inner, region.row + top + row, region.col + col);
-#pragma unroll(K::kFlippedWidth == kPack ? kPack : 1)
-  for (int c = 0; c < kPack; ++c, to += q.stride[3]) {
-    const uint2 codes = staged(col, row)[c * kDown];
-    store_pack<K::kFlippedWidth>(to, q.stride[2], col + c < int(region.cols_out) ? rows_left : 0,
-                                 {{codes.x, codes.y}});
-  }
-  __syncthreads();
-}
-
-// A region is one tile; or, where a scale covers a whole column, a strip of tiles that is read twice.
+// A region is a stack of K::kStack tiles, each an item of work: blocks that run together then write
+// neighbouring pieces of the flipped output too. Where a scale covers a whole column, a region is instead a
+// strip of any height, which one block reads downwards for its maxima and then upwards to cast.
 template <class K>
 KJ_FN void quantize_tiles(const K& k) {
-  __shared__ BlockTable<K, false> straight;
-  __shared__ BlockTable<K, true> flipped;
+  __shared__ typename TileQuantizer<K>::Factors factors;
+  auto& tile = shared_as<Tile<K>, K::kSharedBytes>();
   begin_after_predecessor();
   float tensor_factor = 0;
   if constexpr (K::kPerTensor) tensor_factor = tensor_scaling(k).factor;
+  const auto factor = [&](u32 line, u32 block) {
+    return K::kPerTensor ? tensor_factor : factors[line][block];
+  };
 
 #pragma unroll 1
-  for (i64 index = blockIdx.x; index < k.regions(); index += gridDim.x) {
-    const Region region = locate_region(k, index);
-    const i64 last_top =
-        K::kWholeColumns ? greater<i64>(region.rows_out - 1, 0) / K::kTileRows * K::kTileRows : 0;
-    Patch<K> patch;
-    patch.load(k, region, 0);
-
-    if constexpr (!K::kPerTensor) {
-      if constexpr (K::kHasStraight) straight.clear();
-      flipped.clear();
-      __syncthreads();
-      if constexpr (K::kHasStraight) straight.observe(patch);
-      for (i64 top = 0; top <= last_top; top += K::kTileRows) {
-        if (top > 0) patch.load(k, region, top);
-        flipped.observe(patch);
-      }
-      __syncthreads();
-      if constexpr (K::kHasStraight) straight.settle(k, region, k.straight_scale());
-      flipped.settle(k, region, k.flipped_scale());
-      __syncthreads();
-    }
-
-    const auto factors = [&](auto& table) {
-      return [&](int line) { return K::kPerTensor ? tensor_factor : float_of(table.slot(patch, line)); };
-    };
-    if constexpr (K::kHasStraight) store_straight(k, region, patch, factors(straight));
-    for (i64 top = last_top; top >= 0; top -= K::kTileRows) {
-      if (top < last_top) patch.load(k, region, top);
-      store_flipped(k, region, top, patch, factors(flipped));
+  for (u64 item = blockIdx.x; item < k.regions() * K::kStack; item += gridDim.x) {
+    TileQuantizer<K> work{k, tile, locate_region(k, item / K::kStack), i64(item % K::kStack * K::kTileRows)};
+    if (K::kStack > 1 && work.top >= work.region.rows_out) continue;
+    tile.load(k, work.region, work.top);
+    if constexpr (!K::kPerTensor) work.find_factors(factors);
+    if constexpr (K::kHasStraight) work.template store<false, K::kStraightWidth>(k.straight_q(), factor);
+    while (true) {
+      work.template store<true, K::kFlippedWidth>(k.flipped_q(), factor);
+      if (!K::kWholeColumns || work.top == 0) break;
+      tile.load(k, work.region, work.top -= K::kTileRows);
     }
   }
 }
