@@ -1,71 +1,17 @@
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "tests/kernels/quantize_fixture.hpp"
+#include "tests/support/vast.hpp"
 #include "tools/run/buffer.hpp"
 
 namespace jit::test {
 namespace {
 
 using enum DType;
-
-// A zeroed operand of rank 1 or 2, of which only the far corner is ever copied. On the host it takes memory
-// just for the pages that are touched.
-class Vast {
- public:
-  Vast(OperandInfo info, bool on_gpu) : info_(std::move(info)) {
-    if (on_gpu) {
-      device_.emplace(info_.bytes, true).fill(0);
-      return;
-    }
-    const size_t bytes = info_.bytes;
-    void* pages =
-        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (pages == MAP_FAILED) throw std::bad_alloc();
-    madvise(pages, bytes, MADV_NOHUGEPAGE);
-    host_ = {static_cast<char*>(pages), [bytes](char* data) { munmap(data, bytes); }};
-  }
-
-  Argument argument() const {
-    const void* data = device_ ? static_cast<void*>(device_->data()) : host_.get();
-    return {info_.name, {data, info_.dtype, info_.shape, info_.strides}};
-  }
-
-  void write_corner(const HostTensor& corner) const {
-    for_each_run(corner.shape, [&](size_t to, size_t from, size_t bytes) {
-      if (device_) device_->write(to, {&corner.bytes[from], bytes});
-      if (host_) std::memcpy(host_.get() + to, &corner.bytes[from], bytes);
-    });
-  }
-
-  HostTensor read_corner(const Extents& shape) const {
-    HostTensor corner{info_.dtype, shape};
-    for_each_run(shape, [&](size_t from, size_t /*to*/, size_t bytes) {
-      corner.bytes += device_ ? device_->read(from, bytes) : std::string(host_.get() + from, bytes);
-    });
-    return corner;
-  }
-
- private:
-  template <class Visit>
-  void for_each_run(const Extents& corner, Visit visit) const {
-    const std::int64_t element = size_of(info_.dtype);
-    const std::int64_t run = (corner.size() == 2 ? corner[1] : 1) * element;
-    for (std::int64_t i = 0; i < corner[0]; ++i) {
-      visit(info_.bytes - (corner[0] - 1 - i) * info_.strides[0] * element - run, i * run, run);
-    }
-  }
-
-  OperandInfo info_;
-  std::optional<tools::Buffer> device_;
-  std::shared_ptr<char> host_;
-};
 
 class QuantizeHazards : public QuantizeFixture {
  protected:
@@ -77,24 +23,11 @@ class QuantizeHazards : public QuantizeFixture {
                        fmt::join(shape, ", "), fmt::join(strides, ", "));
   }
 
-  // With `inputs` in the far corners of the operands, the outputs' far corners must be `expected`.
   static void check_corners(const std::string& spec, const HostTensors& inputs, const HostTensors& expected) {
     SCOPED_TRACE(spec);
-    const Kernel kernel = runtime().get_kernel(spec);
-    std::map<std::string, Vast> operands;
-    std::vector<Argument> arguments;
-    for (const OperandInfo& info : kernel.operands()) {
-      const Vast& operand = operands.try_emplace(info.name, info, on_gpu()).first->second;
-      const bool is_input = inputs.contains(info.name);
-      operand.write_corner(is_input ? inputs.at(info.name)
-                                    : poisoned(info.dtype, expected.at(info.name).shape));
-      arguments.push_back(operand.argument());
-    }
-    const tools::Buffer workspace(kernel.workspace_bytes(), on_gpu());
-    kernel.launch(arguments, nullptr, {workspace.data(), workspace.size()});
-    HostTensors actual;
-    for (const auto& [name, wanted] : expected) actual[name] = operands.at(name).read_corner(wanted.shape);
-    expect_same_bits(actual, expected);
+    HostTensors corners = inputs;
+    for (const auto& [name, wanted] : expected) corners[name] = poisoned(wanted.dtype, wanted.shape);
+    expect_same_bits(run_in_far_corners(runtime().get_kernel(spec), corners), expected);
   }
 
   static Extents vast_matrix() { return on_gpu() ? Extents{524416, 4096} : Extents{256, 128}; }

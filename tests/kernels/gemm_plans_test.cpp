@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "compiler/planner.hpp"
+#include "runtime/loader.hpp"
+#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/support/program.hpp"
+
+// The wgmma kernel has many families, chosen by constants. These tests run them whatever the cost model says.
+namespace jit::test {
+namespace {
+
+using enum DType;
+using Features = std::vector<std::string>;
+
+// A plan's name, such as "wgmma 128x96 teams=2", with words added for what its tile implies.
+std::string described(const std::string& name) {
+  if (!name.starts_with("wgmma")) return name;
+  int left = std::stoi(name.substr(name.find(' ')));
+  int right = std::stoi(name.substr(name.find('x') + 1));
+  if (name.find("swapped") != std::string::npos) std::swap(left, right);
+  const int warpgroups = name.find("warpgroups") != std::string::npos ? 2 : 1;
+  return name + (left > 64 * warpgroups ? " slabs" : "") + (128 % right != 0 ? " uneven" : "");
+}
+
+class GemmPlans : public GemmFixture {
+ protected:
+  static Target target() { return resolve_target(GetParam()); }
+  static RowRange rows_of(const Spec& spec) { return variants_of(spec, target()).at(0); }
+
+  // One for each feature that any has. They are drawn by lot, so that features meet in many combinations.
+  static std::set<std::string> plans_with(const Spec& spec, const Features& features) {
+    std::vector<std::string> names;
+    for (const Candidate& candidate : ranked_candidates(spec, target(), rows_of(spec)))
+      names.push_back(candidate.name);
+    if (target() != Target::sm_90a) return {names.at(0)};
+    std::ranges::sort(names);
+    std::seed_seq seed(spec.hash().begin(), spec.hash().end());
+    std::mt19937 generator(seed);
+    std::set<std::string> plans;
+    for (const std::string& feature : features) {
+      std::ranges::shuffle(names, generator);
+      const auto found = std::ranges::find_if(
+          names, [&](const std::string& name) { return described(name).find(feature) != std::string::npos; });
+      if (found != names.end()) plans.insert(*found);
+    }
+    EXPECT_FALSE(plans.empty()) << spec.canonical();
+    return plans;
+  }
+
+  static Runtime runtime_with(const Spec& spec, const std::string& plan) {
+    Tuning tuning;
+    tuning.choose(spec, target(), rows_of(spec), plan);
+    const Scratch folder;
+    write_file(folder / "tuning.json", tuning.json());
+    return Runtime({.target = GetParam(), .tuning = folder / "tuning.json"});
+  }
+
+  // Each plan is exact on small integers. On data that rounds, batch_invariant makes them agree in every bit.
+  static void check_plans(const GemmSpec& spec, const Features& features,
+                          const std::vector<double>& counts = {}) {
+    const HostTensors rounding = make_inputs(spec, {.counts = counts, .data = Data::normal});
+    std::optional<HostTensor> first;
+    for (const std::string& plan : plans_with(spec, features)) {
+      SCOPED_TRACE(plan);
+      Runtime tuned = runtime_with(spec, plan);
+      check(spec, {.counts = counts}, tuned);
+      const HostTensor out = multiply(spec, rounding, tuned);
+      if (!first) first = out;
+      EXPECT_TRUE(!spec.batch_invariant || out == *first) << "the bits differ from the first plan's";
+    }
+  }
+
+  static void check_families(GemmSpec spec, const std::vector<double>& counts = {}) {
+    if (target() == Target::sm_90a) check_plans(spec, {"split"}, counts);
+    spec.batch_invariant = true;
+    check_plans(
+        spec,
+        {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "resident", "panels", "slabs", "uneven"},
+        counts);
+  }
+
+  // Odd numbers of tiles leave a block of a cluster with none. K is seven steps, the last a short one.
+  static constexpr std::int64_t kFew = 43, kMany = 299, kN = 328, kK = 784;
+
+  static GemmSpec fast_rowwise(std::int64_t m) {
+    GemmSpec spec = gemm_of({m, kK}, {kN, kK});
+    spec.fast_accum = true;
+    spec.bias = {bf16};
+    return spec;
+  }
+
+  static GemmSpec masked(std::int64_t m) {
+    GemmSpec spec = gemm_of({3, m, kK}, {3, 200, kK});
+    spec.row_counts = {i32};
+    spec.fast_accum = true;
+    return spec;
+  }
+
+  static GemmSpec blockwise(std::int64_t m, std::int64_t b_rows) {
+    return gemm_of({m, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(b_rows), f16);
+  }
+
+  static GemmSpec stacked(std::int64_t m) {
+    return gemm_of({m, kK}, {4, 200, kK}, per_block(1), per_block(128));
+  }
+};
+
+TEST_P(GemmPlans, FastRowwiseWithFewRows) { check_families(fast_rowwise(kFew)); }
+TEST_P(GemmPlans, FastRowwiseWithManyRows) { check_families(fast_rowwise(kMany)); }
+TEST_P(GemmPlans, PreciseRowwiseWithFewRows) {
+  check_families(gemm_of({kFew, kK}, {kN, kK}, per_row(), per_row(), f32));
+}
+TEST_P(GemmPlans, PreciseRowwiseWithManyRows) { check_families(gemm_of({kMany, kK}, {kN, kK})); }
+TEST_P(GemmPlans, Blocks1d2dWithFewRows) { check_families(blockwise(kFew, 128)); }
+TEST_P(GemmPlans, Blocks1d2dWithManyRows) { check_families(blockwise(kMany, 128)); }
+TEST_P(GemmPlans, Blocks1d1dWithFewRows) { check_families(blockwise(kFew, 1)); }
+TEST_P(GemmPlans, Blocks1d1dWithManyRows) { check_families(blockwise(kMany, 1)); }
+TEST_P(GemmPlans, StackedWithFewRows) { check_families(stacked(80), {5, 0, 67, 3}); }
+TEST_P(GemmPlans, StackedWithManyRows) { check_families(stacked(500), {299, 0, 17, 150}); }
+TEST_P(GemmPlans, MaskedWithFewRows) { check_families(masked(kFew), {kFew, 0, 17}); }
+TEST_P(GemmPlans, MaskedWithManyRows) { check_families(masked(kMany), {130, 0, kMany}); }
+
+TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
+  GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());
+  spec.bias = {f32};
+  spec.accumulate = spec.constant_weights = true;
+  check_plans(spec, {"split=5", "split=7", "split=8"});
+}
+
+// A thread's eight columns straddle two scales, although the tile's width is a multiple of the block's.
+TEST_P(GemmPlans, BlocksOfTwelveRows) {
+  check_plans(gemm_of({kMany, 272}, {kN, 272}, per_block(12), per_block(12)), {"x48 ", "x96 "});
+}
+
+KJ_TEST_ON_EACH_TARGET(GemmPlans);
+
+}  // namespace
+}  // namespace jit::test

@@ -1,0 +1,82 @@
+#include "tests/kernels/gemm_reference.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include "tests/support/tensors.hpp"
+
+namespace jit::test::reference {
+namespace {
+
+using i64 = std::int64_t;
+
+// `row` counts through all the matrices, each of which has `rows`.
+i64 scale_index(const ScaleSpec& spec, const Extents& scales, i64 rows, i64 row, i64 col) {
+  if (const auto* name = std::get_if<std::string>(&spec.block)) return *name == "row" ? row : 0;
+  const auto [height, width] = std::get<1>(spec.block);
+  i64 down = row % rows / height;
+  i64 across = col / width;
+  if (spec.layout == "gemm" && height == 1) std::swap(down, across);
+  return (row / rows * scales.end()[-2] + down) * scales.back() + across;
+}
+
+std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, const ScaleSpec& spec) {
+  std::vector<double> values = values_of(codes);
+  const std::vector<double> factors = values_of(scales);
+  const i64 rows = codes.shape.end()[-2];
+  const i64 cols = codes.shape.back();
+  for (i64 i = 0; i < std::ssize(values); ++i)
+    values[i] *= factors.at(scale_index(spec, scales.shape, rows, i / cols, i % cols));
+  return values;
+}
+
+// For each row of a, counted through its batches, the matrix of b that it meets; -1 for none.
+std::vector<i64> matrix_of_each_row(const tools::HostTensors& inputs) {
+  const Extents& shape = inputs.at("a").shape;
+  const i64 rows = shape.end()[-2];
+  const auto counts_in = [&](const char* name) {
+    std::vector<i64> counts;
+    for (const double count : values_of(inputs.at(name)))
+      counts.push_back(static_cast<i64>(std::clamp(count, 0.0, static_cast<double>(rows))));
+    return counts;
+  };
+  std::vector<i64> matrices;
+  if (inputs.contains("group_sizes")) {
+    i64 group = 0;
+    for (const i64 size : counts_in("group_sizes")) matrices.insert(matrices.end(), size, group++);
+    matrices.resize(rows, -1);
+    return matrices;
+  }
+  i64 batch = 0;
+  for (const i64 count : inputs.contains("row_counts")
+                             ? counts_in("row_counts")
+                             : std::vector(shape.size() == 3 ? shape[0] : 1, rows)) {
+    matrices.insert(matrices.end(), count, batch++);
+    matrices.insert(matrices.end(), rows - count, -1);
+  }
+  return matrices;
+}
+
+}  // namespace
+
+std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostTensors& inputs) {
+  const std::vector<double> a = scaled(inputs.at("a"), inputs.at("a_scale"), spec.a_scale);
+  const std::vector<double> b = scaled(inputs.at("b"), inputs.at("b_scale"), spec.b_scale);
+  const i64 n = inputs.at("b").shape.end()[-2];
+  const i64 k = inputs.at("b").shape.back();
+  const std::vector<double> bias = spec.bias ? values_of(inputs.at("bias")) : std::vector(n, 0.0);
+  const std::vector<double> held = values_of(inputs.at("out"));
+  const std::vector<i64> matrices = matrix_of_each_row(inputs);
+
+  std::vector<std::optional<double>> out(held.size());
+  for (i64 i = 0; i < std::ssize(out); ++i) {
+    if (matrices[i / n] < 0) continue;
+    const i64 b_row = matrices[i / n] * n + i % n;
+    const auto first = a.begin() + i / n * k;
+    out[i] = std::transform_reduce(first, first + k, b.begin() + b_row * k, 0.0) + bias[b_row % bias.size()] +
+             (spec.accumulate ? held[i] : 0);
+  }
+  return out;
+}
+
+}  // namespace jit::test::reference

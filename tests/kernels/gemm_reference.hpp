@@ -1,0 +1,16 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include <jit/ops.hpp>
+
+#include "tools/run/run.hpp"
+
+namespace jit::test::reference {
+
+// gemm as docs/gemm.md defines it, in float64 and not yet rounded. An element that is to be left alone has no
+// value. Nothing here comes from templates/ or compiler/gemm/.
+std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostTensors& inputs);
+
+}  // namespace jit::test::reference
