@@ -43,6 +43,7 @@ void measure_shuffled(const Node& node, KvCache& cache) {
 
 // K's strides can depend on V's head size, which is needed before v_cache is read.
 int peek_value_channels(const SpecReader& spec) {
+  if (!spec["v_cache"]) spec["v_cache"].fail("v needs it, with its shape");
   const std::vector<Node> shape = spec["v_cache"]["shape"].items(3, 5);
   return static_cast<int>(shape[shape.size() == 3 ? 2 : 3].integer(1, kMostChannels));
 }

@@ -39,6 +39,7 @@ struct KvCache {
 int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max);
 
 inline constexpr int kMostHeads = 1 << 16;
+inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
 
 // Gives `launch` a nested struct with the members of `part`, and a function that returns it. That is how
 // one template serves q, k and v, each with constants of its own.

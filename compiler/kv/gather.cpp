@@ -9,8 +9,6 @@
 namespace jit {
 namespace {
 
-constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
-
 struct KvGather final : Op {
   std::vector<KvCache> caches;
   std::vector<Operand> outs;     // One for each cache.

@@ -13,7 +13,6 @@ namespace {
 
 using Part = KvWrite::Part;
 
-constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
 constexpr int kWarp = 32;
 constexpr int kResidentThreads = 640;       // Leaves each 96 registers.
 constexpr int kMostSharedBytes = 96 << 10;  // That a block can have on every target.
@@ -25,7 +24,8 @@ struct Choice {
   int threads = 1;
 };
 
-// How a part is spread over a warp. templates/cuda/kv_share.cuh and kv_write.cuh explain the terms.
+// How a part is spread over a warp. templates/cuda/kv_share.cuh, kv_task.cuh and kv_write.cuh explain the
+// terms.
 struct Spread {
   int run = 0, group = 0, duos = 0, rows = 0;
   int tokens = 0;       // Of one warp.
@@ -149,12 +149,11 @@ void describe_widths(Launch& launch, const KvWrite& op, const Part& part, const 
 }
 
 // Whether `part` can run k's code up to the store: it is loaded as k is, and transformed as k is or not at
-// all. Strides and numbers of heads may differ.
+// all. Strides, numbers of heads and the cache's order may differ.
 bool follows_keys(const KvWrite& op, const Part& part, const Choice& choice) {
   const auto load = [&](const Part& of) {
-    const Spread spread(of, choice);
-    return std::tuple(of.in.dtype, of.channels, spread.run, spread.tile_pitch,
-                      std::gcd(of.in.aligned_elements(op.dims), spread.run));
+    const int run = Spread(of, choice).run;
+    return std::tuple(of.in.dtype, of.channels, run, std::gcd(of.in.aligned_elements(op.dims), run));
   };
   const auto transform = [](const Part& of) {
     return std::pair(of.norm ? std::optional(of.norm->weight.dtype) : std::nullopt, of.rope.has_value());

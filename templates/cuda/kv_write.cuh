@@ -1,17 +1,11 @@
 #pragma once
 
-#include "common/kv_cache.hpp"
-#include "cuda/kv_rows.cuh"
+#include "cuda/kv_store.cuh"
+#include "cuda/kv_task.cuh"
 
 // Each warp works alone, on one part (q, k or v) of consecutive tokens: a group of P::kGroup lanes takes
 // P::kRows heads of one token, and so reads its angles once. Neighbouring groups have neighbouring tokens,
 // which fills whole sectors of a shuffled K cache.
-//
-// In a shuffled V cache a sector holds many tokens. There a group's rows are tokens of one head, whose codes
-// meet in a tile of shared memory and are stored from there with a lane for each token.
-
-template <class P>
-constexpr bool kTiled = P::kOrder == Order::shuffled_v;
 
 // Tokens past the end count as padding. They load the last token's data, so that only stores need a guard
 // and no load waits for the slot.
@@ -28,98 +22,7 @@ KJ_FN Slot slot_of(const P& part, i64 token) {
   return slot;
 }
 
-template <class P>
-KJ_FN typename P::Code* tile_row(u8* memory, int token) {
-  return reinterpret_cast<typename P::Code*>(memory + P::kInboxBytes + token * P::kTilePitch);
-}
-
-// Narrow stores, but on consecutive slots each instruction fills whole sectors.
-template <class P>
-KJ_FN void store_tile(const P& part, u8* memory, Slot slot, int head) {
-  const int lane = threadIdx.x % 32;
-  __syncwarp();
-  if (slot.live) {
-#pragma unroll 8
-    for (int c = lane / P::kTokens; c < P::kChannels; c += 32 / P::kTokens)
-      *cache_at(part, slot, head, c) = tile_row<P>(memory, lane % P::kTokens)[c];
-  }
-}
-
-// `factor` serves scales that are given; one that is computed replaces it. Every lane must call this.
-template <class P, class R>
-KJ_FN void store_row(const P& part, const Row<R>& row, const Share<R>& share, i64 token, int head, Slot slot,
-                     float factor, typename P::Code* tile) {
-  if constexpr (P::kScales == Scales::computed) {
-    const float scale = scale_for<typename P::Code>(row.amax());
-    factor = 1 / scale;
-    if (slot.live && threadIdx.x % P::kGroup == 0) *scale_at(part, slot, head) = scale;
-  }
-#pragma unroll
-  for (int r = 0; r < share.kRuns; ++r) {
-    const auto codes = row.template codes<typename P::Code>(r, factor);
-    const int channel = share.channel[r], count = slot.live ? share.count[r] : 0;
-    if constexpr (kTiled<P>) {
-      if (share.count[r] != 0) store_shared<P::kRun>(tile + channel, codes);
-    } else if constexpr (P::kCached) {
-      store_pack<P::kCacheWidth>(cache_at(part, slot, head, channel), channel_stride(part), count, codes);
-    }
-    if constexpr (P::kHasOut)
-      store_pack<P::kOutWidth>(part.out().at(token, head, channel), part.out().stride[2], count, codes);
-  }
-}
-
-// Tokens are cut into stripes, each with a fixed number of warps for k, then for v, then for q.
-template <class P>
-KJ_FN bool has_warp(u32 warp) {
-  return warp - P::kFirstWarp < u32(P::kWarps);
-}
-
-// Compile time follows the number of copies of write_rows, so k's also serves the parts that follow k: those
-// that the planner finds to be loaded alike. This calls `use` with the warp's own part.
-template <class K, class Lead, class Use>
-KJ_FN void with_part(const K& k, const Lead& lead, u32 warp, Use use) {
-  if constexpr (Lead::kFollowsKeys && K::kHasValues) {
-    if constexpr (K::Values::kFollowsKeys) {
-      if (has_warp<typename K::Values>(warp)) return use(k.values());
-    }
-  }
-  if constexpr (Lead::kFollowsKeys && K::kHasQueries) {
-    if constexpr (K::Queries::kFollowsKeys) {
-      if (has_warp<typename K::Queries>(warp)) return use(k.queries());
-    }
-  }
-  use(lead);
-}
-
-// What a warp takes of its part.
-template <class In>
-struct Task {
-  int token;  // The first, within the stripe.
-  int head;   // The first.
-  int rows;
-  View<const In, 3> in;
-  const float* scale;  // That of the first head, if scales are given.
-  bool transformed;
-};
-
-// Heads vary fastest, so a block reads memory in order.
-template <class K, class P>
-KJ_FN Task<typename P::In> task_of(const P& part, u32 warp) {
-  constexpr u32 kAcross = P::kWarps / (K::kStripeTokens / P::kTokens);
-  const u32 index = warp - P::kFirstWarp;
-  const int head = index % kAcross * (kTiled<P> ? 1 : P::kRows);
-  const int rows = kTiled<P> || P::kHeads % P::kRows == 0 ? P::kRows : lesser(P::kRows, P::kHeads - head);
-  const auto in = part.in();
-  const float* scale = nullptr;
-  if constexpr (P::kScales == Scales::given) scale = scale_at(part, Slot{}, head);
-  return {int(index / kAcross * P::kTokens),
-          head,
-          rows,
-          {in.data, {}, {in.stride[0], in.stride[1], in.stride[2]}},
-          scale,
-          P::kNorm || P::kRope};
-}
-
+// `lead` is k, which stands for every part that follows it, or a part that does not.
 template <class K, class P>
 KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 warp) {
   Task<typename P::In> task;
@@ -127,7 +30,8 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
   const i64 first_token = stripe * K::kStripeTokens + task.token;
   if (first_token >= lead.in().shape[0]) return;
   const int group = threadIdx.x % 32 / P::kGroup;
-  const auto token_in_warp = [&](int row) { return group + (kTiled<P> ? row * (32 / P::kGroup) : 0); };
+  const auto token_in_warp = [&](int row) { return group + (task.tiled ? row * (32 / P::kGroup) : 0); };
+  const auto head_of = [&](int row) { return task.head + (task.tiled ? 0 : row); };
 
   // Every load is issued here, and only the angles depend on another. A warp loads all that the lead's do,
   // needed or not, since a branch around a load and its first use would wait for it.
@@ -137,9 +41,9 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
 #pragma unroll 1
   for (int row = 0; row < task.rows; ++row) {
     const i64 token = loaded_token(lead, first_token + token_in_warp(row));
-    inbox.fetch(row, task.in.at(token, task.head + (kTiled<P> ? 0 : row)), task.in.stride[2], share);
+    inbox.fetch(row, task.in.at(token, head_of(row)), task.in.stride[2], share);
   }
-  const Slot lane_slot = slot_of(lead, first_token + (kTiled<P> ? threadIdx.x % P::kTokens : group));
+  const Slot lane_slot = slot_of(lead, first_token + task.slot_token);
   u32 scale = bits_of(1);
   load_if<4>(task.scale != nullptr, task.scale, &scale);
   Norm<P> norm;
@@ -163,7 +67,7 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
 #pragma unroll 1
   for (int index = 0; index < task.rows; ++index) {
     const i64 token = first_token + token_in_warp(index);
-    const int head = task.head + (kTiled<P> ? 0 : index);
+    const int head = head_of(index);
     Row<P> row(inbox, index, share);
     if constexpr (P::kNorm || P::kRope) {
       if (task.transformed) row.transform(norm, rope);
@@ -176,7 +80,9 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
       store_row(part, row, share, token, head, slot, factor, tile_row<Part>(memory, token_in_warp(index)));
     });
   }
-  if constexpr (kTiled<P>) store_tile(lead, memory, lane_slot, task.head);
+  with_part(k, lead, warp, [&]<class Part>(const Part& part) {
+    if constexpr (kTiled<Part>) store_tile(part, memory, lane_slot, task.head);
+  });
 }
 
 template <class K>

@@ -86,6 +86,7 @@ TEST(KvSpec, RefusesByName) {
       {write({{"q", ""}, {"in_place", "true"}}), "$.in_place", "needs q"},
       {write({{"in_place", "true"}, {"q_out", "{}"}}), "$.q_out", "in_place"},
       {write({{"k_out", "{}"}}), "$.k_out", "return_kv"},
+      {write({{"k_cache", cache(R"("layout": "hnd")")}, {"v_cache", ""}}), "$.v_cache", "v needs it"},
       {write({{"v", ""}}), "$.v_cache", "needs v"},
       {write({{"v", tensor("bf16", R"("N", 2, 64)")}}), "$.v.shape", "tokens of k"},
       {write({{"k", tensor("bf16", R"("M", 4, 64)")}}), "$.k.shape", "k_cache holds 2 heads of 64"},
@@ -171,7 +172,7 @@ TEST(KvSpec, ThePlanSaysWhatIsSlow) {
               testing::Contains(HasSubstr("k moves 2 channels")));
 }
 
-// Each part that does not costs compile time.
+// A part with code of its own costs compile time.
 TEST(KvSpec, PartsThatAreLoadedAlikeShareTheCodeOfK) {
   const auto sharing = [](const Keys& changes) {
     const Plan plan = plan_for(Spec::parse(write(changes)), Target::sm_90a, {});
@@ -180,6 +181,10 @@ TEST(KvSpec, PartsThatAreLoadedAlikeShareTheCodeOfK) {
     });
   };
   EXPECT_EQ(sharing({}), 3);
+  EXPECT_EQ(sharing({{"shuffle", "true"},
+                     {"k_cache", tensor("e4m3", "3, 2, 4, 16, 16")},
+                     {"v_cache", tensor("e4m3", "3, 2, 1, 64, 16")}}),
+            3);
   EXPECT_EQ(sharing({{"q", tensor("bf16", R"("M", 7, 64)", R"("strides": [1024, 128, 1])")}}), 3);
   EXPECT_EQ(sharing({{"q", tensor("f16", R"("M", 2, 64)")}}), 2);
   EXPECT_EQ(sharing({{"q_weight", R"({"dtype": "f32"})"}}), 2);
