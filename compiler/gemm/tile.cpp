@@ -60,6 +60,11 @@ std::vector<GemmTile> in_clusters(const Gemm& op, const GemmProblem& problem, co
 std::vector<int> panel_counts(const Gemm& op, const GemmTile& tile) {
   const bool by_tma = !tile.swap && tile.split == 1 && !op.accumulate && size_of(op.out.dtype) == 2 &&
                       op.out.vector_width(op.dims) == 8;
+  // Stores from registers are unrolled: past this they spill, and take over a second to compile.
+  const int most_direct = by_tma ? 256 : 192;
+  if (tile.split == 1 && (!by_tma || op.groups != Gemm::Groups::none) &&
+      tile.slabs * tile.right > most_direct)
+    return {};
   if (!by_tma) return {0};
   const int whole_tile = tile.slabs * tile.right / tile.panel_columns();
   return whole_tile <= 2 ? std::vector{whole_tile}

@@ -64,28 +64,56 @@ class OuterTerms {
   Terms left_[2 * K::kSlabs], right_[kPerThread];
 };
 
-// Up to kCount neighbours in row m of the output, from column n on.
-template <int kCount, class K>
-KJ_FN void store_run(const K& k, const Tile& tile, int m, int n, const float* values) {
-  constexpr int kWidth = lesser(K::kOutWidth, kCount);
-  const auto out = k.out();
-  auto* to = out.at(tile.batch, m, n);
-  const int count = m < tile.m_end ? min(tile.n_end - n, kCount) : 0;
-  Pack<typename K::Out> held{};
-  if constexpr (K::kAccumulate) held = load_pack<kWidth, kCount>(to, out.stride[2], count);
-  store_pack<kWidth, kCount>(to, out.stride[2], count, make_pack<typename K::Out>([&](int i) {
-                               return i >= kCount ? 0 : K::kAccumulate ? values[i] + held[i] : values[i];
-                             }));
-}
+// Up to kRun neighbours in a row of the output. Opening it reads what they hold, if that is added to.
+template <class K, int kRun>
+struct OutRun {
+  static constexpr int kWidth = lesser(K::kOutWidth, kRun);
+  typename K::Out* to;
+  int count;
+  Pack<typename K::Out> held;
+
+  KJ_FN void open(const K& k, typename K::Out* first, int wanted) {
+    to = first, count = wanted;
+    if constexpr (K::kAccumulate) held = load_pack<kWidth, kRun>(to, k.out().stride[2], count);
+  }
+
+  KJ_FN void store(const K& k, const float* values) const {
+    Pack<typename K::Out> pack;
+    const auto value = [&](int i) {
+      return i >= kRun ? 0 : K::kAccumulate ? values[i] + held[i] : values[i];
+    };
+#pragma unroll
+    for (int i = 0; i < kRun; i += pack.kPerWord) {
+      if constexpr (pack.kPerWord == 1) pack.word[i] = bits_of(value(i));
+      if constexpr (pack.kPerWord == 2)
+        pack.word[i / 2] = narrow_pair<typename K::Out>(value(i), value(i + 1));
+    }
+    store_pack<kWidth, kRun>(to, k.out().stride[2], count, pack);
+  }
+};
 
 // Straight from the registers: for any strides, type and edge.
 template <class K>
 KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int slab) {
   constexpr int kRun = K::kSwap ? 1 : 2;
+  constexpr int kCount = Sums<K>::kCount;
+  constexpr int kBatch = kCount % 16 == 0 ? 16 : lesser(kCount, 8);  // Their loads are in flight together.
+  const auto out = k.out();
+  const int m = tile.m + (K::kSwap ? sums.right(0) : sums.left(slab, 0));
+  const int n = tile.n + (K::kSwap ? sums.left(slab, 0) : sums.right(0));
+  auto* corner = out.at(tile.batch, m, n);
+  const int rows_left = tile.m_end - m, cols_left = tile.n_end - n;
 #pragma unroll
-  for (int i = 0; i < sums.kCount; i += kRun) {
-    const int left = sums.left(slab, i), right = sums.right(i);
-    store_run<kRun>(k, tile, tile.m + (K::kSwap ? right : left), tile.n + (K::kSwap ? left : right),
-                    &sums.value[slab][i]);
+  for (int first = 0; first < kCount; first += kBatch) {
+    OutRun<K, kRun> runs[kBatch / kRun];
+#pragma unroll
+    for (int i = first; i < first + kBatch; i += kRun) {
+      const int left = i / 2 % 2 * 8, right = i / 4 * 8 + i % 2;  // From the thread's first sum.
+      const int row = K::kSwap ? right : left, col = K::kSwap ? left : right;
+      runs[(i - first) / kRun].open(k, corner + row * out.stride[1] + col * out.stride[2],
+                                    row < rows_left ? cols_left - col : 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; i += kRun) runs[i / kRun].store(k, &sums.value[slab][first + i]);
   }
 }

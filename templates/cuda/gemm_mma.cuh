@@ -22,7 +22,7 @@ KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
   constexpr int kPiece = greater(kWidth, 4), kAcross = kDepth / kPiece;
   const auto codes = Side::codes(k);
   const bool rows_adjacent = codes.stride[1] == 1 && codes.stride[2] != 1;  // Then lanes go down the rows.
-#pragma unroll 4
+#pragma unroll 2
   for (u32 piece = threadIdx.x; piece < Side::kTile * kAcross; piece += K::kThreads) {
     const int row = rows_adjacent ? piece % Side::kTile : piece / kAcross;
     const int col = (rows_adjacent ? piece / Side::kTile : piece % kAcross) * kPiece;

@@ -69,7 +69,10 @@ KJ_FN void reduce_and_store(const K& k, WgmmaShared<K>& shared, const Tile& tile
 #pragma unroll
     for (int h = 0; h < kHeld; ++h) {
       const u32 run = first + h * kStride;
-      if (run < runs) store_run<4>(k, tile, tile.m + run / kRuns, tile.n + run % kRuns * 4, total[h]);
+      const int n = tile.n + run % kRuns * 4;
+      OutRun<K, 4> out;
+      out.open(k, k.out().at(tile.batch, tile.m + run / kRuns, n), run < runs ? tile.n_end - n : 0);
+      out.store(k, total[h]);
     }
   }
   cluster_sync();
