@@ -81,6 +81,9 @@ struct TileQuantizer {
   template <bool kFlipped, int kWidth, class Factor>
   KJ_FN void store(const View<typename K::Out, 4>& q, Factor factor) const {
     constexpr int kRun = 16, kStep = K::kThreads / kRun;
+    // The planner cannot count on a named extent being a multiple of 8, but most launches' are.
+    const bool whole = kFlipped && kWidth < kPack && q.stride[3] == 1 &&
+                       (u64(q.data) | q.shape[3] | q.stride[0] | q.stride[1] | q.stride[2]) % kPack == 0;
     const i64 row = region.row + top;
     const int rows = lesser<i64>(region.rows_out - top, K::kTileRows), cols = region.cols_out;
 #pragma unroll 1
@@ -92,8 +95,10 @@ struct TileQuantizer {
       for (int line = first_line; line < (kFlipped ? cols : rows); line += kStep, to += kStep * q.stride[2]) {
         const Caster<K> cast(factor(kFlipped ? line : K::kTileCols + line, u32(at) / K::kBlockCols));
         const auto values = read<kFlipped>(line, at);
-        store_pack<kWidth>(to, q.stride[3], (kFlipped ? rows : cols) - at,
-                           cast([&](int i) { return values[i]; }));
+        const auto codes = cast([&](int i) { return values[i]; });
+        const int count = (kFlipped ? rows : cols) - at;
+        if (whole) store_pack<kPack>(to, 1, count, codes);
+        if (!whole) store_pack<kWidth>(to, q.stride[3], count, codes);
       }
     }
   }
