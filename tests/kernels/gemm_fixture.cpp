@@ -3,6 +3,8 @@
 #include <cmath>
 #include <random>
 
+#include "tools/run/placed.hpp"
+
 namespace jit::test {
 namespace {
 
@@ -28,6 +30,16 @@ HostTensor random_operand(const OperandInfo& operand, Data data, std::mt19937& g
       values[i] = values[i - i / inner % operand.shape[axis] * inner];
   }
   return tensor_of(operand.dtype, operand.shape, values);
+}
+
+DimValues dims_of(const GemmSpec& spec, const HostTensors& inputs) {
+  DimValues dims;
+  for (const auto& [name, shape] : {std::pair{"a", spec.a.shape}, {"b", spec.b.shape}}) {
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (const auto* dim = std::get_if<std::string>(&shape[axis])) dims[*dim] = inputs.at(name).shape[axis];
+    }
+  }
+  return tools::with_named_strides(spec, dims);
 }
 
 }  // namespace
@@ -95,10 +107,22 @@ void expect_close(const GemmSpec& spec, const HostTensors& inputs, const HostTen
 
 HostTensor GemmFixture::multiply(const GemmSpec& spec, const HostTensors& inputs, Runtime& from) {
   const Kernel kernel = from.get_kernel(spec);
-  HostTensor out = tools::run_kernel(kernel, inputs).at("out");
-  for (const int max_sms : on_gpu() ? std::vector{1, 3, 7} : std::vector{1}) {
-    EXPECT_TRUE(tools::run_kernel(kernel, inputs, {.max_sms = max_sms}).at("out") == out)
-        << "the bits differ with max_sms = " << max_sms;
+  const auto launch = [&](int max_sms, int scale_align) {
+    std::map<std::string, tools::PlacedTensor> placed;
+    std::vector<Argument> arguments;
+    for (OperandInfo info : kernel.operands(dims_of(spec, inputs))) {
+      if (info.name.ends_with("scale")) info.align = scale_align;
+      arguments.push_back(
+          placed.try_emplace(info.name, info, inputs.at(info.name).bytes, on_gpu()).first->second.argument());
+    }
+    kernel.launch(arguments, nullptr, {.max_sms = max_sms});
+    return placed.at("out").collect();
+  };
+  HostTensor out = launch(0, 16);
+  for (const auto& [max_sms, scale_align] : {std::pair{1, 4}, {0, 4}, {1, 16}, {3, 16}, {7, 4}}) {
+    EXPECT_TRUE(launch(max_sms, scale_align) == out)
+        << "the bits differ with max_sms = " << max_sms << " and scales aligned to " << scale_align;
+    if (!on_gpu()) break;  // It has one path for all of these.
   }
   return out;
 }

@@ -42,7 +42,8 @@ inline constexpr double kRandomSignsTolerance = 4e-4, kPositiveTolerance = 1e-3;
 
 class GemmFixture : public OnEachTarget {
  protected:
-  // Runs again on a few SMs, so that each block takes several tiles, and expects the same bits.
+  // Expects the same bits on a few SMs, where each block takes several tiles, and with misaligned scales,
+  // which cannot be copied in bulk.
   static HostTensor multiply(const GemmSpec& spec, const HostTensors& inputs, Runtime& from = runtime());
   static void check(const GemmSpec& spec, const GemmInputs& wanted = {}, Runtime& from = runtime());
 };
