@@ -1,0 +1,104 @@
+#include "compiler/spec/node.hpp"
+#include "compiler/tuning.hpp"
+#include "runtime/loader.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/program.hpp"
+#include "tests/support/targets.hpp"
+
+namespace jit::test {
+namespace {
+
+constexpr std::string_view kSpec = R"({"op": "gemm", "a": {"dtype": "e4m3", "shape": [24, 512]},
+  "b": {"dtype": "e4m3", "shape": [256, 512]}, "a_scale": {"block": "row"}, "b_scale": {"block": "row"},
+  "out": {"dtype": "bf16"}})";
+
+std::string output_of(const Program& kernjit, const std::vector<std::string>& arguments) {
+  const Outcome outcome = kernjit(arguments);
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  return outcome.out;
+}
+
+Manifest manifest_of(std::vector<std::string> flags) {
+  flags.insert(flags.begin(), {"bench", "--manifest"});
+  Manifest manifest = Manifest::parse(output_of(Program(), flags));
+  EXPECT_EQ(manifest.errors, std::vector<std::string>());
+  return manifest;
+}
+
+TEST(Bench, BadInputIsRefusedBeforeAnyGpuIsNeeded) {
+  const Program kernjit;
+  write_file(kernjit / "spec.json", kSpec);
+  write_file(kernjit / "bad.json", R"({"op": "gemm"})");
+  const std::pair<std::vector<std::string>, const char*> cases[] = {
+      {{"bench"}, "give --suite"},
+      {{"bench", "--suite", "rowwise-decod"}, "rowwise-decode"},
+      {{"bench", "--shapes", "lama"}, "llama"},
+      {{"bench", "-M", "1", "-N", "16"}, "go together"},
+      {{"bench", "-M", "0", "-N", "16", "-K", "16"}, "--M"},
+      {{"bench", "--shapes", "llama", "--recipe", "blok"}, "block"},
+      {{"bench", "--suite", "bmm", "--csv", "missing/rows.csv"}, "cannot be written"},
+      {{"tune"}, "files"},
+      {{"tune", "bad.json"}, "$.a"},
+      {{"tune", "spec.json", "--candidates", "0"}, "--candidates"},
+      {{"tune", "spec.json", "--out", "missing/tuning.json"}, "cannot be written"},
+      {{"tune", "spec.json", "--out", "spec.json"}, "$.format"}};
+  for (const auto& [arguments, cause] : cases) {
+    const Outcome outcome = kernjit(arguments);
+    EXPECT_EQ(outcome.status, 2) << cause;
+    EXPECT_TRUE(holds(outcome.err, cause));
+  }
+  EXPECT_EQ(read_file(kernjit / "spec.json"), kSpec);
+}
+
+TEST(Bench, TheManifestHasEveryCombination) {
+  const Manifest manifest =
+      manifest_of({"-B", "1,4", "-M", "1,16,64", "-N", "256", "-K", "128,512", "--recipe", "rowwise,block"});
+  ASSERT_EQ(manifest.items.size(), 2 * 3 * 2 * 2);
+  const std::string& last = manifest.items.back().spec.canonical();
+  for (const char* part : {"[4,256,512]", "[128,128]", R"("max":64)"}) EXPECT_TRUE(holds(last, part));
+}
+
+TEST(Bench, NamedSetsGiveValidManifests) {
+  EXPECT_EQ(manifest_of({"--shapes", "llama"}).items.size(), 7 * 8);
+  EXPECT_GT(manifest_of({"--suite", "all"}).items.size(), manifest_of({"--suite", "bmm"}).items.size());
+}
+
+class GpuBench : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (const std::string reason = why_unavailable("cuda"); !reason.empty()) GTEST_SKIP() << reason;
+  }
+};
+
+TEST_F(GpuBench, TimesListedShapesAndWritesEachReport) {
+  const Program kernjit;
+  const std::string table =
+      output_of(kernjit, {"bench", "-M", "16", "-N", "256", "-K", "512", "--recipe", "rowwise,block",
+                          "--quantize", "--csv", "rows.csv", "--json", "rows.json", "--chart", "rows.svg"});
+  for (const char* shape : {"16x256x512 rowwise", "16x256x512 block"}) {
+    EXPECT_TRUE(holds(table, shape));
+    EXPECT_TRUE(holds(read_file(kernjit / "rows.csv"), shape));
+  }
+  EXPECT_EQ(Node::read(kernjit / "rows.json")["rows"].items(2, 2)[1]["shape"].string(), "16x256x512 block");
+  EXPECT_TRUE(holds(read_file(kernjit / "rows.svg"), "</svg>"));
+}
+
+TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {
+  const Program kernjit;
+  write_file(kernjit / "spec.json", kSpec);
+  const std::string report =
+      output_of(kernjit, {"tune", "spec.json", "--candidates", "3", "--out", "tuning.json"});
+  const std::string plan =
+      Tuning::read(kernjit / "tuning.json").choice(Spec::parse(kSpec), resolve_target("cuda"), {24, 24});
+  ASSERT_NE(plan, "");
+  EXPECT_TRUE(holds(report, plan));
+
+  Program logging;
+  logging.environment["KERNJIT_LOG"] = "1";
+  const Outcome warmed = logging({"warmup", kernjit / "spec.json", "--tuning", kernjit / "tuning.json"});
+  EXPECT_EQ(warmed.status, 0);
+  EXPECT_TRUE(holds(warmed.err, '(' + plan + ')'));
+}
+
+}  // namespace
+}  // namespace jit::test
