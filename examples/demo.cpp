@@ -98,6 +98,25 @@ void quantize_blockwise(Demo& demo) {
              [&](int64_t i) { return x[i % kRows * kCols + i / kRows]; });
 }
 
+void quantize_and_multiply(Demo& demo) {
+  constexpr int64_t kTokens = 24;
+  constexpr int64_t kChannels = 256;
+  constexpr int64_t kDepth = 5000;  // The GEMM's K is the padded 5120.
+  const Call a = demo.prepare("quantize_rowwise", {{"M", kTokens}}).run();
+  const Call b = demo.prepare("quantize_rowwise", {{"M", kChannels}}).run();
+  const Call product =
+      demo.prepare("gemm_rowwise", {{"M", kTokens}},
+                   {{"a", a["q"]}, {"a_scale", a["scale"]}, {"b", b["q"]}, {"b_scale", b["scale"]}})
+          .run();
+  const Array& x = a["x"];
+  const Array& w = b["x"];
+  demo.check("quantize x and w, multiply, compare with their product", product["out"], [&](int64_t i) {
+    double sum = 0;
+    for (int64_t k = 0; k < kDepth; ++k) sum += x[i / kChannels * kDepth + k] * w[i % kChannels * kDepth + k];
+    return sum;
+  });
+}
+
 void kv_cache(Demo& demo) {
   constexpr int64_t kTokens = 48;  // Three blocks of 16, which the sequence takes from the last to the first.
   const Call write = demo.prepare("kv_write", {{"M", kTokens}, {"P", 1}, {"blocks", 3}});
@@ -116,7 +135,7 @@ void kv_cache(Demo& demo) {
              [&](int64_t i) { return write["v"][i]; });
 }
 
-constexpr void (*kChecks[])(Demo&) = {quantize_rowwise, quantize_blockwise, kv_cache};
+constexpr void (*kChecks[])(Demo&) = {quantize_rowwise, quantize_blockwise, quantize_and_multiply, kv_cache};
 
 // Each step takes a new Runtime, which knows only what is on disk.
 void show_times(const fs::path& specs, const jit::Options& options, decltype(&jit::Runtime::warmup) step) {
