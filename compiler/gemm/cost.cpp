@@ -9,34 +9,34 @@ namespace jit {
 namespace {
 
 // For one slab and one step of K. The tensor cores or their reads of shared memory set the pace.
-constexpr double kTensorPerColumn = 1.32e-3;
-constexpr double kSharedPerRow = 9.31e-4;
-constexpr double kPromotion = 0.0363;
-constexpr double kPromotionPerColumn = 8.22e-4;
+constexpr double kTensorPerColumn = 1.58e-3;
+constexpr double kSharedPerRow = 1.11e-3;
+constexpr double kPromotion = 0.0374;
+constexpr double kPromotionPerColumn = 8.20e-4;
 
-constexpr double kLoadLatency = 0.681;
-constexpr double kDramPerByte = 2.58e-7;
-constexpr double kIntakePerRow = 1.19e-3;  // From L2 into one SM.
+constexpr double kLoadLatency = 0.665;
+constexpr double kDramPerByte = 1.95e-7;
+constexpr double kIntakePerRow = 1.45e-3;  // From L2 into one SM.
 // Long GEMMs run at the power limit, where every row moved lowers the clock.
-constexpr double kPowerPerSharedRow = 9.63e-7;
-constexpr double kPowerPerL2Row = 3.64e-6;
+constexpr double kPowerPerSharedRow = 9.18e-7;
+constexpr double kPowerPerL2Row = 3.48e-6;
 
-constexpr double kEpilogue = 0.537;
-constexpr double kStorePerColumn = 6.89e-3;
-constexpr double kStorePerPanel = 0.104;
-constexpr double kSwappedStorePerColumn = 0.0182;
-constexpr double kReduction = 0.068;
-constexpr double kReductionPerElement = 2.96e-4;
+constexpr double kEpilogue = 0.149;
+constexpr double kStorePerColumn = 8.65e-3;
+constexpr double kStorePerPanel = 0.137;
+constexpr double kSwappedStorePerColumn = 0.0332;
+constexpr double kReduction = 0.11;
+constexpr double kReductionPerElement = 3.69e-4;
 // The share of an epilogue that another mainloop on its SM does not hide.
-constexpr double kUnhiddenByTeam = 0.137;
-constexpr double kUnhiddenByBlock = 0.408;
+constexpr double kUnhiddenByTeam = 0.149;
+constexpr double kUnhiddenByBlock = 0.355;
 
-constexpr double kLaunch = 0.208;
-constexpr double kClusterLaunch = 0.354;
-constexpr double kColdStart = 0.708;   // Saved where the next kernel finds room to start early.
-constexpr double kEarlyShare = 0.127;  // Of the stages, which are then full before it begins.
-constexpr double kFirstStagePerRow = 3.39e-4;
-constexpr double kCrowding = 0.356;  // Blocks that may share an SM often do, and leave others idle.
+constexpr double kLaunch = 0.301;
+constexpr double kClusterLaunch = 0.451;
+constexpr double kColdStart = 1.14;   // Saved where the next kernel finds room to start early.
+constexpr double kEarlyShare = 0.15;  // Of the stages, which are then full before it begins.
+constexpr double kFirstStagePerRow = 1.72e-4;
+constexpr double kCrowding = 0.263;  // Blocks that may share an SM often do, and leave others idle.
 
 // How many clusters of each size run at once: a cluster's SMs must lie in one GPC.
 constexpr i64 kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
