@@ -43,7 +43,7 @@ class Planner {
   Planner(const Quantize& op, Target target) : op_(op), grid_(op.recipe.grid), cpu_(target == Target::cpu) {}
 
   std::vector<Candidate> candidates(RowRange rows) const {
-    if (cpu_) return {{"blocks", 0, [*this] { return build({}, {}); }}};
+    if (cpu_ || op_.outputs.empty()) return {{"blocks", 0, [*this] { return build({}, {}); }}};
     std::vector<Candidate> candidates;
     const auto in_blocks =
         std::ranges::find_if(op_.outputs, [&](const Output& out) { return !in_tiles(out); });
@@ -76,6 +76,7 @@ class Planner {
   }
 
   bool per_tensor() const { return grid_.block == Block::tensor; }
+  bool scans_first() const { return op_.workspace_bytes() != 0 || op_.outputs.empty(); }
   bool column_major() const { return op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1; }
   bool flips(const Output& output) const { return output.transposed != column_major(); }
 
@@ -91,7 +92,9 @@ class Planner {
   static Operand oriented(const Operand& operand, bool turned) {
     return turned ? operand.with_rank(4).transposed() : operand.with_rank(4);
   }
-  Operand padded(bool turned) const { return oriented(op_.outputs[0].q, turned); }
+  Operand padded(bool turned) const {
+    return oriented(op_.outputs.empty() ? op_.x : op_.outputs[0].q, turned);
+  }
 
   Regions tiling(bool turned, i64 rows, i64 cols) const {
     return {rows, cols, ceil_div(padded(turned).extent(-2), rows), ceil_div(padded(turned).extent(-1), cols)};
@@ -145,25 +148,34 @@ class Planner {
     return std::gcd(oriented(op_.x, turned).vector_width(op_.dims), block_width());
   }
 
+  std::string file_of(std::string_view kernel) const {
+    return cpu_ ? fmt::format("cpu/{}.hpp", kernel) : fmt::format("cuda/{}.cuh", kernel);
+  }
+
   // What every kernel needs: the recipe, x, and its division into regions (templates/common/quantize.hpp).
   Launch begin(std::string_view kernel, bool turned, const Regions& regions) const {
     const Recipe& recipe = op_.recipe;
-    Launch launch{.file = cpu_ ? fmt::format("cpu/{}.hpp", kernel) : fmt::format("cuda/{}.cuh", kernel),
-                  .work = count(regions),
-                  .runs_when_empty = per_tensor() && op_.outputs.back().scale.access == Access::write};
+    const bool writes_scale =
+        std::ranges::any_of(op_.outputs, [](const Output& out) { return out.scale.access == Access::write; });
+    Launch launch{
+        .file = file_of(kernel), .work = count(regions), .runs_when_empty = per_tensor() && writes_scale};
     launch.type("In", op_.x.dtype);
     launch.type("Out", recipe.format);
     launch.enumerator("kRule", "Rule", recipe.rule_enumerator());
     launch.constant("kAmaxFloor", recipe.amax_floor);
     launch.constant("kPow2", recipe.pow2);
     launch.constant("kPerTensor", per_tensor());
-    launch.constant("kPartials", op_.workspace_bytes() / sizeof(float));
+    launch.constant("kPartials", scans_first() ? kPartials : 0);
     launch.constant("kTranspose", op_.outputs.size() > 1);
     launch.constant("kHasScaleUb", op_.scale_ub.has_value());
+    launch.constant("kTakesAmax", op_.amax && !op_.reports_amax());
+    launch.constant("kReportsAmax", op_.reports_amax());
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
     launch.view("x", oriented(op_.x, turned));
     if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
+    if (op_.multiplier) launch.view("multiplier", *op_.multiplier);
+    if (op_.amax) launch.view("amax", *op_.amax);
     if (op_.row_counts) launch.view("row_counts", op_.row_counts->with_rank(2));
     for (const Output& output : op_.outputs) {
       if (per_tensor()) launch.view("tensor_" + output.scale.name, output.scale);
@@ -184,6 +196,12 @@ class Planner {
     launch.work = ceil_div(launch.work, spread.threads / spread.group);
     launch.constant("kGroup", spread.group);
     launch.constant("kHeld", spread.held);
+    return launch;
+  }
+
+  Launch reset_launch(const Operand& amax) const {
+    Launch launch{.file = file_of("quantize_reset")};
+    launch.view("amax", amax);
     return launch;
   }
 
@@ -236,7 +254,8 @@ class Planner {
 
   Plan build(const Spread& spread, const TileShape& shape) const {
     Plan plan;
-    if (op_.workspace_bytes() != 0) plan.launches.push_back(amax_launch());
+    if (op_.amax && op_.reports_amax()) plan.launches.push_back(reset_launch(*op_.amax));
+    if (scans_first()) plan.launches.push_back(amax_launch());
     for (const Output& output : op_.outputs) {
       if (!in_tiles(output)) plan.launches.push_back(blocks_launch(output, spread));
       if (in_tiles(output) && flips(output)) plan.launches.push_back(tiles_launch(shape));
@@ -289,8 +308,8 @@ std::vector<Candidate> Quantize::candidates(Target target, RowRange rows) const 
 }
 
 size_t Quantize::workspace_bytes() const {
-  return recipe.grid.block == Block::tensor && recipe.rule != Recipe::Rule::given ? kPartials * sizeof(float)
-                                                                                  : 0;
+  return recipe.grid.block == Block::tensor && recipe.scales_by_amax() && !amax ? kPartials * sizeof(float)
+                                                                                : 0;
 }
 
 }  // namespace jit

@@ -8,7 +8,7 @@
 
 namespace jit {
 
-// The spec is read in spec.cpp and planned in plan.cpp.
+// The spec is read in spec.cpp and planned in plan.cpp. The op `amax` is one of these with no `outputs`.
 struct Quantize final : Op {
   struct Output {
     Operand q;
@@ -21,7 +21,11 @@ struct Quantize final : Op {
   std::vector<Output> outputs;  // q, and then q_t.
   std::optional<Operand> scale_ub;
   std::optional<Operand> row_counts;
+  std::optional<Operand> multiplier;
+  std::optional<Operand> amax;  // The tensor's: either given, or reported.
   std::vector<Dim> dims;
+
+  bool reports_amax() const { return amax && amax->access == Access::write; }
 
   Extent rows() const override;
   std::vector<i64> row_limits(Target target) const override;

@@ -9,7 +9,9 @@ using Block = ScaleGrid::Block;
 using Layout = ScaleGrid::Layout;
 using Rule = Recipe::Rule;
 
-const Words kRuleNames = {"multiplier", "divisor", "reciprocal", "static"};
+const Words kRuleNames = {"multiplier", "divisor", "reciprocal", "static", "delayed"};
+
+std::string_view name_of(Rule rule) { return kRuleNames[static_cast<size_t>(rule)]; }
 
 constexpr std::pair<std::string_view, Recipe> kPresets[] = {
     {"fbgemm_row", {{Block::row}, Rule::multiplier, 1e-12F}},
@@ -20,6 +22,7 @@ constexpr std::pair<std::string_view, Recipe> kPresets[] = {
     {"te_1x128", {{Block::tile, 1, 128, Layout::gemm}, Rule::multiplier, 0, true}},
     {"te_128x128", {{Block::tile, 128, 128, Layout::gemm}, Rule::multiplier, 0, true}},
     {"te_current", {{Block::tensor}, Rule::multiplier}},
+    {"te_delayed", {{Block::tensor}, Rule::delayed}},
     {"static", {{Block::tensor}, Rule::given}},
 };
 
@@ -33,7 +36,7 @@ Recipe read_fields(const Node& node) {
   node.allow_keys({"preset", "format", "block", "rule", "amax_floor", "pow2", "scale_layout"});
   Recipe recipe = node["preset"] ? read_preset(node["preset"]) : Recipe();
   if (node["rule"] || !node["preset"]) recipe.rule = static_cast<Rule>(node["rule"].word(kRuleNames));
-  if (!node["preset"] && !node["block"] && recipe.rule != Rule::given) {
+  if (!node["preset"] && !node["block"] && recipe.scales_by_amax()) {
     node["block"].fail(R"(without a preset, give "tensor", "row" or [rows, columns])");
   }
   recipe.grid.read(node["block"], node["scale_layout"]);
@@ -42,14 +45,15 @@ Recipe read_fields(const Node& node) {
   recipe.pow2 = node["pow2"].flag(recipe.pow2);
 
   if ((recipe.rule == Rule::divisor || recipe.rule == Rule::reciprocal) && recipe.amax_floor == 0) {
-    node["amax_floor"].fail(
-        fmt::format("the rule {} needs a floor above 0, or a block of zeros would divide by 0",
-                    kRuleNames[static_cast<size_t>(recipe.rule)]));
+    node["amax_floor"].fail(fmt::format(
+        "the rule {} needs a floor above 0, or a block of zeros would divide by 0", name_of(recipe.rule)));
   }
-  if (recipe.rule == Rule::given) {
-    if (recipe.grid.block != Block::tensor) node["block"].fail(R"(the rule static needs the block "tensor")");
-    if (recipe.pow2) node["pow2"].fail("the rule static takes its scale as it is");
-    if (recipe.amax_floor != 0) node["amax_floor"].fail("the rule static takes its scale as it is");
+  if (!recipe.scales_by_amax()) {
+    if (recipe.grid.block != Block::tensor) {
+      node["block"].fail(fmt::format(R"(the rule {} needs the block "tensor")", name_of(recipe.rule)));
+    }
+    if (recipe.pow2) recipe.refuse_adjustment(node["pow2"]);
+    if (recipe.amax_floor != 0) recipe.refuse_adjustment(node["amax_floor"]);
   }
   return recipe;
 }
@@ -61,14 +65,17 @@ Recipe Recipe::read(SpecReader& spec) {
   const Recipe recipe = node.is_object() ? read_fields(node) : read_preset(node);
   recipe.grid.record(spec, "recipe/block", "recipe/scale_layout");
   spec.record("recipe/format", std::string(name_of(recipe.format)));
-  spec.record("recipe/rule", std::string(kRuleNames[static_cast<size_t>(recipe.rule)]));
+  spec.record("recipe/rule", std::string(name_of(recipe.rule)));
   if (recipe.amax_floor != 0) spec.record("recipe/amax_floor", recipe.amax_floor);
   if (recipe.pow2) spec.record("recipe/pow2", true);
   return recipe;
 }
 
-std::string_view Recipe::rule_enumerator() const {
-  return rule == Rule::given ? "given" : kRuleNames[static_cast<size_t>(rule)];
+void Recipe::refuse_adjustment(const Node& key) const {
+  key.fail(fmt::format("the rule {} takes its {} as it is", name_of(rule),
+                       rule == Rule::given ? "scale" : "multiplier"));
 }
+
+std::string_view Recipe::rule_enumerator() const { return rule == Rule::given ? "given" : name_of(rule); }
 
 }  // namespace jit

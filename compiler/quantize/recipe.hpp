@@ -7,8 +7,8 @@
 namespace jit {
 
 struct Recipe {
-  // As in templates/common/scale_rule.hpp. A spec calls the last "static".
-  enum class Rule : std::uint8_t { multiplier, divisor, reciprocal, given };
+  // As in templates/common/scale_rule.hpp. A spec calls `given` "static".
+  enum class Rule : std::uint8_t { multiplier, divisor, reciprocal, given, delayed };
 
   ScaleGrid grid;
   Rule rule = Rule::multiplier;
@@ -18,6 +18,11 @@ struct Recipe {
 
   // Reads the key "recipe", and records it with any preset expanded.
   static Recipe read(SpecReader& spec);
+
+  // Under the other rules the caller brings the scaling, for the whole tensor.
+  bool scales_by_amax() const { return rule != Rule::given && rule != Rule::delayed; }
+  // Refuses a key that would adjust a scaling that the caller brings.
+  [[noreturn]] void refuse_adjustment(const Node& key) const;
 
   std::string_view rule_enumerator() const;
 };

@@ -23,13 +23,37 @@ Quantize::Output read_output(SpecReader& spec, const Recipe& recipe, const Shape
           transposed};
 }
 
+Operand read_x(SpecReader& spec) {
+  return spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 4});
+}
+
+OperandRule scalar(Access access = Access::read) {
+  return {.dtypes = {DType::f32}, .shape = Shape{1}, .access = access, .element_aligned = true};
+}
+
+void read_scalars(SpecReader& spec, Quantize& op) {
+  const Recipe& recipe = op.recipe;
+  op.scale_ub = spec.optional_operand("scale_ub", scalar());
+  if (op.scale_ub && !recipe.scales_by_amax()) recipe.refuse_adjustment(spec["scale_ub"]);
+  if (recipe.rule == Recipe::Rule::delayed) {
+    op.multiplier = spec.operand("multiplier", scalar());
+    op.amax = spec.operand("amax", scalar(Access::write));
+    return;
+  }
+  if (spec["multiplier"]) spec["multiplier"].fail("this needs the rule delayed");
+  op.amax = spec.optional_operand("amax", scalar());
+  if (op.amax && !recipe.scales_by_amax()) recipe.refuse_adjustment(spec["amax"]);
+  if (op.amax && recipe.grid.block != ScaleGrid::Block::tensor)
+    spec["amax"].fail(R"(this needs the block "tensor")");
+}
+
 }  // namespace
 
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
-                   "scale", "q_t", "scale_t"});
+                   "scale", "q_t", "scale_t", "multiplier", "amax"});
   auto op = std::make_unique<Quantize>();
-  op->x = spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 4});
+  op->x = read_x(spec);
   op->recipe = Recipe::read(spec);
   const bool transpose = spec.flag("transpose");
 
@@ -47,11 +71,7 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
         "row_counts",
         {.dtypes = kIndexTypes, .shape = Shape(padded.begin(), padded.end() - 2), .element_aligned = true});
   }
-  op->scale_ub =
-      spec.optional_operand("scale_ub", {.dtypes = {DType::f32}, .shape = Shape{1}, .element_aligned = true});
-  if (op->scale_ub && op->recipe.rule == Recipe::Rule::given) {
-    spec["scale_ub"].fail("the rule static takes its scale as it is");
-  }
+  read_scalars(spec, *op);
 
   op->outputs = {read_output(spec, op->recipe, padded, false)};
   if (transpose) {
@@ -61,6 +81,15 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   for (const char* key : {"q_t", "scale_t"}) {
     if (!transpose && spec[key]) spec[key].fail(R"(this needs "transpose": true)");
   }
+  op->dims = spec.dims();
+  return op;
+}
+
+std::unique_ptr<Op> read_amax(SpecReader& spec) {
+  spec.allow_keys({"x", "amax"});
+  auto op = std::make_unique<Quantize>();
+  op->x = read_x(spec);
+  op->amax = spec.operand("amax", scalar(Access::write));
   op->dims = spec.dims();
   return op;
 }

@@ -16,8 +16,13 @@ struct OpReader {
 };
 
 constexpr OpReader kOps[] = {
-    {"quantize", read_quantize}, {"dequantize", read_dequantize}, {"gemm", read_gemm},
-    {"kv_write", read_kv_write}, {"kv_gather", read_kv_gather},
+    {"quantize", read_quantize},
+    {"dequantize", read_dequantize},
+    {"gemm", read_gemm},
+    {"kv_write", read_kv_write},
+    {"kv_gather", read_kv_gather},
+    {"amax", read_amax},
+    {"delayed_update", read_delayed_update},
 };
 
 Spec read_spec(const Node& root) {

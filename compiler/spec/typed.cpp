@@ -117,12 +117,29 @@ QuantizeSpec::operator Spec() const {
                 {"scale", of(scale)},
                 {"q_t", of(q_t)},
                 {"scale_t", of(scale_t)},
+                {"multiplier", of(multiplier)},
+                {"amax", of(amax)},
                 {"dims", of(dims)}});
 }
 
 DequantizeSpec::operator Spec() const {
   return parse(
       {{"op", "dequantize"}, {"q", of(q)}, {"scale", of(scale)}, {"out", of(out)}, {"dims", of(dims)}});
+}
+
+AmaxSpec::operator Spec() const {
+  return parse({{"op", "amax"}, {"x", of(x)}, {"amax", of(amax)}, {"dims", of(dims)}});
+}
+
+DelayedUpdateSpec::operator Spec() const {
+  return parse({{"op", "delayed_update"},
+                {"history", of(history)},
+                {"format", of(format)},
+                {"margin", of(margin)},
+                {"algorithm", of(algorithm)},
+                {"amax", of(amax)},
+                {"multiplier", of(multiplier)},
+                {"dims", of(dims)}});
 }
 
 GemmSpec::operator Spec() const {

@@ -5,7 +5,7 @@
 // From a block's largest magnitude to its scale. Every step is one IEEE float32 operation, in the order
 // that docs/quantize.md gives: the rivals' bits depend on it.
 
-enum class Rule { multiplier, divisor, reciprocal, given };
+enum class Rule { multiplier, divisor, reciprocal, given, delayed };
 
 struct Scaling {
   float scale;   // What is stored.
@@ -25,6 +25,9 @@ KJ_FN Scaling scaling_for(const K& k, float amax) {
   if constexpr (K::kRule == Rule::given) {
     const float scale = *k.tensor_scale().data;
     return {scale, 1.0f / scale};
+  } else if constexpr (K::kRule == Rule::delayed) {
+    const float m = *k.multiplier().data;
+    return {1.0f / m, m};
   } else {
     constexpr float kTop = kLargest<typename K::Out>;
     float a = greater(amax, K::kAmaxFloor);

@@ -12,12 +12,22 @@ KJ_FN float region_amax(const K& k, const Region& region) {
   return amax;
 }
 
-// Leaves the largest magnitude of every kPartials-th region in the workspace.
+// Raises the output `amax`, which quantize_reset cleared. Magnitudes order as their bits do.
+template <class K>
+KJ_FN void report_amax(const K& k, float amax) {
+  __atomic_fetch_max(reinterpret_cast<u32*>(k.amax().data), bits_of(amax), __ATOMIC_RELAXED);
+}
+
+// Reports the largest magnitude of every kPartials-th region, or leaves it in the workspace.
 template <class K>
 void quantize_amax(const K& k, i64 partial) {
   float amax = 0;
   for (i64 index = partial; index < k.regions(); index += K::kPartials) {
     amax = greater(amax, region_amax(k, locate_region(k, index)));
   }
-  static_cast<float*>(k.workspace)[partial] = amax;
+  if constexpr (K::kReportsAmax) {
+    report_amax(k, amax);
+  } else {
+    static_cast<float*>(k.workspace)[partial] = amax;
+  }
 }

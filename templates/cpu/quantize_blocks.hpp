@@ -9,6 +9,8 @@ void quantize_blocks(const K& k, i64 index) {
   if constexpr (K::kPerTensor) {
     float amax = 0;
     for (int i = 0; i < K::kPartials; ++i) amax = max_abs(amax, static_cast<const float*>(k.workspace)[i]);
+    if constexpr (K::kTakesAmax) amax = max_abs(0, *k.amax().data);
+    if constexpr (K::kReportsAmax) report_amax(k, region_amax(k, block));
     scaling = scaling_for(k, amax);
     if (index == 0) store_tensor_scale(k, scaling.scale);
   } else {

@@ -2,7 +2,8 @@
 
 #include "cuda/quantize_blocks.cuh"
 
-// Leaves K::kPartials partial maxima in the workspace. Each is written whole, so nothing needs clearing.
+// Reports K::kPartials partial maxima, or leaves them in the workspace. There each is written whole, so
+// nothing needs clearing.
 template <class K>
 KJ_FN void quantize_amax(const K& k) {
   begin_after_predecessor();
@@ -14,7 +15,11 @@ KJ_FN void quantize_amax(const K& k) {
     for (i64 item = items - 1 - partial; item >= 0; item -= K::kPartials) {
       amax = fmaxf(amax, BlockShare<K>(k, item).amax());
     }
-    amax = group_max<K::kThreads, K::kThreads>(amax);
-    if (threadIdx.x == 0) static_cast<float*>(k.workspace)[partial] = amax;
+    if constexpr (K::kReportsAmax) {
+      report_amax(k, amax);
+    } else {
+      amax = group_max<K::kThreads, K::kThreads>(amax);
+      if (threadIdx.x == 0) static_cast<float*>(k.workspace)[partial] = amax;
+    }
   }
 }

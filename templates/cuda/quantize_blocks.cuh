@@ -67,11 +67,14 @@ KJ_FN void quantize_blocks(const K& k) {
   begin_after_predecessor();
   Scaling scaling{};
   if constexpr (K::kPerTensor) scaling = tensor_scaling(k);
+  [[maybe_unused]] float amax = 0;
 
 #pragma unroll 1
   for (i64 item = blockIdx.x; item * (K::kThreads / K::kGroup) < k.regions(); item += gridDim.x) {
     BlockShare<K> share(k, item);
-    if constexpr (K::kPerTensor) {
+    if constexpr (K::kReportsAmax) {
+      amax = fmaxf(amax, share.amax());
+    } else if constexpr (K::kPerTensor) {
       share.load(0);
     } else {
       scaling = scaling_for(k, group_max<K::kGroup, K::kThreads>(share.amax()));
@@ -88,4 +91,5 @@ KJ_FN void quantize_blocks(const K& k) {
       if (round > 0) share.load(round - 1);
     }
   }
+  if constexpr (K::kReportsAmax) report_amax(k, amax);
 }

@@ -48,7 +48,8 @@ struct Caster {
   }
 };
 
-// The tensor's one scaling, from the partial maxima that quantize_amax left. For every thread of the block.
+// The tensor's one scaling, from an operand or the partial maxima that quantize_amax left. For every thread
+// of the block.
 template <class K>
 KJ_FN Scaling tensor_scaling(const K& k) {
   float amax = 0;
@@ -56,7 +57,17 @@ KJ_FN Scaling tensor_scaling(const K& k) {
   for (int i = 0; i < K::kPartials; i += 32) {
     amax = fmaxf(amax, static_cast<const float*>(k.workspace)[i + threadIdx.x % 32]);
   }
-  const Scaling scaling = scaling_for(k, group_max<32, K::kThreads>(amax));
+  if constexpr (K::kPartials > 0) amax = group_max<32, K::kThreads>(amax);
+  if constexpr (K::kTakesAmax) amax = max_abs(0, *k.amax().data);
+  const Scaling scaling = scaling_for(k, amax);
   if (blockIdx.x == 0 && threadIdx.x == 0) store_tensor_scale(k, scaling.scale);
   return scaling;
+}
+
+// Raises the output `amax`, which quantize_reset cleared. For every thread of the block: atomics on one
+// address queue up, so only one of them goes there.
+template <class K>
+KJ_FN void report_amax(const K& k, float amax) {
+  amax = group_max<K::kThreads, K::kThreads>(amax);
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<u32*>(k.amax().data), bits_of(amax));
 }

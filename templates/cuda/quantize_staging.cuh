@@ -40,6 +40,16 @@ struct Tile {
     return values;
   }
 
+  // This thread's share of the largest magnitude.
+  KJ_FN float amax() const {
+    Pack<In> largest{};
+#pragma unroll 1
+    for (u32 i = threadIdx.x * kPack; i < K::kTileRows * K::kTileCols; i += K::kThreads * kPack) {
+      keep_larger(largest, along(i / K::kTileCols, i % K::kTileCols));
+    }
+    return pack_amax(largest);
+  }
+
   // Takes the tile that lies `top` rows down the region, with zeros where x ends. For every thread of the
   // block; it has a barrier on either side.
   KJ_FN void load(const K& k, const Region& region, i64 top) {

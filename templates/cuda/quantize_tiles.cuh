@@ -121,6 +121,7 @@ KJ_FN void quantize_tiles(const K& k) {
   __shared__ typename TileQuantizer<K>::Factors factors;
   auto& tile = shared_as<Tile<K>, K::kSharedBytes>();
   begin_after_predecessor();
+  [[maybe_unused]] float amax = 0;
   float tensor_factor = 0;
   if constexpr (K::kPerTensor) tensor_factor = tensor_scaling(k).factor;
   const auto factor = [&](u32 line, u32 block) {
@@ -132,6 +133,7 @@ KJ_FN void quantize_tiles(const K& k) {
     TileQuantizer<K> work{k, tile, locate_region(k, item / K::kStack), i64(item % K::kStack * K::kTileRows)};
     if (K::kStack > 1 && work.top >= work.region.rows_out) continue;
     tile.load(k, work.region, work.top);
+    if constexpr (K::kReportsAmax) amax = fmaxf(amax, tile.amax());
     if constexpr (!K::kPerTensor) work.find_factors(factors);
     if constexpr (K::kHasStraight) work.template store<false, K::kStraightWidth>(k.straight_q(), factor);
     while (true) {
@@ -140,4 +142,5 @@ KJ_FN void quantize_tiles(const K& k) {
       tile.load(k, work.region, work.top -= K::kTileRows);
     }
   }
+  if constexpr (K::kReportsAmax) report_amax(k, amax);
 }

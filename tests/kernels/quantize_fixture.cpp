@@ -61,7 +61,7 @@ std::string QuantizeFixture::spec_for(const QuantizeCase& test, const HostTensor
       test.x_keys.empty() ? operand_json(x.dtype, x.shape, test.x)
                           : fmt::format(R"({{"dtype": "{}", {}}})", name_of(x.dtype), test.x_keys),
       test.op.recipe.json(), test.op.transpose, test.op.pad_to, test.op.pad_rows_to);
-  for (const char* name : {"scale_ub", "row_counts"}) {
+  for (const char* name : {"scale_ub", "row_counts", "amax"}) {
     if (!inputs.contains(name)) continue;
     spec += fmt::format(R"(, "{}": {{"dtype": "{}"}})", name, name_of(inputs.at(name).dtype));
   }
@@ -75,6 +75,7 @@ std::string QuantizeFixture::spec_for(const QuantizeCase& test, const HostTensor
 void QuantizeFixture::check(const QuantizeCase& test, HostTensors inputs, const LaunchOptions& options,
                             Runtime& from) {
   if (test.op.recipe.rule == "static") inputs.try_emplace("scale", scalar(0.04));
+  if (test.op.recipe.rule == "delayed") inputs.try_emplace("multiplier", scalar(23.7));
   const HostTensors expected = reference::quantize(test.op, inputs);
   const std::string spec = spec_for(test, inputs, expected);
   SCOPED_TRACE(fmt::format("{} on [{}]", spec, fmt::join(inputs.at("x").shape, ", ")));

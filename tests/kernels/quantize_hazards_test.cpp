@@ -65,7 +65,7 @@ TEST_P(QuantizeHazards, K1Dequantize) {
 TEST_P(QuantizeHazards, K2ZerosAndSubnormalsGiveFiniteScalesAndNoNan) {
   const Extents shape = {130, 392};
   for (const reference::Recipe& recipe : reference::presets()) {
-    if (recipe.rule == "static") continue;
+    if (recipe.rule == "static" || recipe.rule == "delayed") continue;
     for (const double value : {0.0, 0x1p-133}) {
       const HostTensors inputs = {{"x", tensor_of(bf16, shape, std::vector(count_of(shape), value))}};
       check({{recipe}}, inputs);
@@ -87,7 +87,7 @@ TEST_P(QuantizeHazards, K3NoRowsAndNullPointers) {
 }
 
 TEST_P(QuantizeHazards, K3EmptyRowsAndTensorsStillGetTheirScales) {
-  for (const char* name : {"fbgemm_row", "te_1x128", "te_current"}) {
+  for (const char* name : {"fbgemm_row", "te_1x128", "te_current", "te_delayed"}) {
     for (const Extents& shape : {Extents{2, 0, 40}, {2, 5, 0}, {0, 5, 40}, {2, 5, 40}}) {
       check({.op = {preset(name), true}, .x_keys = R"("shape": ["B", "M", "N"])"}, varied(bf16, shape));
     }

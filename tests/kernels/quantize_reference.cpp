@@ -65,6 +65,8 @@ struct Scale {
 Scale scale_for(const Recipe& recipe, float amax, const tools::HostTensors& inputs) {
   const auto scalar = [&](const char* name) { return static_cast<float>(values_of(inputs.at(name))[0]); };
   if (recipe.rule == "static") return {scalar("scale"), 1 / scalar("scale")};
+  if (recipe.rule == "delayed") return {1 / scalar("multiplier"), scalar("multiplier")};
+  if (inputs.contains("amax")) amax = static_cast<float>(reference::amax(values_of(inputs.at("amax"))));
 
   const float top = recipe.format == DType::e4m3 ? 448 : 57344;
   float a = std::max(amax, recipe.amax_floor);
@@ -130,6 +132,7 @@ const std::vector<Recipe>& presets() {
       {{1, 128}, "multiplier", 0, true, true, DType::e4m3, "te_1x128"},
       {{128, 128}, "multiplier", 0, true, true, DType::e4m3, "te_128x128"},
       {kTensor, "multiplier", 0, false, false, DType::e4m3, "te_current"},
+      {kTensor, "delayed", 0, false, false, DType::e4m3, "te_delayed"},
       {kTensor, "static", 0, false, false, DType::e4m3, "static"},
   };
   return kPresets;
@@ -137,6 +140,13 @@ const std::vector<Recipe>& presets() {
 
 Recipe preset(const std::string& name) {
   return presets().at(std::ranges::find(presets(), name, &Recipe::preset) - presets().begin());
+}
+
+double amax(const std::vector<double>& values) {
+  double largest = 0;
+  for (const double value : values)
+    largest = std::isnan(value) ? largest : std::max(largest, std::abs(value));
+  return largest;
 }
 
 Extents scale_shape(const Extents& data, Block block, bool gemm_layout) {
@@ -174,6 +184,7 @@ tools::HostTensors quantize(const Quantize& op, const tools::HostTensors& inputs
   tools::HostTensors outputs;
   std::tie(outputs["q"], outputs["scale"]) = quantize_once(op.recipe, shape, straight, inputs);
   if (op.recipe.rule == "static") outputs.erase("scale");
+  if (op.recipe.rule == "delayed") outputs["amax"] = tensor_of(DType::f32, {1}, {amax(straight)});
   if (op.transpose) {
     std::swap(shape.end()[-2], shape.back());
     std::tie(outputs["q_t"], outputs["scale_t"]) = quantize_once(op.recipe, shape, turned, inputs);

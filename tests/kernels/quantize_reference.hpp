@@ -41,8 +41,11 @@ struct Quantize {
   std::int64_t pad_to = 1, pad_rows_to = 1;
 };
 
-// `inputs` holds x and whichever of scale, scale_ub and row_counts apply.
+// `inputs` holds x and whichever of scale, multiplier, amax, scale_ub and row_counts apply.
 tools::HostTensors quantize(const Quantize& op, const tools::HostTensors& inputs);
+
+// The largest magnitude that is not a NaN.
+double amax(const std::vector<double>& values);
 
 Extents scale_shape(const Extents& data, Block block, bool gemm_layout);
 HostTensor dequantize(const HostTensor& q, const HostTensor& scale, Block block, bool gemm_layout, DType out);

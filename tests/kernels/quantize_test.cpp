@@ -93,6 +93,7 @@ TEST_P(Quantize, Blocks3x5) { check_every_layout({.block = {3, 5}, .gemm_layout 
 TEST_P(Quantize, Blocks1x256) { check_every_layout({.block = {1, 256}}); }
 TEST_P(Quantize, BlocksOfARow) { check_every_layout(preset("fbgemm_row")); }
 TEST_P(Quantize, BlocksOfATensor) { check_every_layout(preset("te_current")); }
+TEST_P(Quantize, BlocksWithADelayedScale) { check_every_layout(preset("te_delayed")); }
 TEST_P(Quantize, BlocksWithAStaticScale) { check_every_layout(preset("static")); }
 
 TEST_P(Quantize, EveryRuleOnEveryBitPattern) {
@@ -154,7 +155,8 @@ TEST_P(Quantize, PaddingIsWritten) {
 TEST_P(Quantize, RowCountsAreClampedAndHideTheRowsPastThem) {
   const HostTensors inputs = {{"x", varied(bf16, {2, 3, 136, 144})},
                               {"row_counts", tensor_of(i64, {2, 3}, {129, 0, -5, 0x1p32 + 1, 136, 3})}};
-  for (const char* name : {"mslk_row", "te_1x128", "te_current"}) check({{preset(name), true}}, inputs);
+  for (const char* name : {"mslk_row", "te_1x128", "te_current", "te_delayed"})
+    check({{preset(name), true}}, inputs);
   check({{preset("te_128x128"), true}, Layout::column_major}, inputs);
   check({{{.block = {3, 8}}, true, 1, 16}}, inputs);
 
@@ -209,12 +211,19 @@ TEST_P(Quantize, RowsAndBlocksTooLargeForRegisters) {
   check({{{.block = {300, 400}}}}, varied(bf16, {310, 408}));
 }
 
+TEST_P(Quantize, SeveralStacksOfTilesAndStripsOfSeveralTiles) {
+  for (const char* name : {"te_1x128", "te_128x128", "fbgemm_row", "te_delayed"}) {
+    check({{preset(name), true}}, varied(bf16, {2, 1160, 136}));
+  }
+}
+
 TEST_P(Quantize, ATensorsAmaxIsFoundWhereverItLies) {
   constexpr std::int64_t kRows = 140000;  // Several pieces of work for each partial maximum.
   HostTensor x = varied(bf16, {kRows, 8});
   for (const std::int64_t row : {std::int64_t{0}, kRows / 2 + 1, kRows - 1}) {
     x.bytes.replace((row * 8 + 7) * 2, 2, tensor_of(bf16, {1}, {-1e3 - static_cast<double>(row)}).bytes);
     check({{preset("te_current")}}, x);
+    check({{preset("te_delayed"), row == 0}}, x);
   }
 }
 
@@ -242,7 +251,7 @@ TEST_P(Quantize, EveryCandidatePlan) {
 
 TEST_P(Quantize, TheBitsDoNotDependOnMaxSms) {
   const HostTensors inputs = {{"x", varied(bf16, {168, 272})}};
-  for (const char* name : {"fbgemm_row", "te_1x128", "te_128x128", "te_current"}) {
+  for (const char* name : {"fbgemm_row", "te_1x128", "te_128x128", "te_current", "te_delayed"}) {
     for (const int max_sms : {1, 5}) {
       check({{preset(name), false}}, inputs, {.max_sms = max_sms});
       check({{preset(name), true}}, inputs, {.max_sms = max_sms, .overlap = max_sms == 1});

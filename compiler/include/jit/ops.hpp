@@ -52,6 +52,7 @@ struct QuantizeSpec {
   std::optional<std::int64_t> pad_to = {}, pad_rows_to = {};
   bool transpose = false;
   std::optional<TensorSpec> scale_ub = {}, row_counts = {}, q = {}, scale = {}, q_t = {}, scale_t = {};
+  std::optional<TensorSpec> multiplier = {}, amax = {};
   DimSpecs dims = {};
 
   operator Spec() const;
@@ -61,6 +62,25 @@ struct DequantizeSpec {
   TensorSpec q;
   ScaleSpec scale;
   TensorSpec out;
+  DimSpecs dims = {};
+
+  operator Spec() const;
+};
+
+struct AmaxSpec {
+  TensorSpec x;
+  std::optional<TensorSpec> amax = {};
+  DimSpecs dims = {};
+
+  operator Spec() const;
+};
+
+struct DelayedUpdateSpec {
+  TensorSpec history;
+  std::optional<DType> format = {};
+  std::optional<std::int64_t> margin = {};
+  std::optional<std::string> algorithm = {};
+  std::optional<TensorSpec> amax = {}, multiplier = {};
   DimSpecs dims = {};
 
   operator Spec() const;
