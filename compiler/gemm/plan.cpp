@@ -153,7 +153,7 @@ std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
   const auto obstacles = target == Target::sm_90a ? tma_obstacles(*this)
                                                   : std::vector<std::string>{"wgmma exists on sm_90a alone"};
   if (!obstacles.empty()) {
-    const GemmTile tile = mma_tile(problem);
+    const GemmTile tile = mma_tile(*this, problem);
     return {{"mma " + tile.name(), 0,
              [=, this] { return Plan{.launches = {mma_launch(*this, tile)}, .slow_because = obstacles}; }}};
   }

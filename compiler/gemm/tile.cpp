@@ -198,9 +198,11 @@ std::vector<GemmTile> wgmma_tiles(const Gemm& op, const GemmProblem& problem) {
 }
 
 // Two of either fit in the 100 KB of an sm_89 or sm_120.
-GemmTile mma_tile(const GemmProblem& problem) {
+GemmTile mma_tile(const Gemm& op, const GemmProblem& problem) {
   if (problem.m <= 32) return {.swap = true, .right = problem.m <= 16 ? 16 : 32, .resident = 2, .stages = 3};
-  return {.right = 64, .slabs = problem.m <= 64 ? 1 : 2, .resident = 2, .stages = 2};
+  // Beside block scales or a bias, two slabs spill.
+  const bool lean = !op.a.block_scaled() && !op.b.block_scaled() && !op.bias;
+  return {.right = 64, .slabs = problem.m > 64 && lean ? 2 : 1, .resident = 2, .stages = 2};
 }
 
 }  // namespace jit

@@ -52,7 +52,7 @@ struct GemmProblem {
 std::vector<std::string> tma_obstacles(const Gemm& op);
 
 std::vector<GemmTile> wgmma_tiles(const Gemm& op, const GemmProblem& problem);
-GemmTile mma_tile(const GemmProblem& problem);
+GemmTile mma_tile(const Gemm& op, const GemmProblem& problem);
 
 // Predicted microseconds on an H100.
 double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& tile);
