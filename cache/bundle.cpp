@@ -7,7 +7,6 @@
 #include <set>
 #include <stdexcept>
 
-#include "cache/entry.hpp"
 #include "cache/eviction.hpp"
 #include "cache/folder.hpp"
 #include "cache/trust.hpp"
@@ -25,8 +24,7 @@ constexpr std::uint32_t kFormat = 1;
 }
 
 // Checks a bundle, holding one entry at a time, and calls `visit` with each intact one.
-std::size_t walk(const File& file,
-                 const std::function<void(const std::string& key, std::string_view bytes)>& visit) {
+std::size_t walk(const File& file, const std::function<void(const Record&, std::string_view bytes)>& visit) {
   const auto size = static_cast<std::uint64_t>(file.status().st_size);
   std::uint64_t offset = kMagic.size();
   const auto take = [&](std::size_t length) {
@@ -47,7 +45,7 @@ std::size_t walk(const File& file,
     const std::string bytes = take(length);
     const std::optional<Record> record = decode(bytes);
     if (!record) refuse(file.path(), fmt::format("entry {} is damaged or of a newer format", count));
-    visit(record->key, bytes);
+    visit(*record, bytes);
   }
   if (decode_u32(take(4)) != count || offset != size) refuse(file.path(), "its end is damaged");
   return count;
@@ -56,7 +54,7 @@ std::size_t walk(const File& file,
 }  // namespace
 
 std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
-                          std::optional<std::vector<std::string>> keys) {
+                          std::optional<std::vector<std::string>> keys, const std::optional<Record>& extra) {
   const std::vector<File> folders = open_folders(directory, Role::directory).trusted;
   std::set<std::string> sorted;
   if (keys) {
@@ -64,6 +62,7 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
   } else {
     for (const Item& item : scan(folders)) sorted.insert(item.key);
   }
+  if (extra) sorted.insert(extra->key);
 
   if (!bundle.has_filename()) refuse(bundle, "not a file's name");
   // The rename would replace a device or a link, not write through it.
@@ -80,7 +79,9 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
   std::size_t count = 0;
   for (const std::string& key : sorted) {
     require_key(key);
-    if (const std::optional<Entry> entry = read_entry(folders, key, Access::inspect)) {
+    const std::optional<Entry> entry =
+        extra && extra->key == key ? extra->entry : read_entry(folders, key, Access::inspect);
+    if (entry) {
       const std::string bytes = encode(key, *entry);
       draft.write(encode_u32(bytes.size()) + bytes);
       ++count;
@@ -93,15 +94,20 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
   return count;
 }
 
-std::size_t import_bundle(const fs::path& directory, const fs::path& bundle) {
+std::size_t import_bundle(const fs::path& directory, const fs::path& bundle,
+                          const std::function<bool(const Record&)>& wanted) {
   const File file(bundle, O_RDONLY);
   if (!file) refuse(bundle, std::generic_category().message(errno));
   if (!S_ISREG(file.status().st_mode)) refuse(bundle, "not a regular file");  // It is read twice.
-  walk(file, [](const std::string&, std::string_view) {});
+  std::set<std::string> left_out;
+  walk(file, [&](const Record& record, std::string_view) {
+    if (wanted && !wanted(record)) left_out.insert(record.key);
+  });
 
   const File folder = make_own_folder(directory);
-  return walk(file, [&](const std::string& key, std::string_view bytes) {
-    write_entry(folder, key, bytes);
+  return walk(file, [&](const Record& record, std::string_view bytes) {
+    if (left_out.contains(record.key)) return;
+    write_entry(folder, record.key, bytes);
     charge(folder, bytes.size(), std::numeric_limits<std::uint64_t>::max());
   });
 }

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 
+#include "cache/entry.hpp"
 #include "cache/eviction.hpp"
 #include "cache/folder.hpp"
+#include "cache/lock.hpp"
 #include "cache/trust.hpp"
 
 namespace jit::cache {
@@ -50,6 +52,14 @@ Verified verify(const std::filesystem::path& directory) {
     }
   }
   return verified;
+}
+
+void rewrite(const std::filesystem::path& directory, const std::string& key,
+             const std::function<Entry()>& make) {
+  require_key(key);
+  const File folder = make_own_folder(directory);
+  const Lock lock(folder, lock_name(key), Options().lock_wait);
+  write_entry(folder, key, encode(key, make()));
 }
 
 Collected gc(const std::filesystem::path& directory, const Limits& limits) {

@@ -34,6 +34,10 @@ struct Verified {
 
 Verified verify(const std::filesystem::path& directory);
 
+// Replaces this user's entry by what `make` returns. Callers take turns, so `make` can build on the old one.
+void rewrite(const std::filesystem::path& directory, const std::string& key,
+             const std::function<Entry()>& make);
+
 struct Limits {
   std::optional<std::uint64_t> max_bytes = {};
   std::optional<std::chrono::seconds> max_age = {};  // Since last use.

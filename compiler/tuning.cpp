@@ -21,8 +21,13 @@ const std::string& plain_string(const Node& node) {
 
 }  // namespace
 
-Tuning Tuning::read(const std::filesystem::path& file) {
-  const Node root = Node::read(file);
+Tuning Tuning::read(const std::filesystem::path& file) { return from(Node::read(file)); }
+
+Tuning Tuning::parse(std::string_view text, const std::string& source) {
+  return from(Node::parse(text, source));
+}
+
+Tuning Tuning::from(const Node& root) {
   root["format"].integer(1, kFormat);
   root.allow_keys({"format", "choices"});
   Tuning tuning;
@@ -52,6 +57,10 @@ std::string Tuning::choice(const Spec& spec, Target target, RowRange rows) const
 
 void Tuning::choose(const Spec& spec, Target target, RowRange rows, std::string plan) {
   choices_[{spec.hash(), target, rows.min}] = std::move(plan);
+}
+
+void Tuning::forget(const std::string& hash, Target target) {
+  choices_.erase(choices_.lower_bound({hash, target, 0}), choices_.upper_bound({hash, target, kMaxElements}));
 }
 
 }  // namespace jit

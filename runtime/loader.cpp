@@ -7,6 +7,7 @@
 
 #include "compiler/backends.hpp"
 #include "compiler/planner.hpp"
+#include "runtime/bundles.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/options.hpp"
 
@@ -58,7 +59,7 @@ Target resolve_target(std::string_view name) {
 Loader::Loader(const Options& options)
     : options_(options),
       target_(resolve_target(options.target)),
-      tuning_(options.tuning.empty() ? Tuning() : Tuning::read(options.tuning)),
+      tuning_(tuning_for(options)),
       store_(open_store(options)) {}
 
 Counters Loader::counters() const {
@@ -110,6 +111,8 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
     const Source& source = variant.source;
     cache::Entry entry{{{"op", variant.spec.parsed().op_name},
                         {"spec", variant.spec.canonical()},
+                        {"hash", variant.spec.hash()},
+                        {"target", std::string(name_of(target_))},
                         {"plan", variant.plan.name},
                         {"compiler", cpu ? llvm_backend().version() : nvrtc->version()}},
                        cpu ? llvm_backend().compile(source.text, source.headers, source.flags)

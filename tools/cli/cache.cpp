@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "cache/bundle.hpp"
 #include "cache/maintenance.hpp"
+#include "runtime/bundles.hpp"
 #include "runtime/options.hpp"
 #include "tools/cli/commands.hpp"
 
@@ -141,7 +141,7 @@ int CacheExportCommand::operator()(const Options& options) const {
     throw InputError(fmt::format("{} holds no entries, so {} is not replaced", options.cache_dir.string(),
                                  bundle.string()));
   }
-  const size_t count = with_bundle([&] { return cache::export_bundle(options.cache_dir, bundle); });
+  const size_t count = with_bundle([&] { return export_kernels(options.cache_dir, bundle, options.tuning); });
   const std::uint64_t bytes = std::filesystem::file_size(bundle);
   if (json) {
     print({{"entries", count}, {"bytes", bytes}});
@@ -154,7 +154,7 @@ int CacheExportCommand::operator()(const Options& options) const {
 int CacheImportCommand::operator()(const Options& options) const {
   size_t count = 0;
   for (const auto& bundle : bundles) {
-    count += with_bundle([&] { return cache::import_bundle(directory(options), bundle); });
+    count += with_bundle([&] { return import_kernels(directory(options), bundle); });
   }
   if (const std::uint64_t bytes = cache::stats(options.cache_dir).bytes; bytes > options.cache_max_bytes) {
     fmt::print(stderr,

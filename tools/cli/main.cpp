@@ -95,7 +95,8 @@ void add_cache(CLI::App& parent, int& status) {
   gc_app->add_option("--max-age", gc->max_age, "Since last use, such as 12h or 30d");
 
   const auto [export_app, exporter] =
-      add_cache_command<CacheExportCommand>(cache, status, "export", "Write all entries to one bundle");
+      add_command<CacheExportCommand>(cache, status, "export", "Write all entries to one bundle");
+  export_app->add_flag("--json", exporter->json, kJsonHelp);
   export_app->add_option("bundle", exporter->bundle)->required();
 
   const auto [import_app, importer] =
