@@ -30,6 +30,10 @@ if(KERNJIT_CUDA_INCLUDE)
   # The loader need not have been told of this toolkit.
   cmake_path(GET cuda_include PARENT_PATH toolkit)
   list(APPEND CMAKE_INSTALL_RPATH ${toolkit}/lib64)
+elseif(SKBUILD)
+  # A wheel's build environment has no pip, but it has these packages.
+  find_path(cuda_include nvrtc.h PATHS ${CMAKE_PREFIX_PATH} PATH_SUFFIXES nvidia/cu13/include
+    NO_DEFAULT_PATH NO_CACHE REQUIRED)
 else()
   kernjit_fetch_cuda(cuda_include)
 endif()

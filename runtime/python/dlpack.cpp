@@ -1,0 +1,89 @@
+#include "runtime/python/dlpack.hpp"
+
+#include <unordered_map>
+
+#include <fmt/format.h>
+
+namespace jit::python {
+
+// The binary layout of DLPack's C exchange API, major version 1. It describes a tensor without calling
+// Python.
+struct ExchangeApi {
+  std::uint32_t major;
+  std::uint32_t minor;
+  const ExchangeApi* older;
+  void* unused[3];
+  int (*describe)(void* object, nb::dlpack::dltensor* out);
+  int (*current_stream)(int device_type, std::int32_t device, void** out);
+};
+
+namespace {
+
+const ExchangeApi* exchange_api(nb::handle type) {
+  static std::unordered_map<PyObject*, const ExchangeApi*> known;  // The GIL guards it.
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+
+  const ExchangeApi* api = nullptr;
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0)
+    api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (api != nullptr && api->major != 1) api = api->older;
+  if (api != nullptr && api->describe == nullptr) api = nullptr;
+  type.inc_ref();  // So that no other type gets its address.
+  return known[type.ptr()] = api;
+}
+
+nb::object fallback(const char* function) { return nb::module_::import_("kernjit._dlpack").attr(function); }
+
+}  // namespace
+
+Borrowed::Borrowed(std::string_view name, nb::handle object)
+    : name_(name), object_(object), api_(exchange_api(object.type())) {
+  if (api_ != nullptr) {
+    if (api_->describe(object.ptr(), &raw_) == 0) return;
+    nb::python_error cause;
+    nb::raise_from(cause, PyExc_ValueError, "%s is not a dense tensor in memory", std::string(name).c_str());
+  }
+  if (!nb::hasattr(object, "__dlpack__"))
+    throw InputError(fmt::format("{} is a {}: expected a tensor", name, nb::inst_name(object).c_str()));
+  const nb::object exported = fallback("export")(object);
+  capsule_ = exported[0];
+  raw_ = *static_cast<nb::dlpack::dltensor*>(nb::cast<nb::capsule>(capsule_).data("dltensor"));
+  if (!exported[1].is_none()) raw_.dtype.code = nb::cast<std::uint8_t>(exported[1]);
+}
+
+int Borrowed::device() const {
+  switch (raw_.device.device_type) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value: return kHost;
+    case nb::device::cuda::value: return raw_.device.device_id;
+    default: throw InputError(fmt::format("{} is neither on the cpu nor on a CUDA device", name_));
+  }
+}
+
+Tensor Borrowed::tensor() const {
+  using Code = nb::dlpack::dtype_code;
+  // In the order of DType.
+  constexpr Code kCodes[] = {Code::Float,       Code::Float, Code::Bfloat, Code::Float8_E4M3FN,
+                             Code::Float8_E5M2, Code::Int,   Code::Int};
+  const auto rank = static_cast<size_t>(raw_.ndim);
+  for (size_t i = 0; i < std::size(kCodes); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (Code{raw_.dtype.code} != kCodes[i] || raw_.dtype.bits != 8 * size_of(dtype)) continue;
+    return {data(), dtype, Sizes(std::span(raw_.shape, rank)),
+            Sizes(std::span(raw_.strides, raw_.strides != nullptr ? rank : 0))};
+  }
+  throw InputError(fmt::format("{} is {}: expected f32, f16, bf16, e4m3, e5m2, i32 or i64", name_,
+                               nb::str(nb::getattr(object_, "dtype", nb::none())).c_str()));
+}
+
+Stream Borrowed::current_stream() const {
+  if (api_ == nullptr)
+    return reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(fallback("current_stream")(object_)));
+  void* stream = nullptr;
+  if (api_->current_stream(raw_.device.device_type, raw_.device.device_id, &stream) != 0)
+    throw nb::python_error();
+  return static_cast<Stream>(stream);
+}
+
+}  // namespace jit::python

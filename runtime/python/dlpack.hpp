@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <jit/kernel.hpp>
+
+namespace jit::python {
+
+namespace nb = nanobind;
+
+struct ExchangeApi;
+
+// A Python tensor, seen through DLPack. It is valid while the GIL is held and the tensor is left alone.
+class Borrowed {
+ public:
+  // `name` is for messages.
+  Borrowed(std::string_view name, nb::handle object);
+
+  const nb::dlpack::dltensor& raw() const { return raw_; }
+  void* data() const { return static_cast<std::byte*>(raw_.data) + raw_.byte_offset; }
+  // The GPU's index, or kHost.
+  int device() const;
+  Tensor tensor() const;
+  // The stream on which the tensor's framework would now run work for its device.
+  Stream current_stream() const;
+
+  static constexpr int kHost = -1;
+
+ private:
+  std::string_view name_;
+  nb::handle object_;
+  const ExchangeApi* api_;
+  nb::dlpack::dltensor raw_;
+  nb::object capsule_;  // Owns what `raw_` points to, if there is no `api_`.
+};
+
+}  // namespace jit::python

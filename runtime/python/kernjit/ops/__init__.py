@@ -1,0 +1,7 @@
+"""Functions on PyTorch tensors. Importing this registers the custom ops `torch.ops.kernjit.*`."""
+
+from ._gemm import gemm
+from ._kv import kv_gather, kv_write
+from ._quantize import Quantized, amax, dequantize, quantize
+
+__all__ = ["Quantized", "amax", "dequantize", "gemm", "kv_gather", "kv_write", "quantize"]

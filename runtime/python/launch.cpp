@@ -1,0 +1,86 @@
+#include "runtime/python/launch.hpp"
+
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "runtime/python/device.hpp"
+#include "runtime/python/dlpack.hpp"
+
+namespace jit::python {
+namespace {
+
+std::string device_name(int device) {
+  return device == Borrowed::kHost ? "cpu" : fmt::format("cuda:{}", device);
+}
+
+std::string_view text_of(nb::handle key) { return nb::borrow<nb::str>(key).c_str(); }
+
+// Of a workspace, which may have any dtype.
+size_t bytes_of(const nb::dlpack::dltensor& raw) {
+  if (raw.ndim != 1 || (raw.strides != nullptr && raw.shape[0] > 1 && raw.strides[0] != 1))
+    throw InputError("the workspace must be a contiguous tensor of rank 1");
+  return raw.shape[0] * raw.dtype.bits / 8;
+}
+
+}  // namespace
+
+void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::handle workspace, int max_sms,
+            bool overlap, const nb::kwargs& tensors) {
+  std::vector<Argument> arguments;
+  arguments.reserve(tensors.size());
+  std::optional<Borrowed> first;
+  const auto check_device = [&](std::string_view name, const Borrowed& borrowed) {
+    if (!first || borrowed.device() == first->device()) return;
+    throw InputError(fmt::format("{} is on {}, and {} is on {}", name, device_name(borrowed.device()),
+                                 arguments[0].name, device_name(first->device())));
+  };
+  for (const auto [key, object] : tensors) {
+    if (object.is_none()) continue;
+    const std::string_view name = text_of(key);
+    const Borrowed borrowed(name, object);
+    check_device(name, borrowed);
+    arguments.push_back({name, borrowed.tensor()});
+    if (!first) first = borrowed;
+  }
+  if (!first) throw InputError("no tensors are passed: give each operand as a keyword argument");
+
+  const int device = first->device();
+  if ((device == Borrowed::kHost) != (kernel.target() == "cpu")) {
+    throw InputError(fmt::format("{} is on {}, and this kernel is for the target {}", arguments[0].name,
+                                 device_name(device), kernel.target()));
+  }
+  LaunchOptions options{.max_sms = max_sms, .overlap = overlap};
+  if (!workspace.is_none()) {
+    const Borrowed borrowed("workspace", workspace);
+    check_device("workspace", borrowed);
+    options.workspace = borrowed.data();
+    options.workspace_bytes = bytes_of(borrowed.raw());
+  }
+  auto* queue = reinterpret_cast<Stream>(stream.value_or(0));
+  if (!stream && device != Borrowed::kHost) queue = first->current_stream();
+
+  const nb::gil_scoped_release released;  // A variant's first launch may compile it.
+  const OnDevice on_device(device);
+  kernel.launch(arguments, queue, options);
+}
+
+nb::bytes signature(const nb::dict& tensors) {
+  std::vector<std::int64_t> words;
+  words.reserve(16 * tensors.size());
+  for (const auto [key, object] : tensors) {
+    if (object.is_none()) {
+      words.push_back(-1);
+      continue;
+    }
+    const Borrowed borrowed(text_of(key), object);
+    const Tensor tensor = borrowed.tensor();
+    words.insert(words.end(), {std::ssize(tensor.shape), borrowed.device(), static_cast<int>(tensor.dtype),
+                               static_cast<int>(reinterpret_cast<std::uintptr_t>(tensor.data) % 16)});
+    words.insert(words.end(), tensor.shape.begin(), tensor.shape.end());
+    words.insert(words.end(), tensor.strides.begin(), tensor.strides.end());
+  }
+  return nb::bytes(words.data(), words.size() * sizeof(std::int64_t));
+}
+
+}  // namespace jit::python

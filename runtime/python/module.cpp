@@ -1,0 +1,118 @@
+// kernjit._native. Its types are declared in kernjit/_native.pyi.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+#include <jit/runtime.hpp>
+
+#include "runtime/python/device.hpp"
+#include "runtime/python/launch.hpp"
+
+namespace jit::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_results(nb::module_& module) {
+  nb::class_<OperandInfo>(module, "Operand")
+      .def_ro("name", &OperandInfo::name)
+      .def_prop_ro("dtype", [](const OperandInfo& self) { return name_of(self.dtype); })
+      .def_ro("shape", &OperandInfo::shape)
+      .def_ro("strides", &OperandInfo::strides)
+      .def_ro("align", &OperandInfo::align)
+      .def_prop_ro("access", [](const OperandInfo& self) {
+        return self.access == Access::read ? "read" : self.access == Access::write ? "write" : "update";
+      });
+  nb::class_<Counters>(module, "Counters")
+      .def_ro("hits", &Counters::hits)
+      .def_ro("misses", &Counters::misses)
+      .def_ro("compiles", &Counters::compiles)
+      .def_ro("compile_seconds", &Counters::compile_seconds);
+  nb::class_<BatchReport>(module, "Report")
+      .def_ro("kernels", &BatchReport::kernels)
+      .def_ro("compiled", &BatchReport::compiled)
+      .def_ro("cached", &BatchReport::cached)
+      .def_ro("failed", &BatchReport::failed)
+      .def_ro("errors", &BatchReport::errors);
+}
+
+void bind_kernel(nb::module_& module) {
+  nb::class_<Kernel>(module, "Kernel")
+      .def("__call__", &launch, nb::kw_only(), "stream"_a = nb::none(), "workspace"_a = nb::none(),
+           "max_sms"_a = 0, "overlap"_a = true, "tensors"_a)
+      .def("operands",
+           [](const Kernel& self, const nb::kwargs& dims) {
+             DimValues values;
+             if (!nb::try_cast(dims, values)) throw InputError("each dimension's value must be an integer");
+             return self.operands(values);
+           })
+      .def_prop_ro("spec", [](const Kernel& self) { return self.spec().canonical(); })
+      .def_prop_ro("hash", [](const Kernel& self) { return self.spec().hash(); })
+      .def_prop_ro("target", &Kernel::target)
+      .def_prop_ro("workspace_bytes", &Kernel::workspace_bytes);
+}
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<Runtime>(module, "Runtime")
+      .def(
+          "__init__",
+          [](Runtime* self, const std::string& target, const std::optional<std::string>& tuning) {
+            Options options = Options::from_environment();
+            options.target = target;
+            if (tuning) options.tuning = *tuning;
+            new (self) Runtime(options);
+          },
+          "target"_a, "tuning"_a.none())
+      .def("counters", &Runtime::counters)
+      .def(
+          "get_kernel",
+          [](Runtime& self, std::string_view spec, int device) {
+            const OnDevice on_device(device);
+            return self.get_kernel(spec);
+          },
+          "spec"_a, "device"_a = -1, WithoutGil())
+      .def(
+          "precompile",
+          [](Runtime& self, std::string_view manifest, int jobs) {
+            return self.precompile(Manifest::parse(manifest), {.jobs = jobs});
+          },
+          "manifest"_a, "jobs"_a, WithoutGil())
+      .def(
+          "warmup",
+          [](Runtime& self, std::string_view manifest, int jobs) {
+            return self.warmup(Manifest::parse(manifest), {.jobs = jobs});
+          },
+          "manifest"_a, "jobs"_a, WithoutGil());
+}
+
+}  // namespace
+}  // namespace jit::python
+
+NB_MODULE(_native, module) {
+  using namespace jit;
+  using namespace jit::python;
+
+  nb::set_leak_warnings(false);  // PyTorch keeps its custom ops alive past exit, and so our kernels.
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const InputError& error) {
+      PyErr_SetString(PyExc_ValueError, error.what());
+    }
+  });
+  bind_results(module);
+  bind_kernel(module);
+  bind_runtime(module);
+  module.attr("version") = KERNJIT_VERSION;
+  module.def("signature", &signature, "tensors"_a);
+  module.def("canonical", [](std::string_view spec) { return Spec::parse(spec).canonical(); }, "spec"_a);
+  module.def(
+      "device_target",
+      [](int device) { return name_of(cuda::target_of(device < 0 ? cuda::current_device() : device)); },
+      "device"_a = -1);
+}
