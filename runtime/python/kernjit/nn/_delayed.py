@@ -1,0 +1,77 @@
+"""The state of delayed scaling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops._call import Tensors, encode, mark_written, run
+from ..ops._spec import SpecBuilder
+from ._recipes import DelayedScaling
+
+
+def _describe_update(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
+    return SpecBuilder("delayed_update", tensors, history={"shape": tensors["history"].shape}, **options)
+
+
+class DelayedState(torch.nn.Module):
+    """A layer's multipliers and amax histories: for its input, its weight and its output's gradient.
+
+    They are not buffers, which `Module.to` would round to 16 bits and DDP would overwrite with rank 0's.
+    """
+
+    def __init__(self, recipe: DelayedScaling, device: torch.device) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self._reset(device)
+
+    def _reset(self, device: torch.device) -> None:
+        with torch.inference_mode(False):  # The weight's copy follows its multiplier's version counter.
+            self.multipliers = [torch.ones(1, dtype=torch.float32, device=device) for _ in range(3)]
+            self.amaxes = [
+                torch.zeros(1, dtype=torch.float32, device=device) for _ in range(3)
+            ]  # Since the last step.
+            self.histories = [
+                torch.zeros(1, self.recipe.history, dtype=torch.float32, device=device) for _ in range(3)
+            ]
+
+    def advance(self, amaxes: Tensor) -> None:
+        """Enters this step's three amaxes into the histories, and sets the next multipliers."""
+        formats = ("e4m3", "e4m3", self.recipe.gradient_format)
+        for amax, history, multiplier, format in zip(
+            amaxes.split(1), self.histories, self.multipliers, formats, strict=True
+        ):
+            options = encode(format=format, margin=self.recipe.margin, algorithm=self.recipe.algorithm)
+            run(_describe_update, options, {"amax": amax, "history": history, "multiplier": multiplier})
+            mark_written(multiplier)
+        torch._foreach_zero_(self.amaxes)
+
+    def get_extra_state(self) -> Tensor:
+        """For each tensor a row: the multiplier, the amax since the last step, and the history."""
+        return torch.cat(
+            [torch.stack(self.multipliers), torch.stack(self.amaxes), torch.cat(self.histories)], dim=1
+        )
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.shape != (3, self.recipe.history + 2):
+            raise ValueError(
+                f"the saved history has {state.shape[-1] - 2} steps, and the recipe {self.recipe.history}"
+            )
+        if self.multipliers[0].is_meta:
+            self._reset(state.device)
+        for row, multiplier, amax, history in zip(
+            state, self.multipliers, self.amaxes, self.histories, strict=True
+        ):
+            multiplier.copy_(row[0])
+            amax.copy_(row[1])
+            history.copy_(row[2:])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DelayedState":
+        device = fn(self.multipliers[0]).device
+        if device != self.multipliers[0].device:
+            state = self.get_extra_state()
+            self._reset(device)
+            if not state.is_meta:
+                self.set_extra_state(state)
+        return self
