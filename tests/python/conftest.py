@@ -1,0 +1,32 @@
+"""The tests run on the installed package, on the device that --device names."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
+
+
+def pytest_configure(config):
+    if "KERNJIT_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["KERNJIT_CACHE_DIR"] = cache.name
+
+
+@pytest.fixture
+def device(request):
+    """Also the name of the target."""
+    torch.manual_seed(0)
+    return request.config.getoption("--device")
+
+
+@pytest.fixture
+def gpu(device):
+    if device != "cuda":
+        pytest.skip("needs --device cuda")
+    return device

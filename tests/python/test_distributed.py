@@ -1,0 +1,54 @@
+"""Layers under DistributedDataParallel and fully_shard."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from kernjit import nn
+from support import randn, same_bits
+
+
+def train(rank, device, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    layer = nn.Linear(128, 128, device=device, recipe=nn.DelayedScaling(history=4))
+    model = torch.nn.parallel.DistributedDataParallel(layer)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for _ in range(2):
+        # Rank 1 sees the largest input, in the first of two passes; rank 0 sees the largest gradient.
+        for x in (7.0 if rank else 2.0), 1.0:
+            y = model(torch.full((4, 128), x, device=device))
+            y.backward(torch.full_like(y, 1 if rank else 4))
+        optimizer.step()
+        nn.step(model)
+    torch.save(layer.state_dict(), folder / f"{rank}.pt")
+    if device == "cpu":  # Gloo cannot gather a GPU's shards.
+        train_sharded()
+    dist.destroy_process_group()
+
+
+def train_sharded():
+    """The gathered weight keeps its storage and its version from step to step."""
+    torch.manual_seed(0)
+    whole = nn.Linear(128, 128, bias=False, recipe=nn.DelayedScaling(history=4))
+    sharded = fully_shard(copy.deepcopy(whole), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    x, outputs = randn("cpu", 16, 128, dtype=torch.float32), []
+    for layer in whole, sharded:
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        for _ in range(3):
+            y = layer(x)
+            y.square().mean().backward()
+            optimizer.step()
+            nn.step(layer)
+        outputs.append(y)
+    assert same_bits(*outputs)
+
+
+def test_ranks_agree_on_scales(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(train, (device, tmp_path), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert all(map(same_bits, first.values(), second.values()))
+    x_multiplier, _, dy_multiplier = first["delayed._extra_state"][:, 0].tolist()
+    assert (x_multiplier, dy_multiplier) == (448 / 7, 57344 / 4)
