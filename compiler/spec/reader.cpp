@@ -158,11 +158,12 @@ void SpecReader::check_layout(const Node& node, const Operand& operand) const {
   const auto largest = [](const std::vector<i64>& values) {
     return values.empty() ? 0 : std::ranges::max(values);
   };
-  if (std::max({product(operand.shape).evaluate(small), span_of(shape, strides), largest(shape),
-                largest(strides)}) > kMaxElements) {
+  const i64 elements = product(operand.shape).evaluate(small);
+  if (std::max({elements, span_of(shape, strides), largest(shape), largest(strides)}) > kMaxElements) {
     node.fail("a tensor spans at most 2^48 elements");
   }
-  if (operand.access != Access::read && may_overlap(shape, strides)) {
+  // The axis that makes a tensor empty may be one that is left out of `shape`.
+  if (operand.access != Access::read && elements != 0 && may_overlap(shape, strides)) {
     node["strides"].fail(
         fmt::format("elements of an output of shape [{}] would overlap", text(operand.shape, dims_)));
   }

@@ -175,6 +175,11 @@ TEST(SpecOperands, SayWhatToAllocate) {
   EXPECT_TRUE(refuses([&] { spec.operands({{"M", 9}, {"S", 1LL << 47}}); }, "x would span more than 2^48"));
 }
 
+TEST(SpecOperands, AnEmptyOutputDoesNotOverlap) {
+  const Spec spec = Spec::parse(with_x(R"("dtype": "bf16", "shape": [3, 0, "N"])"));
+  EXPECT_EQ(spec.operands({{"N", 8}}).at(1).bytes, 0);
+}
+
 TEST(SpecErrors, TextThatIsNotOneJsonObject) {
   expect_refused("", "not valid JSON");
   expect_refused("{\n\"op\": \"quantize\",\n}", "not valid JSON: parse error at line 3");
