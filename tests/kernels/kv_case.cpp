@@ -12,8 +12,6 @@ namespace {
 
 using enum DType;
 
-constexpr int kPositions = 50;
-
 // The keys of an operand whose first extent is `name`. Its rows have gaps, as views of a projection do.
 std::string operand_keys(DType dtype, const char* name, const Extents& shape, bool scattered) {
   Extents strides(shape.size());
@@ -77,9 +75,9 @@ std::int64_t KvCase::cache_index(const std::string& part, std::int64_t slot, int
                       : (token / x * size + channel) * x + token % x);
 }
 
-std::int64_t KvCase::scale_index(std::int64_t slot, int head) const {
-  if (scale_per == "tensor") return 0;
-  return scale_per == "head" ? head : slot * heads + head;
+std::int64_t KvCase::scale_index(const std::string& part, std::int64_t slot, int head) const {
+  if (scale_per_of(part) == "tensor") return 0;
+  return scale_per_of(part) == "head" ? head : slot * heads + head;
 }
 
 std::string KvCase::cache_keys() const {
@@ -92,7 +90,8 @@ std::string KvCase::cache_keys() const {
                                    : fmt::format(R"("dtype": "{}", "shape": ["blocks", {}], "layout": "{}")",
                                                  name_of(cache_dtype),
                                                  fmt::join(shape.begin() + 1, shape.end(), ", "), layout));
-    if (size_of(cache_dtype) == 1) keys += fmt::format(R"(, "{}_scale": {{"per": "{}"}})", part, scale_per);
+    if (size_of(cache_dtype) == 1)
+      keys += fmt::format(R"(, "{}_scale": {{"per": "{}"}})", part, scale_per_of(part));
   }
   return keys;
 }
@@ -104,21 +103,24 @@ std::string KvCase::write_spec() const {
   const auto add = [&](const std::string& name, DType type, int count, int size) {
     spec += fmt::format(R"(, "{}": {{{}}})", name, operand_keys(type, "M", {0, count, size}, scattered));
   };
-  if (q_heads != 0) add("q", dtype, q_heads, channels);
-  if (q_heads != 0 && !in_place) add("q_out", dtype, q_heads, channels);
+  if (q_heads != 0) add("q", q_dtype, q_heads, channels);
+  if (q_heads != 0 && !in_place) add("q_out", q_dtype, q_heads, channels);
   for (const std::string& part : cached_parts()) {
-    add(part, dtype, heads, channels_of(part));
+    add(part, dtype_of(part), heads, channels_of(part));
     if (return_kv) add(part + "_out", cache_dtype, heads, channels_of(part));
   }
   if (norm) {
-    spec += fmt::format(R"(, "norm": {{"eps": 1e-3, "weight": "{}", "channels": [{}, {}], "k_only": {}}})",
+    spec += fmt::format(R"(, "norm": {{"eps": {}, "weight": "{}", "channels": [{}, {}], "k_only": {}}})", eps,
                         one_plus ? "one_plus" : "plain", norm->begin, norm->end, norm_k_only);
-    if (scattered) spec += R"(, "k_weight": {"strides": [3]})";
+    spec += fmt::format(R"(, "k_weight": {{"dtype": "{}", "strides": [{}]}})", name_of(weight_dtype),
+                        scattered ? 3 : 1);
+    if (q_heads != 0 && !norm_k_only)
+      spec += fmt::format(R"(, "q_weight": {{"dtype": "{}"}})", name_of(weight_dtype));
   }
   if (rope) {
     spec += fmt::format(
-        R"(, "rope": {{"style": "{}", "channels": [{}, {}], "interleaved": {}{}}}, "cos_sin": {{{}}}, "positions": {{"dtype": "{}"}})",
-        gptj ? "gptj" : "neox", rope->begin, rope->end, interleaved,
+        R"(, "rope": {{"style": "{}", "channels": [{}, {}], "k_only": {}, "interleaved": {}{}}}, "cos_sin": {{{}}}, "positions": {{"dtype": "{}"}})",
+        gptj ? "gptj" : "neox", rope->begin, rope->end, rope_k_only, interleaved,
         sections.empty() ? "" : fmt::format(R"(, "sections": [{}])", fmt::join(sections, ", ")),
         operand_keys(table_dtype, "P", {0, rope->end - rope->begin}, scattered), name_of(index_dtype));
   }
@@ -128,28 +130,28 @@ std::string KvCase::write_spec() const {
 tools::HostTensors KvCase::write_inputs(unsigned seed) const {
   std::mt19937 random(seed);
   tools::HostTensors inputs = {{"slots", tensor_of(index_dtype, {tokens}, slots_for(*this, random))}};
-  if (q_heads != 0) inputs["q"] = random_tensor(dtype, {tokens, q_heads, channels}, random(), 3);
-  if (q_heads != 0 && !in_place) inputs["q_out"] = poisoned(dtype, inputs["q"].shape);
+  if (q_heads != 0) inputs["q"] = random_tensor(q_dtype, {tokens, q_heads, channels}, random(), 3);
+  if (q_heads != 0 && !in_place) inputs["q_out"] = poisoned(q_dtype, inputs["q"].shape);
   for (const std::string& part : cached_parts()) {
-    inputs[part] = random_tensor(dtype, {tokens, heads, channels_of(part)}, random(), 6);
+    inputs[part] = random_tensor(dtype_of(part), {tokens, heads, channels_of(part)}, random(), 6);
     inputs[part + "_cache"] = poisoned(cache_dtype, cache_shape(part));
     if (return_kv) inputs[part + "_out"] = poisoned(cache_dtype, inputs[part].shape);
     if (size_of(cache_dtype) != 1) continue;
-    if (scale_per == "token_head") {
+    if (scale_per_of(part) == "token_head") {
       inputs[part + "_scale"] =
           poisoned(f32, block_size == 0 ? Extents{capacity(), heads}
                                         : Extents{capacity() / block_size, block_size, heads});
     } else {
       // Not powers of two, all different, and small enough that some of v saturates.
-      std::vector<double> scales(scale_per == "head" ? heads : 1);
+      std::vector<double> scales(scale_per_of(part) == "head" ? heads : 1);
       for (size_t i = 0; i < scales.size(); ++i)
         scales[i] = (part == "k" ? 0.04 : 0.03) * seed * static_cast<double>(i + 1);
       inputs[part + "_scale"] = tensor_of(f32, {std::ssize(scales)}, scales);
     }
   }
-  if (norm) inputs["k_weight"] = random_tensor(dtype, {norm->end - norm->begin}, random());
+  if (norm) inputs["k_weight"] = random_tensor(weight_dtype, {norm->end - norm->begin}, random());
   if (norm && q_heads != 0 && !norm_k_only)
-    inputs["q_weight"] = random_tensor(dtype, {norm->end - norm->begin}, random());
+    inputs["q_weight"] = random_tensor(weight_dtype, {norm->end - norm->begin}, random());
   if (rope) {
     const Extents shape = sections.empty() ? Extents{tokens} : Extents{3, tokens};
     std::vector<double> positions(count_of(shape));
@@ -158,6 +160,23 @@ tools::HostTensors KvCase::write_inputs(unsigned seed) const {
     inputs["cos_sin"] = random_tensor(table_dtype, {kPositions, rope->end - rope->begin}, random());
   }
   return inputs;
+}
+
+std::string KvCase::gather_spec(std::string_view rows, std::string_view lookup) const {
+  const std::string v = v_channels == 0 ? "" : fmt::format(R"("v": {{"dtype": "{}"}}, )", name_of(v_dtype));
+  return fmt::format(R"({{"op": "kv_gather", "k": {{"dtype": "{}", "shape": [{}, {}, {}]}}, {}{}, {}}})",
+                     name_of(dtype), rows, heads, channels, v, cache_keys(), lookup);
+}
+
+tools::HostTensors KvCase::full_caches() const {
+  const tools::HostTensors shapes = write_inputs();
+  tools::HostTensors caches;
+  for (const std::string& part : cached_parts()) {
+    caches[part + "_cache"] = random_tensor(cache_dtype, cache_shape(part), part[0], 30);
+    if (const auto scale = shapes.find(part + "_scale"); scale != shapes.end())
+      caches[scale->first] = random_tensor(f32, scale->second.shape, part[0]);
+  }
+  return caches;
 }
 
 std::vector<KvCase> kv_transform_cases() {

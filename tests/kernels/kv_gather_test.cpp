@@ -1,8 +1,3 @@
-#include <algorithm>
-#include <cmath>
-
-#include <fmt/format.h>
-
 #include "tests/kernels/kv_fixture.hpp"
 
 namespace jit::test {
@@ -13,42 +8,13 @@ using tools::HostTensors;
 
 class KvGatherTest : public KvFixture {
  protected:
-  // `rows` is the shape of k without its heads and channels.
-  static std::string spec_for(const KvCase& c, std::string_view rows, std::string_view lookup) {
-    return fmt::format(R"({{"op": "kv_gather", "k": {{"dtype": "{}", "shape": [{}, {}, {}]}}, {}, {}}})",
-                       name_of(c.dtype), rows, c.heads, c.channels, c.cache_keys(), lookup);
-  }
-
   // Gathers from full, random caches. Row i must hold slot i of `slots`, or zeros if that is padding.
   static void check(const KvCase& c, const Kernel& kernel, HostTensors inputs, const Extents& rows,
                     const std::vector<double>& slots, const LaunchOptions& options = {}) {
     SCOPED_TRACE(kernel.spec().canonical());
-    const HostTensors shapes = c.write_inputs();
-    HostTensors expected;
-    for (const std::string& part : c.cached_parts()) {
-      const std::string scale_name = part + "_scale";
-      const bool scaled = shapes.contains(scale_name);
-      if (scaled) inputs[scale_name] = random_tensor(f32, shapes.at(scale_name).shape, part[0]);
-      const std::vector<double> scales = scaled ? values_of(inputs[scale_name]) : std::vector<double>{1};
-      inputs[part + "_cache"] = random_tensor(c.cache_dtype, c.cache_shape(part), part[0], 30);
-      const std::vector<double> codes = values_of(inputs[part + "_cache"]);
-
-      std::vector<double> values;
-      for (const double slot : slots) {
-        for (int head = 0; head < c.heads; ++head) {
-          for (int i = 0; i < c.channels_of(part); ++i) {
-            const auto at = static_cast<std::int64_t>(slot);
-            values.push_back(c.is_live(slot) ? static_cast<float>(codes[c.cache_index(part, at, head, i)] *
-                                                                  scales[c.scale_index(at, head)])
-                                             : 0);
-          }
-        }
-      }
-      Extents shape = rows;
-      shape.insert(shape.end(), {c.heads, c.channels_of(part)});
-      expected[part] = tensor_of(c.dtype, shape, values);
-      inputs[part] = poisoned(c.dtype, shape);
-    }
+    inputs.merge(c.full_caches());
+    const HostTensors expected = kv_gather_of(c, inputs, rows, slots);
+    for (const auto& [name, wanted] : expected) inputs[name] = poisoned(wanted.dtype, wanted.shape);
     const HostTensors outputs = tools::run_kernel(kernel, inputs, options);
     for (const auto& [name, wanted] : expected) EXPECT_TRUE(outputs.at(name).bytes == wanted.bytes) << name;
   }
@@ -68,7 +34,7 @@ class KvGatherTest : public KvFixture {
 TEST_P(KvGatherTest, SlotsFromEveryKindOfCacheAndScale) {
   for (const KvCase& c : kv_cache_cases()) {
     const HostTensor slots = c.write_inputs().at("slots");
-    check(c, runtime().get_kernel(spec_for(c, R"("M")", R"("slots": {})")), {{"slots", slots}}, slots.shape,
+    check(c, runtime().get_kernel(c.gather_spec(R"("M")", R"("slots": {})")), {{"slots", slots}}, slots.shape,
           values_of(slots));
   }
 }
@@ -77,7 +43,7 @@ TEST_P(KvGatherTest, EveryPlanOnAnyNumberOfSms) {
   for (const KvCase& c :
        {KvCase{.heads = 9, .v_channels = 20, .layout = "hnd"}, KvCase{.heads = 5, .shuffle = true}}) {
     const HostTensor slots = c.write_inputs().at("slots");
-    for (const auto& [plan, kernel] : every_plan(spec_for(c, R"("M")", R"("slots": {})"))) {
+    for (const auto& [plan, kernel] : every_plan(c.gather_spec(R"("M")", R"("slots": {})"))) {
       SCOPED_TRACE(plan);
       for (const int max_sms : {0, 1})
         check(c, kernel, {{"slots", slots}}, slots.shape, values_of(slots), {.max_sms = max_sms});
@@ -89,7 +55,7 @@ TEST_P(KvGatherTest, PaddedSequencesEndInZeros) {
   std::vector<double> slots(size_t{4} * 35);
   for (int row = 0; row < 4 * 35; ++row) slots[row] = slot_of(row / 35, row % 35);
   for (const KvCase& c : {KvCase{.layout = "packed"}, KvCase{.shuffle = true, .scale_per = "token_head"}})
-    check(c, runtime().get_kernel(spec_for(c, R"("S", "L")", kTable)), sequences(), {4, 35}, slots);
+    check(c, runtime().get_kernel(c.gather_spec(R"("S", "L")", kTable)), sequences(), {4, 35}, slots);
 }
 
 TEST_P(KvGatherTest, PackedSequencesBeginAtTheirStarts) {
@@ -99,7 +65,7 @@ TEST_P(KvGatherTest, PackedSequencesBeginAtTheirStarts) {
   for (int token = 0; token < 22; ++token) slots[1 + token] = slot_of(0, token);
   for (int token = 0; token < 34; ++token) slots[26 + token] = slot_of(3, token);
   const KvCase c{.dtype = f32, .scale_per = "head"};
-  check(c, runtime().get_kernel(spec_for(c, R"("M")", kTable)), inputs, {60}, slots);
+  check(c, runtime().get_kernel(c.gather_spec(R"("M")", kTable)), inputs, {60}, slots);
 }
 
 KJ_TEST_ON_EACH_TARGET(KvGatherTest);

@@ -44,11 +44,13 @@ std::vector<Interval> transformed(const KvCase& c, const Values& in, const std::
     double squares = 0;
     for (int i = begin; i < end; ++i) squares += x[i] * x[i];
     for (int i = begin; i < end; ++i) {
-      x[i] *= (weights->second[i - begin] + (c.one_plus ? 1 : 0)) / std::sqrt(squares / (end - begin) + 1e-3);
+      x[i] *=
+          (weights->second[i - begin] + (c.one_plus ? 1 : 0)) / std::sqrt(squares / (end - begin) + c.eps);
       error[i] = std::abs(x[i]) * kFloatError;
     }
   }
-  const int pairs = c.rope && part != "v" ? (c.rope->end - c.rope->begin) / 2 : 0;
+  const int pairs =
+      c.rope && (part == "k" || (part == "q" && !c.rope_k_only)) ? (c.rope->end - c.rope->begin) / 2 : 0;
   const std::vector<double>* table = pairs != 0 ? &in.at("cos_sin") : nullptr;
   for (int j = 0; j < pairs; ++j) {
     const auto position = static_cast<size_t>(in.at("positions")[axis_of(c, j) * c.tokens + token]);
@@ -62,7 +64,8 @@ std::vector<Interval> transformed(const KvCase& c, const Values& in, const std::
   }
   std::vector<Interval> result(size);
   for (int i = 0; i < size; ++i)
-    result[i] = {rounded_to(c.dtype, x[i] - error[i]), rounded_to(c.dtype, x[i] + error[i])};
+    result[i] = {rounded_to(c.dtype_of(part), x[i] - error[i]),
+                 rounded_to(c.dtype_of(part), x[i] + error[i])};
   return result;
 }
 
@@ -85,7 +88,7 @@ void expect_stored(const KvCase& c, const Values& in, const Values& out, const s
     const std::vector<Interval> values = transformed(c, in, part, token, head);
     float factor = 1;
     if (const std::string name = part + "_scale"; in.contains(name)) {
-      const std::int64_t at = c.scale_index(slot, head);
+      const std::int64_t at = c.scale_index(part, slot, head);
       if (out.contains(name)) expected.at(name)[at] = computed_scale(c, values);
       factor = 1 / static_cast<float>((out.contains(name) ? out : in).at(name)[at]);
     }
@@ -135,6 +138,29 @@ testing::AssertionResult is_kv_write_of(const KvCase& c, const tools::HostTensor
     }
   }
   return testing::AssertionSuccess();
+}
+
+tools::HostTensors kv_gather_of(const KvCase& c, const tools::HostTensors& inputs, const Extents& rows,
+                                const std::vector<double>& slots) {
+  tools::HostTensors outputs;
+  for (const std::string& part : c.cached_parts()) {
+    const std::vector<double> codes = values_of(inputs.at(part + "_cache"));
+    const std::vector<double> scales =
+        inputs.contains(part + "_scale") ? values_of(inputs.at(part + "_scale")) : std::vector<double>{1};
+    const int size = c.channels_of(part);
+    std::vector<double> values(slots.size() * c.heads * size);
+    for (int i = 0; i < std::ssize(values); ++i) {
+      if (!c.is_live(slots[i / size / c.heads])) continue;
+      const auto slot = static_cast<std::int64_t>(slots[i / size / c.heads]);
+      const int head = i / size % c.heads;
+      values[i] = static_cast<float>(codes[c.cache_index(part, slot, head, i % size)] *
+                                     scales[c.scale_index(part, slot, head)]);
+    }
+    Extents shape = rows;
+    shape.insert(shape.end(), {c.heads, size});
+    outputs[part] = tensor_of(c.dtype_of(part), shape, values);
+  }
+  return outputs;
 }
 
 }  // namespace jit::test

@@ -13,4 +13,8 @@ namespace jit::test {
 testing::AssertionResult is_kv_write_of(const KvCase& c, const tools::HostTensors& inputs,
                                         const tools::HostTensors& outputs);
 
+// k and v, of `rows` by heads by channels. Row i holds slot i of `slots`, or zeros if that is padding.
+tools::HostTensors kv_gather_of(const KvCase& c, const tools::HostTensors& inputs, const Extents& rows,
+                                const std::vector<double>& slots);
+
 }  // namespace jit::test
