@@ -7,9 +7,14 @@ if(NOT TARGET GTest::gmock_main)
   FetchContent_MakeAvailable(googletest)
 endif()
 
+find_package(rapidcheck CONFIG QUIET)
 kernjit_sources(sources tests)
+if(NOT rapidcheck_FOUND)
+  message(STATUS "No RapidCheck: building the tests without tests/random")
+  list(FILTER sources EXCLUDE REGEX "^tests/random/")
+endif()
 add_executable(kernjit_tests ${sources})
-target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main)
+target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main $<TARGET_NAME_IF_EXISTS:rapidcheck>)
 # Tests run the program and open the LLVM module.
 add_dependencies(kernjit_tests kernjit_product)
 

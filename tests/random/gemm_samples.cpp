@@ -1,0 +1,78 @@
+#include <algorithm>
+
+#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/random/sample.hpp"
+
+namespace jit::test {
+namespace {
+
+using draw::chance;
+using draw::one_of;
+using i64 = std::int64_t;
+
+constexpr i64 kMostProducts = 50'000'000;
+constexpr i64 kMostElements = 400'000;  // Of one operand.
+
+ScaleSpec draw_scale(bool in_blocks) {
+  if (!in_blocks) return one_of({per_row(), per_row(), per_tensor()});
+  const i64 rows = chance(20) ? draw::size(300) : one_of({1, 128});
+  const i64 cols = one_of({128, 128, 128, 256, 384});
+  return per_block(rows, cols, one_of({"plain", "gemm"}));
+}
+
+// K reaches 17 steps, which eight blocks can share.
+DimValues draw_extents(i64 batches) {
+  const i64 copies = std::max<i64>(batches, 1);
+  const i64 k = chance(30) ? draw::between(400, 2100) : draw::extent(1100);
+  const i64 rows = kMostElements / copies / std::max<i64>(k, 1);
+  const i64 m = draw::extent(std::min<i64>(rows, chance(10) ? 4500 : 600));
+  const i64 room =
+      std::min(kMostProducts / std::max<i64>(k, 1), kMostElements) / copies / std::max<i64>(m, 1);
+  return {{"M", m}, {"N", draw::extent(std::min({rows, room, i64{900}}))}, {"K", k}};
+}
+
+}  // namespace
+
+Sample draw_gemm() {
+  enum class Form : std::uint8_t { plain, batched, masked, stacked };
+  using enum Form;
+  const Form form = one_of({plain, plain, plain, batched, masked, stacked});
+  // A warp looks through 32 groups at a time.
+  const i64 batches = form == plain ? 1 : draw::extent(chance(15) ? 70 : 5);
+  GemmInputs wanted{.dims = draw_extents(batches)};
+
+  const bool in_blocks = chance(45);
+  GemmSpec spec{.a = {draw_fp8_type(), {"M", "K"}},
+                .b = {draw_fp8_type(), {"N", "K"}},
+                .a_scale = draw_scale(in_blocks != chance(10)),
+                .b_scale = draw_scale(in_blocks != chance(10)),
+                .out = {draw_float_type()},
+                .accumulate = chance(15),
+                .fast_accum = chance(50),
+                .batch_invariant = chance(15),
+                .constant_weights = chance(30)};
+  if (form != plain) {
+    wanted.dims["B"] = batches;
+    spec.b.shape = {"B", "N", "K"};
+    if (form != stacked) spec.a.shape = {"B", "M", "K"};
+  }
+  if (form == masked || form == stacked) {
+    const DType index = draw_index_type();
+    (form == masked ? spec.row_counts : spec.group_sizes) = {index};
+    const i64 rows = wanted.dims["M"];
+    wanted.counts = draw_counts(batches, form == masked ? rows : 2 * rows / (batches + 1) + 1, index);
+  }
+  if (chance(35)) {
+    spec.bias = {draw_float_type()};
+    if (chance(30)) spec.bias->shape = {"N"};
+  }
+
+  Sample sample{Spec(spec).canonical(), wanted.dims, [=] { return make_inputs(spec, wanted); },
+                [=](const HostTensors& before, const HostTensors& after) {
+                  expect_exact(spec, before, after.at("out"));
+                }};
+  if (chance(80)) sample.for_tma = {"a", "b"};
+  return sample;
+}
+
+}  // namespace jit::test
