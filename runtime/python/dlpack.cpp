@@ -69,7 +69,8 @@ Tensor Borrowed::tensor() const {
   const auto rank = static_cast<size_t>(raw_.ndim);
   for (size_t i = 0; i < std::size(kCodes); ++i) {
     const auto dtype = static_cast<DType>(i);
-    if (Code{raw_.dtype.code} != kCodes[i] || raw_.dtype.bits != 8 * size_of(dtype)) continue;
+    if (Code{raw_.dtype.code} != kCodes[i] || raw_.dtype.bits != 8 * size_of(dtype) || raw_.dtype.lanes != 1)
+      continue;
     return {data(), dtype, Sizes(std::span(raw_.shape, rank)),
             Sizes(std::span(raw_.strides, raw_.strides != nullptr ? rank : 0))};
   }

@@ -20,7 +20,7 @@ std::string_view text_of(nb::handle key) { return nb::borrow<nb::str>(key).c_str
 size_t bytes_of(const nb::dlpack::dltensor& raw) {
   if (raw.ndim != 1 || (raw.strides != nullptr && raw.shape[0] > 1 && raw.strides[0] != 1))
     throw InputError("the workspace must be a contiguous tensor of rank 1");
-  return raw.shape[0] * raw.dtype.bits / 8;
+  return raw.shape[0] * raw.dtype.bits * raw.dtype.lanes / 8;
 }
 
 }  // namespace
@@ -29,36 +29,34 @@ void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::hand
             bool overlap, const nb::kwargs& tensors) {
   std::vector<Argument> arguments;
   arguments.reserve(tensors.size());
-  std::optional<Borrowed> first;
-  const auto check_device = [&](std::string_view name, const Borrowed& borrowed) {
-    if (!first || borrowed.device() == first->device()) return;
+  std::vector<Borrowed> held;  // An exporter may free what it lent as soon as it is handed back.
+  held.reserve(tensors.size() + 1);
+  const auto borrow = [&](std::string_view name, nb::handle object) -> const Borrowed& {
+    const Borrowed& borrowed = held.emplace_back(name, object);
+    if (borrowed.device() == held[0].device()) return borrowed;
     throw InputError(fmt::format("{} is on {}, and {} is on {}", name, device_name(borrowed.device()),
-                                 arguments[0].name, device_name(first->device())));
+                                 arguments[0].name, device_name(held[0].device())));
   };
   for (const auto [key, object] : tensors) {
     if (object.is_none()) continue;
     const std::string_view name = text_of(key);
-    const Borrowed borrowed(name, object);
-    check_device(name, borrowed);
-    arguments.push_back({name, borrowed.tensor()});
-    if (!first) first = borrowed;
+    arguments.push_back({name, borrow(name, object).tensor()});
   }
-  if (!first) throw InputError("no tensors are passed: give each operand as a keyword argument");
+  if (held.empty()) throw InputError("no tensors are passed: give each operand as a keyword argument");
 
-  const int device = first->device();
+  const int device = held[0].device();
   if ((device == Borrowed::kHost) != (kernel.target() == "cpu")) {
     throw InputError(fmt::format("{} is on {}, and this kernel is for the target {}", arguments[0].name,
                                  device_name(device), kernel.target()));
   }
   LaunchOptions options{.max_sms = max_sms, .overlap = overlap};
   if (!workspace.is_none()) {
-    const Borrowed borrowed("workspace", workspace);
-    check_device("workspace", borrowed);
+    const Borrowed& borrowed = borrow("workspace", workspace);
     options.workspace = borrowed.data();
     options.workspace_bytes = bytes_of(borrowed.raw());
   }
   auto* queue = reinterpret_cast<Stream>(stream.value_or(0));
-  if (!stream && device != Borrowed::kHost) queue = first->current_stream();
+  if (!stream && device != Borrowed::kHost) queue = held[0].current_stream();
 
   const nb::gil_scoped_release released;  // A variant's first launch may compile it.
   const OnDevice on_device(device);

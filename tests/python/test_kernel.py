@@ -44,6 +44,18 @@ def test_numpy_arrays_cross_too():
     assert scale.tolist() == [2, 2]
 
 
+def test_an_exported_temporary_lives_until_the_launch_ends():
+    rows = 1 << 18  # So large that freeing it unmaps it.
+
+    class Temporary:
+        def __dlpack__(self):
+            return np.full((rows, 64), 896, np.float32).__dlpack__()
+
+    scale, q = torch.empty(rows), torch.empty(rows, 64, dtype=E4M3)
+    kernjit.get_kernel(SPEC, "cpu")(q=q, scale=scale, x=Temporary())
+    assert scale.eq(2).all()
+
+
 def test_kernel_describes_itself(device):
     kernel = kernjit.get_kernel(SPEC, device)
     assert [(x.name, x.dtype, x.shape, x.access) for x in kernel.operands(M=3)] == [
