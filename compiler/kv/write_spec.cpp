@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "compiler/kv/write.hpp"
+#include "compiler/spec/layers.hpp"
 
 namespace jit {
 namespace {
@@ -34,12 +35,9 @@ bool reaches_queries(SpecReader& spec, const std::string& section) {
 void read_norm(SpecReader& spec, Part& keys, Part& queries) {
   const Node node = spec["norm"];
   node.allow_keys({"eps", "weight", "channels", "k_only"});
-  KvWrite::Norm norm{.eps = node["eps"] ? node["eps"].magnitude() : 1e-6F,
-                     .one_plus = node["weight"] && node["weight"].word({"plain", "one_plus"}) == 1,
-                     .end = keys.channels};
+  const auto [eps, one_plus] = RmsNorm::read(spec);
+  KvWrite::Norm norm{.eps = eps, .one_plus = one_plus, .end = keys.channels};
   if (node["channels"]) std::tie(norm.begin, norm.end) = read_channels(node["channels"], keys.channels);
-  spec.record("norm/eps", norm.eps);
-  if (norm.one_plus) spec.record("norm/weight", std::string("one_plus"));
   if (norm.end - norm.begin != keys.channels)
     spec.record("norm/channels", std::vector<i64>{norm.begin, norm.end});
 

@@ -75,9 +75,15 @@ class Planner {
     return candidates;
   }
 
+  // Under a norm, the lanes that share a scale within a row; 0 if the row has one.
+  int run_lanes() const {
+    return op_.norm && grid_.block == Block::tile ? static_cast<int>(grid_.cols / kPack) : 0;
+  }
   bool per_tensor() const { return grid_.block == Block::tensor; }
   bool scans_first() const { return op_.workspace_bytes() != 0 || op_.outputs.empty(); }
-  bool column_major() const { return op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1; }
+  bool column_major() const {
+    return !op_.norm && op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1;
+  }
   bool flips(const Output& output) const { return output.transposed != column_major(); }
 
   // An output that runs across x's memory order needs the tile kernel, and takes the other one along.
@@ -106,7 +112,7 @@ class Planner {
 
   Regions blocks_of(bool turned) const {
     const Extent cols = padded(turned).extent(-1);
-    if (grid_.block == Block::row) return {1, cols, padded(turned).extent(-2), 1};
+    if (grid_.block == Block::row || op_.norm) return {1, cols, padded(turned).extent(-2), 1};
     if (grid_.block == Block::tile) return tiling(turned, grid_.rows, grid_.cols);
     // With one scale for the tensor, these are just pieces of work.
     const i64 longest = cpu_ ? 4096 : 512;
@@ -115,23 +121,27 @@ class Planner {
   }
 
   std::vector<Spread> spreads(std::optional<i64> packs) const {
-    const int most_held = 16 / size_of(op_.x.dtype);  // 32 registers.
+    // 32 registers, or half as many where as much again is loaded beside them.
+    const int most_held = (op_.swiglu || op_.norm ? 8 : 16) / size_of(op_.x.dtype);
     std::vector<Spread> result;
     for (int group = 1; packs && group <= 1024; group *= 2) {
       const i64 held = std::max<i64>(ceil_div(*packs, group), 1);
-      if (held > most_held || (group > 1 && group >= 2 * *packs)) continue;
+      if (held > most_held || group < run_lanes() ||
+          (group > std::max(run_lanes(), 1) && group >= 2 * *packs))
+        continue;
       for (const int threads : {128, 256, 512, 1024}) {
         if (threads == group || (threads > group && threads <= 256))
           result.push_back({group, static_cast<int>(held), threads});
       }
     }
     // Too long for registers, or of a length that is named.
-    if (result.empty()) result = {{packs ? 1024 : 256, 4, packs ? 1024 : 256}};
+    if (result.empty()) result = {{packs ? 1024 : 256, std::min(most_held, 4), packs ? 1024 : 256}};
     return result;
   }
 
   double cost(const Spread& spread, std::optional<i64> packs, RowRange rows) const {
-    const double best_held = (rows.max <= kFewRows ? 4.0 : 8.0) / size_of(op_.x.dtype);
+    const double best_held =
+        (rows.max <= kFewRows ? 4.0 : 8.0) / size_of(op_.x.dtype) / (op_.swiglu || op_.norm ? 2 : 1);
     const bool splits_lines = spread.group < std::min<i64>(8, packs.value_or(8));
     const double best_threads = rows.max <= kFewRows ? 128 : 256;
     return std::abs(std::log2(spread.held / best_held)) + (splits_lines ? 4 : 0) +
@@ -172,7 +182,9 @@ class Planner {
     launch.constant("kReportsAmax", op_.reports_amax());
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
+    launch.constant("kSwiglu", op_.swiglu);
     launch.view("x", oriented(op_.x, turned));
+    if (op_.swiglu) launch.extent("up_offset", op_.x.extent(-1) * op_.x.stride(-1));
     if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
     if (op_.multiplier) launch.view("multiplier", *op_.multiplier);
     if (op_.amax) launch.view("amax", *op_.amax);
@@ -215,11 +227,25 @@ class Planner {
   }
 
   Launch blocks_launch(const Output& output, const Spread& spread) const {
-    Launch launch = spread_over("quantize_blocks", output.transposed, spread);
+    Launch launch = spread_over(op_.norm ? "quantize_norm" : "quantize_blocks", output.transposed, spread);
     launch.constant("kStoreWidth", store_width(output.q));
     launch.view("q", output.q.with_rank(4));
     if (!per_tensor()) launch.view("scale", grid_.view(output.scale, 4));
+    if (op_.norm) add_norm(launch, *op_.norm);
     return launch;
+  }
+
+  void add_norm(Launch& launch, const Quantize::Norm& norm) const {
+    launch.type("Weight", norm.weight.dtype);
+    launch.constant("kEps", norm.eps);
+    launch.constant("kOnePlus", norm.one_plus);
+    launch.constant("kRunLanes", run_lanes());
+    launch.constant("kWeightWidth", norm.weight.vector_width(op_.dims));
+    launch.view("weight", norm.weight);
+    launch.constant("kHasResidual", norm.residual.has_value());
+    if (!norm.residual) return;
+    launch.constant("kResidualWidth", norm.residual->vector_width(op_.dims));
+    launch.view("residual", norm.residual->with_rank(4));
   }
 
   Launch tiles_launch(const TileShape& shape) const {
@@ -275,7 +301,9 @@ class Planner {
                       load_bytes));
     }
     for (const Output& output : op_.outputs) {
-      if (store_width(output.q) < kPack) {
+      // The tile kernel looks at a named extent itself.
+      const bool decided_at_launch = in_tiles(output) && flips(output) && !output.q.extent(-1).constant();
+      if (store_width(output.q) < kPack && !decided_at_launch) {
         reasons.push_back(fmt::format(
             "{} is written {} bytes at a time: pad its rows to a multiple of {} with {}", output.q.name,
             store_width(output.q), kPack, output.transposed ? "pad_rows_to" : "pad_to"));

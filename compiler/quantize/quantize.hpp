@@ -5,6 +5,7 @@
 
 #include "compiler/op.hpp"
 #include "compiler/quantize/recipe.hpp"
+#include "compiler/spec/layers.hpp"
 
 namespace jit {
 
@@ -16,8 +17,18 @@ struct Quantize final : Op {
     bool transposed = false;
   };
 
+  struct Norm : RmsNorm {
+    Operand weight;
+    std::optional<Operand> residual;
+  };
+
+  // The most bytes of a row that a norm holds in registers.
+  static constexpr i64 kLongestNormRow = 65536;
+
   Recipe recipe;
-  Operand x;
+  Operand x;  // Under SwiGLU, its gate half.
+  bool swiglu = false;
+  std::optional<Norm> norm;
   std::vector<Output> outputs;  // q, and then q_t.
   std::optional<Operand> scale_ub;
   std::optional<Operand> row_counts;

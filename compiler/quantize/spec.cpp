@@ -1,3 +1,7 @@
+#include <bit>
+
+#include <fmt/format.h>
+
 #include "compiler/quantize/quantize.hpp"
 
 namespace jit {
@@ -47,13 +51,43 @@ void read_scalars(SpecReader& spec, Quantize& op) {
     spec["amax"].fail(R"(this needs the block "tensor")");
 }
 
+// The kernel holds one row at a time, so no scale may wait for another row.
+Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
+  const Node node = spec["norm"];
+  node.allow_keys({"eps", "weight"});
+  if (op.swiglu) node.fail(R"(give either this or "activation")");
+  if (op.outputs.size() > 1) node.fail(R"(this cannot go with "transpose")");
+  const ScaleGrid& grid = op.recipe.grid;
+  const bool in_runs =
+      grid.rows == 1 && std::has_single_bit<size_t>(grid.cols) && grid.cols >= 8 && grid.cols <= 256;
+  if (grid.block == ScaleGrid::Block::tile ? !in_runs : op.workspace_bytes() != 0) {
+    node.fail(
+        R"(this needs the block "row" or [1, C] with C a power of two from 8 to 256, or a scale for the tensor that is static, delayed or from a given amax)");
+  }
+  const i64 longest = Quantize::kLongestNormRow / size_of(op.x.dtype);
+  if (op.outputs[0].q.extent(-1).constant().value_or(longest + 1) > longest)
+    node.fail(fmt::format("this needs rows of a fixed length, at most {} with padding", longest));
+
+  Quantize::Norm norm{RmsNorm::read(spec)};
+  norm.weight = spec.operand(
+      "weight", {.dtypes = kFloatTypes, .default_dtype = op.x.dtype, .shape = Shape{op.x.extent(-1)}});
+  norm.residual = spec.optional_operand(
+      "residual", {.dtypes = {op.x.dtype}, .shape = op.x.shape, .access = Access::update});
+  return norm;
+}
+
 }  // namespace
 
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
-                   "scale", "q_t", "scale_t", "multiplier", "amax"});
+                   "scale", "q_t", "scale_t", "multiplier", "amax", "activation", "norm", "weight",
+                   "residual"});
   auto op = std::make_unique<Quantize>();
   op->x = read_x(spec);
+  if (const auto half = read_activation(spec, op->x.extent(-1), "the last axis of x")) {
+    op->swiglu = true;
+    op->x.shape.back() = *half;
+  }
   op->recipe = Recipe::read(spec);
   const bool transpose = spec.flag("transpose");
 
@@ -80,6 +114,10 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   }
   for (const char* key : {"q_t", "scale_t"}) {
     if (!transpose && spec[key]) spec[key].fail(R"(this needs "transpose": true)");
+  }
+  if (spec["norm"]) op->norm = read_norm(spec, *op);
+  for (const char* key : {"weight", "residual"}) {
+    if (!op->norm && spec[key]) spec[key].fail(R"(this needs "norm")");
   }
   op->dims = spec.dims();
   return op;

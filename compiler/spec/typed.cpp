@@ -119,6 +119,10 @@ QuantizeSpec::operator Spec() const {
                 {"scale_t", of(scale_t)},
                 {"multiplier", of(multiplier)},
                 {"amax", of(amax)},
+                {"activation", of(activation)},
+                {"norm", of(norm)},
+                {"weight", of(weight)},
+                {"residual", of(residual)},
                 {"dims", of(dims)}});
 }
 
@@ -156,6 +160,7 @@ GemmSpec::operator Spec() const {
                 {"fast_accum", fast_accum},
                 {"batch_invariant", batch_invariant},
                 {"constant_weights", constant_weights},
+                {"activation", of(activation)},
                 {"dims", of(dims)}});
 }
 

@@ -1,24 +1,12 @@
 #pragma once
 
-#include "common/formats.hpp"
+#include "common/layers.hpp"
 
 // The arithmetic of RMSNorm and RoPE on one head of a part P: q or k.
 
 template <class P>
 KJ_FN float inverse_rms(float sum_of_squares) {
-  const float mean = fused(sum_of_squares, 1.0f / (P::kNormEnd - P::kNormBegin), P::kEps);
-#ifdef __CUDACC__
-  float inverse;
-  asm("rsqrt.approx.f32 %0, %1;" : "=f"(inverse) : "f"(mean));
-  return inverse;
-#else
-  return 1 / __builtin_sqrtf(mean);
-#endif
-}
-
-template <class P>
-KJ_FN float gain_of(float weight) {
-  return P::kOnePlus ? 1 + weight : weight;
+  return inverse_rms(sum_of_squares, P::kNormEnd - P::kNormBegin, P::kEps);
 }
 
 // The axis of `positions` that a frequency follows. Plain RoPE has only axis 0.

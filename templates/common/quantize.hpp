@@ -1,9 +1,10 @@
 #pragma once
 
+#include "common/layers.hpp"
 #include "common/scale_rule.hpp"
 
 // Addressing for every quantize kernel. x, q and the scales are [batch, batch, rows, columns]; q's shape
-// includes the padding, and the scales' shape that of their layout.
+// includes the padding, and the scales' shape that of their layout. Under SwiGLU x is the gate half.
 
 struct Batch {
   i64 outer, inner;
@@ -16,6 +17,11 @@ struct Region {
   i64 row, col;            // Its first element.
   i64 rows_in, cols_in;    // How much of it x holds. The rest counts as zeros, and is not read.
   i64 rows_out, cols_out;  // How much of it q holds.
+
+  template <class T>
+  KJ_FN T* at(const View<T, 4>& view, i64 r, i64 c) const {
+    return view.at(batch.outer, batch.inner, row + r, col + c);
+  }
 };
 
 // Regions of k.region_rows() by k.region_cols() are numbered row by row. One past the last is empty.

@@ -2,12 +2,22 @@
 
 #include "common/quantize.hpp"
 
+// What is to be quantized, by row and column of the region.
 template <class K>
-KJ_FN float region_amax(const K& k, const Region& region) {
+KJ_FN auto inputs_of(const K& k, const Region& region) {
+  return [x = k.x(), first = region.at(k.x(), 0, 0), &k](i64 r, i64 c) {
+    const auto* gate = first + r * x.stride[2] + c * x.stride[3];
+    if constexpr (K::kSwiglu)
+      return widen(narrow<typename K::In>(swiglu(widen(*gate), widen(gate[k.up_offset()]))));
+    return widen(*gate);
+  };
+}
+
+template <class Values>
+KJ_FN float region_amax(const Region& region, Values value) {
   float amax = 0;
   for (i64 r = 0; r < region.rows_in; ++r) {
-    const auto* x = k.x().at(region.batch.outer, region.batch.inner, region.row + r, region.col);
-    for (i64 c = 0; c < region.cols_in; ++c) amax = max_abs(amax, widen(x[c * k.x().stride[3]]));
+    for (i64 c = 0; c < region.cols_in; ++c) amax = max_abs(amax, value(r, c));
   }
   return amax;
 }
@@ -23,7 +33,8 @@ template <class K>
 void quantize_amax(const K& k, i64 partial) {
   float amax = 0;
   for (i64 index = partial; index < k.regions(); index += K::kPartials) {
-    amax = greater(amax, region_amax(k, locate_region(k, index)));
+    const Region region = locate_region(k, index);
+    amax = greater(amax, region_amax(region, inputs_of(k, region)));
   }
   if constexpr (K::kReportsAmax) {
     report_amax(k, amax);

@@ -47,3 +47,20 @@ KJ_FN float group_max(float value) {
     return float_of(bits);
   }
 }
+
+// The same for a sum, which every thread gets with the same bits.
+template <int kGroup, int kThreads>
+KJ_FN float group_sum(float value) {
+#pragma unroll
+  for (int mask = lesser(kGroup, 32) / 2; mask > 0; mask /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, mask);
+  if constexpr (kGroup > 32) {
+    constexpr int kWarps = kGroup / 32;
+    __shared__ float warp_sum[kThreads / 32];
+    if (threadIdx.x % 32 == 0) warp_sum[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = group_sum<kWarps, kThreads>(warp_sum[threadIdx.x / kGroup * kWarps + threadIdx.x % kWarps]);
+    __syncthreads();
+  }
+  return value;
+}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/quantize_cast.cuh"
+#include "cuda/quantize_input.cuh"
 
 // One thread's share of a block. K::kGroup threads divide its packs among them in turn, so that their
 // accesses coalesce, and each holds K::kHeld packs at a time: one round.
@@ -16,47 +17,67 @@ struct BlockShare {
   KJ_FN i64 packs_across() const { return ceil_div(k.region_cols(), kPack); }
   KJ_FN i64 rounds() const { return ceil_div(k.region_rows() * packs_across(), K::kGroup * K::kHeld); }
 
-  // Calls visit(held pack, row, column), with its place in the block.
+  // Calls visit(h, row, column), with the place of held[h] in the block.
   template <class Visit>
-  KJ_FN void for_each_pack(i64 round, Visit visit) {
+  KJ_FN void for_each_pack(i64 round, Visit visit) const {
 #pragma unroll
     for (int h = 0; h < K::kHeld; ++h) {
       i64 index = (round * K::kHeld + h) * K::kGroup + threadIdx.x % K::kGroup;
       const bool one_row = k.region_rows() == 1;
       const i64 col = (one_row ? index : peel(index, packs_across())) * kPack;
-      visit(held[h], one_row ? 0 : index, col);
+      visit(h, one_row ? 0 : index, col);
     }
   }
 
   KJ_FN void load(i64 round) {
     const auto x = k.x();
-    const auto* first = x.at(block.batch.outer, block.batch.inner, block.row, block.col);
-    for_each_pack(round, [&](auto& pack, i64 row, i64 col) {
-      pack = load_pack<K::kLoadWidth>(first + row * x.stride[2] + col * x.stride[3], x.stride[3],
-                                      row < block.rows_in ? block.cols_in - col : 0);
+    const auto* first = block.at(x, 0, 0);
+    Input<K> inputs[K::kHeld];  // All loads are in flight before the first is needed.
+    for_each_pack(round, [&](int h, i64 row, i64 col) {
+      inputs[h].load(k, first + row * x.stride[2] + col * x.stride[3],
+                     row < block.rows_in ? block.cols_in - col : 0);
     });
+#pragma unroll
+    for (int h = 0; h < K::kHeld; ++h) held[h] = inputs[h].values();
+  }
+
+  KJ_FN float held_amax() const {
+    Pack<typename K::In> largest{};
+#pragma unroll
+    for (const auto& pack : held) keep_larger(largest, pack);
+    return pack_amax(largest);
   }
 
   // Leaves the last round loaded.
   KJ_FN float amax() {
-    Pack<typename K::In> largest{};
+    float amax = 0;
 #pragma unroll 1
     for (i64 round = 0; round < rounds(); ++round) {
       load(round);
-#pragma unroll
-      for (const auto& pack : held) keep_larger(largest, pack);
+      amax = fmaxf(amax, held_amax());
     }
-    return pack_amax(largest);
+    return amax;
   }
 
-  KJ_FN void store(i64 round, const Caster<K>& cast) {
+  // From each thread's share of the block's largest magnitude.
+  KJ_FN Scaling store_scaling(float amax) const {
+    const Scaling scaling = scaling_for(k, group_max<K::kGroup, K::kThreads>(amax));
+    if (threadIdx.x % K::kGroup == 0 && block.rows_out > 0) {
+      store_scale(k.scale(), block.batch, block.down, block.across, k.regions_down(), k.regions_across(),
+                  scaling.scale);
+    }
+    return scaling;
+  }
+
+  KJ_FN void store(int h, i64 row, i64 col, const Caster<K>& cast) const {
     const auto q = k.q();
-    auto* first = q.at(block.batch.outer, block.batch.inner, block.row, block.col);
-    for_each_pack(round, [&](const auto& pack, i64 row, i64 col) {
-      store_pack<K::kStoreWidth>(first + row * q.stride[2] + col * q.stride[3], q.stride[3],
-                                 row < block.rows_out ? block.cols_out - col : 0,
-                                 cast([&](int i) { return pack[i]; }));
-    });
+    store_pack<K::kStoreWidth>(block.at(q, 0, 0) + row * q.stride[2] + col * q.stride[3], q.stride[3],
+                               row < block.rows_out ? block.cols_out - col : 0,
+                               cast([&](int i) { return held[h][i]; }));
+  }
+
+  KJ_FN void store(i64 round, const Caster<K>& cast) const {
+    for_each_pack(round, [&](int h, i64 row, i64 col) { store(h, row, col, cast); });
   }
 };
 
@@ -77,12 +98,7 @@ KJ_FN void quantize_blocks(const K& k) {
     } else if constexpr (K::kPerTensor) {
       share.load(0);
     } else {
-      scaling = scaling_for(k, group_max<K::kGroup, K::kThreads>(share.amax()));
-      const Region& block = share.block;
-      if (threadIdx.x % K::kGroup == 0 && block.rows_out > 0) {
-        store_scale(k.scale(), block.batch, block.down, block.across, k.regions_down(), k.regions_across(),
-                    scaling.scale);
-      }
+      scaling = share.store_scaling(share.amax());
     }
     const Caster<K> cast(scaling.factor);
 #pragma unroll 1

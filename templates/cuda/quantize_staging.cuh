@@ -1,7 +1,7 @@
 #pragma once
 
 #include "common/quantize.hpp"
-#include "cuda/pack.cuh"
+#include "cuda/quantize_input.cuh"
 #include "cuda/shared_memory.cuh"
 
 // A tile of x in shared memory, to be read eight elements at a time along its rows or down its columns.
@@ -25,6 +25,14 @@ struct Tile {
     } else {
       const uint4 b = *reinterpret_cast<const uint4*>(bytes + (offset(row, col) ^ 16));
       return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    }
+  }
+
+  KJ_FN void put(u32 row, u32 col, const Pack<In>& pack) {
+#pragma unroll
+    for (int w = 0; w < pack.kWords; w += 4) {
+      const u32* word = &pack.word[w];
+      *reinterpret_cast<uint4*>(bytes + (offset(row, col) ^ 4 * w)) = {word[0], word[1], word[2], word[3]};
     }
   }
 
@@ -54,25 +62,25 @@ struct Tile {
   // block; it has a barrier on either side.
   KJ_FN void load(const K& k, const Region& region, i64 top) {
     constexpr int kBytes = K::kLoadWidth * sizeof(In);
-    constexpr bool kAsync = kBytes >= 4;  // The least that cp.async moves.
+    constexpr bool kAsync = kBytes >= 4 && !K::kSwiglu;  // cp.async moves no less, and only copies.
     constexpr u32 kWidth = kAsync ? K::kLoadWidth : kPack;
     constexpr u32 kAcross = K::kTileCols / kWidth, kStep = K::kThreads / kAcross;
     const u32 first_row = threadIdx.x / kAcross, col = threadIdx.x % kAcross * kWidth;
     const int rows = clamp<i64>(region.rows_in - top, 0, K::kTileRows), cols = int(region.cols_in) - int(col);
     const auto x = k.x();
-    const In* from =
-        x.at(region.batch.outer, region.batch.inner, region.row + top + first_row, region.col + col);
+    const In* from = region.at(x, top + first_row, col);
 
     __syncthreads();
 #pragma unroll 1
     for (int above = 0; above < K::kTileRows; above += kStep, from += kStep * x.stride[2]) {
       const int row = above + first_row;
-      u8* to = bytes + offset(row, col);
       if constexpr (kAsync) {
-        copy_async<kBytes>(shared_address(to), from, row < rows && cols > 0 ? kBytes : 0);
+        copy_async<kBytes>(shared_address(bytes + offset(row, col)), from,
+                           row < rows && cols > 0 ? kBytes : 0);
       } else {
-        const Pack<In> pack = load_pack<1>(from, x.stride[3], row < rows ? cols : 0);
-        *reinterpret_cast<uint4*>(to) = {pack.word[0], pack.word[1], pack.word[2], pack.word[3]};
+        Input<K> input;
+        input.load(k, from, row < rows ? cols : 0);
+        put(row, col, input.values());
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");

@@ -8,6 +8,43 @@
 #include <fmt/ranges.h>
 
 namespace jit::test {
+namespace {
+
+// The error of a fused layer in float32, before it is rounded to x's type.
+constexpr double kLayerError = 1e-5;
+
+HostTensors reference_outputs(const reference::Quantize& op, HostTensors inputs, double nudge) {
+  if (!op.swiglu && !op.norm) return reference::quantize(op, inputs);
+  HostTensors outputs = reference::produce(op, inputs, nudge);
+  inputs["x"] = outputs.extract("x").mapped();
+  outputs.merge(reference::quantize(op, inputs));
+  return outputs;
+}
+
+// A value that rounds the other way may move its block's scale, and with that a few codes by one step.
+void expect_between(const HostTensors& actual, const HostTensors& low, const HostTensors& high) {
+  ASSERT_EQ(actual.size(), low.size());
+  for (const auto& [name, got] : actual) {
+    SCOPED_TRACE(name);
+    ASSERT_EQ(got.shape, low.at(name).shape);
+    const std::vector<double> values = values_of(got);
+    const std::vector<double> lows = values_of(low.at(name));
+    const std::vector<double> highs = values_of(high.at(name));
+    size_t moved = 0;
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (values[i] >= std::min(lows[i], highs[i]) && values[i] <= std::max(lows[i], highs[i])) continue;
+      const auto steps = [&, &name = name, &got = got](const HostTensors& from) {
+        return std::abs(got.bytes[i] - from.at(name).bytes[i]);
+      };
+      ASSERT_TRUE(size_of(got.dtype) == 1 && std::min(steps(low), steps(high)) <= 1)
+          << values[i] << " for " << lows[i] << " at " << i;
+      ++moved;
+    }
+    EXPECT_LE(moved, 2 + values.size() / 100);
+  }
+}
+
+}  // namespace
 
 std::string operand_json(DType dtype, const Extents& shape, Layout layout) {
   const std::string keys =
@@ -61,12 +98,19 @@ std::string QuantizeFixture::spec_for(const QuantizeCase& test, const HostTensor
       test.x_keys.empty() ? operand_json(x.dtype, x.shape, test.x)
                           : fmt::format(R"({{"dtype": "{}", {}}})", name_of(x.dtype), test.x_keys),
       test.op.recipe.json(), test.op.transpose, test.op.pad_to, test.op.pad_rows_to);
-  for (const char* name : {"scale_ub", "row_counts", "amax"}) {
+  for (const char* name : {"scale_ub", "row_counts", "amax", "weight"}) {
     if (!inputs.contains(name)) continue;
     spec += fmt::format(R"(, "{}": {{"dtype": "{}"}})", name, name_of(inputs.at(name).dtype));
   }
+  if (test.op.swiglu) spec += R"(, "activation": "swiglu")";
+  if (const auto& norm = test.op.norm)
+    spec += fmt::format(R"(, "norm": {{"eps": {}, "weight": "{}"}})", norm->eps,
+                        norm->one_plus ? "one_plus" : "plain");
   for (const auto& [name, output] : outputs) {
-    if (test.outputs == Layout::dense) break;
+    if (test.outputs == Layout::dense) {
+      if (name == "residual") spec += R"(, "residual": {})";
+      continue;
+    }
     spec += fmt::format(R"(, "{}": {})", name, operand_json(output.dtype, output.shape, test.outputs));
   }
   return spec + (test.keys.empty() ? "" : ", ") + test.keys + '}';
@@ -76,11 +120,19 @@ void QuantizeFixture::check(const QuantizeCase& test, HostTensors inputs, const 
                             Runtime& from) {
   if (test.op.recipe.rule == "static") inputs.try_emplace("scale", scalar(0.04));
   if (test.op.recipe.rule == "delayed") inputs.try_emplace("multiplier", scalar(23.7));
-  const HostTensors expected = reference::quantize(test.op, inputs);
+  const HostTensors expected = reference_outputs(test.op, inputs, 1 - kLayerError);
   const std::string spec = spec_for(test, inputs, expected);
   SCOPED_TRACE(fmt::format("{} on [{}]", spec, fmt::join(inputs.at("x").shape, ", ")));
-  for (const auto& [name, output] : expected) inputs[name] = poisoned(output.dtype, output.shape);
-  expect_same_bits(tools::run_kernel(from.get_kernel(spec), inputs, options), expected);
+  HostTensors given = inputs;
+  for (const auto& [name, output] : expected) {
+    if (name != "residual") given[name] = poisoned(output.dtype, output.shape);
+  }
+  const HostTensors actual = tools::run_kernel(from.get_kernel(spec), given, options);
+  if (test.op.swiglu || test.op.norm) {
+    expect_between(actual, expected, reference_outputs(test.op, inputs, 1 + kLayerError));
+  } else {
+    expect_same_bits(actual, expected);
+  }
 }
 
 }  // namespace jit::test

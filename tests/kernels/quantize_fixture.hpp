@@ -38,8 +38,8 @@ struct QuantizeCase {
 
 class QuantizeFixture : public OnEachTarget {
  protected:
-  // Compares with the reference, bit for bit. A static or delayed recipe gets its scaling if `inputs` has
-  // none.
+  // Compares with the reference: bit for bit, unless a layer is fused. A static or delayed recipe gets its
+  // scaling if `inputs` has none.
   static void check(const QuantizeCase& test, HostTensors inputs, const LaunchOptions& options = {},
                     Runtime& from = runtime());
   static void check(const QuantizeCase& test, const HostTensor& x) { check(test, {{"x", x}}); }

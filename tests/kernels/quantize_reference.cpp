@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 
 #include <fmt/format.h>
 
@@ -108,6 +109,11 @@ std::pair<HostTensor, HostTensor> quantize_once(const Recipe& recipe, const Exte
   return {tensor_of(recipe.format, shape, x), tensor_of(DType::f32, scales_shape, stored)};
 }
 
+std::vector<double> row_counts(const tools::HostTensors& inputs) {
+  if (inputs.contains("row_counts")) return values_of(inputs.at("row_counts"));
+  return std::vector<double>(Stack(inputs.at("x").shape).count, INFINITY);
+}
+
 }  // namespace
 
 std::string Block::json() const {
@@ -161,6 +167,37 @@ Extents scale_shape(const Extents& data, Block block, bool gemm_layout) {
   return shape;
 }
 
+tools::HostTensors produce(const Quantize& op, const tools::HostTensors& inputs, double nudge) {
+  const HostTensor& x = inputs.at("x");
+  const Stack given(x.shape);
+  std::vector<double> values = values_of(x);
+  tools::HostTensors outputs;
+  if (inputs.contains("residual")) {
+    std::vector<double> sums = values_of(inputs.at("residual"));
+    const std::vector<double> counts = row_counts(inputs);
+    given.for_each([&](i64 i, i64 matrix, i64 row, i64) {
+      if (static_cast<double>(row) < counts[matrix]) sums[i] = static_cast<float>(sums[i] + values[i]);
+    });
+    values = values_of(outputs["residual"] = tensor_of(x.dtype, x.shape, sums));
+  }
+
+  Extents shape = x.shape;
+  if (op.swiglu) shape.back() /= 2;
+  const std::vector<double> weight = op.norm ? values_of(inputs.at("weight")) : std::vector<double>();
+  std::vector<double> produced;
+  for (auto row = values.begin(); row != values.end(); row += given.cols) {
+    const double mean = std::inner_product(row, row + given.cols, row, 0.0) / static_cast<double>(given.cols);
+    for (i64 col = 0; col < shape.back(); ++col) {
+      produced.push_back(
+          nudge * row[col] *
+          (op.norm ? (op.norm->one_plus ? 1 + weight[col] : weight[col]) / std::sqrt(mean + op.norm->eps)
+                   : row[col + shape.back()] / (1 + std::exp(-row[col]))));
+    }
+  }
+  outputs["x"] = tensor_of(x.dtype, shape, produced);
+  return outputs;
+}
+
 tools::HostTensors quantize(const Quantize& op, const tools::HostTensors& inputs) {
   const HostTensor& x = inputs.at("x");
   Extents shape = x.shape;
@@ -170,9 +207,7 @@ tools::HostTensors quantize(const Quantize& op, const tools::HostTensors& inputs
   const Stack given(x.shape);
   const Stack full(shape);
   const std::vector<double> values = values_of(x);
-  const std::vector<double> counts = inputs.contains("row_counts")
-                                         ? values_of(inputs.at("row_counts"))
-                                         : std::vector<double>(given.count, INFINITY);
+  const std::vector<double> counts = row_counts(inputs);
   std::vector<double> straight(count_of(shape));
   std::vector<double> turned(count_of(shape));
   given.for_each([&](i64 i, i64 matrix, i64 row, i64 col) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,11 +36,22 @@ struct Recipe {
 const std::vector<Recipe>& presets();
 Recipe preset(const std::string& name);
 
+struct Norm {
+  float eps = 0;
+  bool one_plus = false;
+};
+
 struct Quantize {
   Recipe recipe;
   bool transpose = false;
   std::int64_t pad_to = 1, pad_rows_to = 1;
+  bool swiglu = false;
+  std::optional<Norm> norm;
 };
+
+// The unfused layer before `op`: "x" as it is then quantized, times `nudge` before it is rounded, and any
+// updated "residual".
+tools::HostTensors produce(const Quantize& op, const tools::HostTensors& inputs, double nudge);
 
 // `inputs` holds x and whichever of scale, multiplier, amax, scale_ub and row_counts apply.
 tools::HostTensors quantize(const Quantize& op, const tools::HostTensors& inputs);

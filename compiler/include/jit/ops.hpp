@@ -46,6 +46,13 @@ struct RecipeSpec {
   std::optional<std::string> scale_layout = {};
 };
 
+struct NormSpec {
+  std::optional<float> eps = {};
+  std::optional<std::string> weight = {};
+  std::optional<std::array<std::int64_t, 2>> channels = {};  // This and k_only are for kv_write.
+  std::optional<bool> k_only = {};
+};
+
 struct QuantizeSpec {
   TensorSpec x;
   RecipeSpec recipe;
@@ -53,6 +60,9 @@ struct QuantizeSpec {
   bool transpose = false;
   std::optional<TensorSpec> scale_ub = {}, row_counts = {}, q = {}, scale = {}, q_t = {}, scale_t = {};
   std::optional<TensorSpec> multiplier = {}, amax = {};
+  std::optional<std::string> activation = {};
+  std::optional<NormSpec> norm = {};
+  std::optional<TensorSpec> weight = {}, residual = {};
   DimSpecs dims = {};
 
   operator Spec() const;
@@ -92,16 +102,10 @@ struct GemmSpec {
   TensorSpec out;
   std::optional<TensorSpec> bias = {}, group_sizes = {}, row_counts = {};
   bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
+  std::optional<std::string> activation = {};
   DimSpecs dims = {};
 
   operator Spec() const;
-};
-
-struct NormSpec {
-  std::optional<float> eps = {};
-  std::optional<std::string> weight = {};
-  std::optional<std::array<std::int64_t, 2>> channels = {};
-  bool k_only = false;
 };
 
 struct RopeSpec {
