@@ -9,12 +9,12 @@
 
 namespace jit {
 
-// A TMA descriptor over a [batch, rows, columns] view, encoded at each launch.
+// A TMA descriptor over a view of rank 5 at most, encoded at each launch.
 struct TensorMap {
   std::string name;
   Operand view;
-  int box_rows = 0;
-  int box_bytes = 0;  // Also the swizzle span: 32, 64 or 128.
+  std::vector<int>
+      box;  // Elements along each axis. Those of the last make the swizzle span: 32, 64 or 128 bytes.
 };
 
 // One call of a template. The template gets a struct with the members declared here (see emit.cpp).

@@ -11,6 +11,7 @@ namespace jit {
 namespace {
 
 constexpr size_t kMaxTensorMaps = 4;
+constexpr int kMaxMapRank = 5;
 constexpr int kMaxDevices = 64;
 constexpr i64 kMaxGrid = (i64{1} << 31) - 1;
 
@@ -30,26 +31,26 @@ class RelaxedCapture {
 void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) {
   const Operand& view = map.view;
   const int bytes = size_of(view.dtype);
-  cuuint64_t extents[3];
-  cuuint64_t strides[3];
-  for (int axis = 0; axis < 3; ++axis) {  // Innermost first.
-    extents[axis] = view.shape[2 - axis].evaluate(binding.dims());
-    strides[axis] = view.strides[2 - axis].evaluate(binding.dims()) * bytes;
+  cuuint64_t extents[kMaxMapRank];
+  cuuint64_t strides[kMaxMapRank];
+  cuuint32_t box[kMaxMapRank];
+  for (int axis = 0; axis < view.rank(); ++axis) {  // Innermost first.
+    extents[axis] = view.extent(-1 - axis).evaluate(binding.dims());
+    strides[axis] = view.stride(-1 - axis).evaluate(binding.dims()) * bytes;
+    box[axis] = map.box[view.rank() - 1 - axis];
     if (extents[axis] == 0) {  // The driver refuses these, and no kernel touches an empty tensor.
       encoded = {};
       return;
     }
     if (extents[axis] == 1) strides[axis] = 16;
   }
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(map.box_bytes / bytes),
-                            static_cast<cuuint32_t>(map.box_rows), 1};
-  const cuuint32_t steps[] = {1, 1, 1};
-  const auto swizzle = map.box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                       : map.box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                       : map.box_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                             : CU_TENSOR_MAP_SWIZZLE_NONE;
+  const cuuint32_t steps[kMaxMapRank] = {1, 1, 1, 1, 1};
+  const int span = map.box.back() * bytes;
+  const auto swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : span == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                    : CU_TENSOR_MAP_SWIZZLE_32B;
   KJ_CUDA(cuTensorMapEncodeTiled, &encoded,
-          bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+          bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, view.rank(),
           const_cast<void*>(binding.data(view.index)), extents, strides + 1, box, steps,
           CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

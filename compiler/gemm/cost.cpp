@@ -26,7 +26,6 @@ constexpr double kStorePerColumn = 8.65e-3;
 constexpr double kStorePerPanel = 0.137;
 constexpr double kSwappedStorePerColumn = 0.0332;
 constexpr double kReduction = 0.11;
-constexpr double kReductionPerElement = 3.69e-4;
 // The share of an epilogue that another mainloop on its SM does not hide.
 constexpr double kUnhiddenByTeam = 0.149;
 constexpr double kUnhiddenByBlock = 0.355;
@@ -43,11 +42,12 @@ constexpr i64 kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 double real(i64 value) { return static_cast<double>(value); }
 
-double epilogue_cost(const GemmTile& tile, double rows) {
-  if (tile.split > 1) return kEpilogue + kReduction + kReductionPerElement * rows * tile.n();
+double epilogue_cost(const Gemm& op, const GemmTile& tile) {
   const double per_column =
-      tile.swap ? kSwappedStorePerColumn : kStorePerColumn + kStorePerPanel / tile.panel_columns();
-  return kEpilogue + tile.slabs * tile.right * per_column;
+      tile.swap ? kSwappedStorePerColumn : kStorePerColumn + kStorePerPanel / tile.panel_columns(op);
+  const double waits = tile.panels > 0 ? tile.rounds(op) - 1 - tile.defer : 0;
+  return kEpilogue + tile.slabs * tile.right * per_column * (tile.swap ? 0.5 : 0.45) + 0.5 * waits +
+         (tile.split > 1 ? kReduction + 4e-5 * tile.inbox_bytes() : 0);
 }
 
 }  // namespace
@@ -62,7 +62,7 @@ double wgmma_cost(const Gemm& op, const GemmProblem& problem, const GemmTile& ti
 
   const double slab = std::max(kTensorPerColumn * tile.right, kSharedPerRow * (64 + tile.right));
   const double promotion = op.fast_accum ? 0 : kPromotion + kPromotionPerColumn * tile.right;
-  const double epilogue = epilogue_cost(tile, rows);
+  const double epilogue = epilogue_cost(op, tile);
   const double exposed_share = tile.teams > 1 ? kUnhiddenByTeam : tile.resident > 1 ? kUnhiddenByBlock : 1;
   const double compute =
       steps * tile.slabs * std::max(tiles_per_sm * tile.warpgroups * slab, waves * (slab + promotion)) +

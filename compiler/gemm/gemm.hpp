@@ -29,6 +29,7 @@ struct Gemm final : Op {
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;  // group_sizes or row_counts.
+  bool swiglu = false;            // b holds all gate rows, then all up rows, and out is half as wide.
   bool accumulate = false;
   bool fast_accum = false;
   bool batch_invariant = false;

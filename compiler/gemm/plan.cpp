@@ -20,6 +20,7 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   launch.constant("kTileM", tile_m);
   launch.constant("kTileN", tile_n);
   launch.constant("kHasBias", op.bias.has_value());
+  launch.constant("kSwiglu", op.swiglu);
   launch.constant("kAccumulate", op.accumulate);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
   for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
@@ -104,9 +105,20 @@ std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
                      count + 1, fmt::join(registers, ", "));
 }
 
-TensorMap tensor_map(Operand view, int box_rows, int box_bytes) {
+TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
   if (view.stride(0) == 0) view.shape[0] = 1;  // The kernel then asks for batch 0.
-  return {view.name + "_map", view, box_rows, box_bytes};
+  return {view.name + "_map", view, {1, box_rows, box_columns}};
+}
+
+// Under SwiGLU one box takes eight rows of gate and eight of up in turn.
+TensorMap weights_map(const Gemm& op, int box_rows) {
+  TensorMap map = tensor_map(op.b.codes, box_rows, Gemm::kDepth);
+  if (!op.swiglu) return map;
+  const Operand b = map.view;
+  map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
+  map.view.strides = {b.stride(0), b.stride(1) * 8, b.stride(1) * op.out.extent(2), b.stride(1), 1};
+  map.box = {1, box_rows / 16, 2, 8, Gemm::kDepth};
+  return map;
 }
 
 Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
@@ -115,14 +127,15 @@ Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& 
       128 * tile.consumers() + (tile.moves_registers(op) ? 128 : 64);  // Only a whole warpgroup can.
   launch.persistent = true;
   launch.maps = {tensor_map(op.a.codes, tile.m() / tile.cluster_n, Gemm::kDepth),
-                 tensor_map(op.b.codes, tile.n() / tile.cluster_m, Gemm::kDepth)};
-  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, 2 * tile.panel_columns()));
+                 weights_map(op, tile.n() / tile.cluster_m)};
+  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, tile.panel_columns(op)));
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kMoveRegisters", tile.moves_registers(op));
   launch.constant("kPromote", !op.fast_accum);
   launch.constant("kPanels", tile.panels);
-  launch.constant("kPanel", tile.panel_columns());
+  launch.constant("kPanel", tile.panel_columns(op));
+  launch.constant("kDeferStore", tile.defer);
   launch.constant("kConstantWeights", op.constant_weights);
   // Started at once, a successor would take the free half of each SM and crowd the one after it onto few.
   launch.constant("kLateSuccessor",

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "compiler/gemm/gemm.hpp"
+#include "compiler/spec/layers.hpp"
 
 namespace jit {
 namespace {
@@ -55,7 +56,7 @@ std::optional<Operand> read_bias(SpecReader& spec, const Operand& b) {
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   spec.allow_keys({"a", "b", "a_scale", "b_scale", "bias", "out", "group_sizes", "row_counts", "accumulate",
-                   "fast_accum", "batch_invariant", "constant_weights"});
+                   "fast_accum", "batch_invariant", "constant_weights", "activation"});
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   check_shapes(spec, a, b);
@@ -73,7 +74,9 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
 
   op->accumulate = spec.flag("accumulate");
   Shape out = a.shape;
-  out.back() = op->n();
+  const auto gated = read_activation(spec, op->n(), "the rows of b");
+  op->swiglu = gated.has_value();
+  out.back() = gated.value_or(op->n());
   op->out = spec.operand("out", {.dtypes = kFloatTypes,
                                  .shape = out,
                                  .access = op->accumulate ? Access::update : Access::write})

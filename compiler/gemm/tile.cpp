@@ -43,8 +43,8 @@ std::vector<GemmTile> shapes(const GemmProblem& problem) {
 std::vector<GemmTile> in_clusters(const Gemm& op, const GemmProblem& problem, const GemmTile& shape) {
   std::vector<GemmTile> result = {shape};
   const auto add = [&](int GemmTile::* count, int value) { result.emplace_back(shape).*count = value; };
-  // A slice of a multicast tile must be whole groups of eight rows.
-  if (problem.m > shape.m() && shape.n() % 16 == 0) add(&GemmTile::cluster_m, 2);
+  // A slice of a multicast tile must be whole groups of eight columns.
+  if (problem.m > shape.m() && shape.columns(op) % 16 == 0) add(&GemmTile::cluster_m, 2);
   if (problem.n > shape.n() && shape.m() >= 64) add(&GemmTile::cluster_n, 2);
 
   // The order of a split sum depends on the plan, and so on M.
@@ -57,18 +57,31 @@ std::vector<GemmTile> in_clusters(const Gemm& op, const GemmProblem& problem, co
   return result;
 }
 
-std::vector<int> panel_counts(const Gemm& op, const GemmTile& tile) {
-  const bool by_tma = !tile.swap && tile.split == 1 && !op.accumulate && size_of(op.out.dtype) == 2 &&
-                      op.out.vector_width(op.dims) == 8;
+std::vector<GemmTile> with_stores(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
+  const bool by_tma = !tile.swap && !op.accumulate && size_of(op.out.dtype) == 2 &&
+                      op.out.vector_width(op.dims) == 8 && tile.panel_columns(op) >= 16;
   // Stores from registers are unrolled: past this they spill, and take over a second to compile.
   const int most_direct = by_tma ? 256 : 192;
-  if (tile.split == 1 && (!by_tma || op.groups != Gemm::Groups::none) &&
-      tile.slabs * tile.right > most_direct)
-    return {};
-  if (!by_tma) return {0};
-  const int whole_tile = tile.slabs * tile.right / tile.panel_columns();
-  return whole_tile <= 2 ? std::vector{whole_tile}
-                         : std::vector{tile.slabs == 2 && !op.fast_accum ? 1 : 2, whole_tile};
+  if ((!by_tma || op.groups != Gemm::Groups::none) && tile.slabs * tile.right > most_direct) return {};
+  if (!by_tma) return {tile};
+
+  std::vector<GemmTile> result;
+  const int whole_tile = tile.slabs * tile.columns(op) / tile.panel_columns(op);
+  const bool again = problem.clusters(tile) * tile.cluster() > kPlannedSms * tile.resident * tile.teams;
+  for (const int rounds : {1, 2, 4}) {
+    const auto panels = static_cast<int>(ceil_div(whole_tile, rounds));
+    if (rounds > 1 && (panels == result.back().panels || tile.slabs * tile.right < 64 * rounds)) continue;
+    result.emplace_back(tile).panels = panels;
+    // A deferred round leaves from within the next mainloop, which must have a step.
+    result.back().defer = rounds > 1 && again && op.fast_accum && op.k().constant().value_or(0) > 0 &&
+                          tile.teams == 1 && tile.split == 1;
+  }
+  return result;
+}
+
+bool has_registers(const Gemm& op, const GemmTile& tile) {
+  return tile.registers(op) <=
+         (tile.moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(tile));
 }
 
 // Gives the tile all the stages that fit, and says whether that is enough.
@@ -81,23 +94,39 @@ bool fill_with_stages(const Gemm& op, GemmTile& tile) {
 
 }  // namespace
 
-int GemmTile::panel_columns() const { return std::gcd(right, 64); }
+int GemmTile::panel_columns(const Gemm& op) const { return std::gcd(columns(op), 64); }
+
+int GemmTile::rounds(const Gemm& op) const {
+  return static_cast<int>(ceil_div(slabs * columns(op) / panel_columns(op), panels));
+}
+
+int GemmTile::inbox_bytes() const {
+  return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * slabs * right * 4;
+}
 
 int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const Gemm::Factor& factor = of_b ? op.b : op.a;
-  const int rows = of_b ? n() : m();
-  if (!factor.block_scaled()) return rows;
-  const auto span = static_cast<int>(std::gcd(rows, factor.grid.rows));
-  return span % 8 != 0 || (!of_b && op.groups == Gemm::Groups::stacked) ? 1
-                                                                        : span;  // A group starts at any row.
+  if (!factor.block_scaled()) return of_b ? n() : m();
+  if (!of_b && op.groups == Gemm::Groups::stacked) return 1;  // A group starts at any row.
+  const bool gated = of_b && op.swiglu;
+  const i64 up_begins = gated ? op.n().known_divisor(op.dims) / 2 : 0;
+  const auto span =
+      static_cast<int>(std::gcd(std::gcd(of_b ? columns(op) : m(), factor.grid.rows), up_begins));
+  return span % 8 != 0 ? 1 : gated ? 2 * span : span;
+}
+
+int GemmTile::scales(const Gemm& op, bool of_b) const {
+  const int span = scale_span(op, of_b);
+  return (of_b ? n() : m()) / span * (of_b && op.swiglu && op.b.block_scaled() && span > 1 ? 2 : 1);
 }
 
 int GemmTile::registers(const Gemm& op) const {
   constexpr int kBookkeeping = 34;
-  const int span = scale_span(op, !swap);
-  const int promotion = op.fast_accum ? 0 : right / 2 + (span == 1 ? right / 4 : right / span);
+  const int promotion =
+      op.fast_accum ? 0 : right / 2 + (scale_span(op, !swap) == 1 ? right / 4 : scales(op, !swap));
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  return kBookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0);
+  return kBookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0) +
+         (defer ? panels * panel_columns(op) / 4 + 4 : 0);
 }
 
 bool GemmTile::moves_registers(const Gemm& op) const {
@@ -107,15 +136,16 @@ bool GemmTile::moves_registers(const Gemm& op) const {
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
-    return round_up(i64{4} * ((of_b ? n() : m()) / scale_span(op, of_b) + shift), 16);
+    return round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
-  const i64 tiles = std::max(stages * (left() + right) * Gemm::kDepth, split > 1 ? m() * (n() + 8) * 4 : 0);
-  const i64 staging = i64{4} * consumers() * panels * 16 * panel_columns() * 2;
+  const i64 staging = i64{4} * consumers() * panels * 16 * panel_columns(op) * 2;
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
-  const i64 per_stage = scale_bytes(false) + scale_bytes(true) + 16;  // With its two barriers.
-  return static_cast<int>(
-      round_up(tiles + staging + 16 + stages * per_stage + i64{consumers()} * exchange, 16));
+  const i64 stage =
+      (left() + right) * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
+  const int placeholders = 32;  // For the panels and the inbox, where there are none.
+  return static_cast<int>(round_up(
+      stages * stage + staging + inbox_bytes() + consumers() * i64{exchange + 32} + placeholders, 16));
 }
 
 std::string GemmTile::name() const {
@@ -126,10 +156,10 @@ std::string GemmTile::name() const {
                                     {"cluster_n", cluster_n},
                                     {"split", split},
                                     {"resident", resident},
-                                    {"panels", panels},
                                     {"stages", stages}}) {
     if (value > 1) text += fmt::format(" {}={}", what, value);
   }
+  if (panels > 0) text += fmt::format(" panels={}{}", panels, defer ? " deferred" : "");
   return text;
 }
 
@@ -175,6 +205,10 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       break;
     }
   }
+  if (op.swiglu && op.n().known_divisor(op.dims) % 16 != 0) {
+    obstacles.push_back(fmt::format("TMA cannot pair gate and up: the {} rows of b are no multiple of 16",
+                                    op.n().text(op.dims)));
+  }
   return obstacles;
 }
 
@@ -184,12 +218,9 @@ std::vector<GemmTile> wgmma_tiles(const Gemm& op, const GemmProblem& problem) {
     for (GemmTile tile : in_clusters(op, problem, shape)) {
       for (const int resident : {1, 2}) {
         tile.resident = resident;
-        if (tile.registers(op) >
-            (tile.moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(tile)))
-          continue;
-        for (const int panels : panel_counts(op, tile)) {
-          tile.panels = panels;
-          if (fill_with_stages(op, tile)) tiles.push_back(tile);
+        for (GemmTile whole : with_stores(op, problem, tile)) {
+          if (!has_registers(op, whole)) whole.defer = false;
+          if (has_registers(op, whole) && fill_with_stages(op, whole)) tiles.push_back(whole);
         }
       }
     }

@@ -14,11 +14,12 @@ struct GemmTile {
   int slabs = 1;       // Of 64 left rows, in each warpgroup.
   int warpgroups = 1;  // In a team.
   int teams = 1;
-  int cluster_m = 1;  // Blocks that share the weights by multicast.
-  int cluster_n = 1;  // Blocks that share the tokens.
-  int split = 1;      // Blocks that share K.
-  int resident = 1;   // Blocks that fit on an SM. With two, the next kernel can start beside this one.
-  int panels = 0;     // Of staged output in each warp; with none, stores go straight from registers.
+  int cluster_m = 1;   // Blocks that share the weights by multicast.
+  int cluster_n = 1;   // Blocks that share the tokens.
+  int split = 1;       // Blocks that share K.
+  int resident = 1;    // Blocks that fit on an SM. With two, the next kernel can start beside this one.
+  int panels = 0;      // Of staged output in each warp; with none, stores go straight from registers.
+  bool defer = false;  // The last round of panels waits in registers.
   int stages = 0;
 
   int left() const { return 64 * slabs * warpgroups; }
@@ -26,10 +27,14 @@ struct GemmTile {
   int n() const { return swap ? left() : right; }
   int cluster() const { return cluster_m * cluster_n * split; }
   int consumers() const { return teams * warpgroups; }
-  int panel_columns() const;
+  int columns(const Gemm& op) const { return op.swiglu ? n() / 2 : n(); }  // Of the output.
+  int panel_columns(const Gemm& op) const;
+  int rounds(const Gemm& op) const;  // Through the panels, for one tile.
+  int inbox_bytes() const;
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;
+  int scales(const Gemm& op, bool of_b) const;  // For one step.
   int registers(const Gemm& op) const;
   // Whether the consumers need more than their share, which the producers then give up.
   bool moves_registers(const Gemm& op) const;

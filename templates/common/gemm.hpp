@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/formats.hpp"
+#include "common/layers.hpp"
 
 // What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
 // which a and out have stride 0.
@@ -9,10 +9,15 @@ constexpr int kDepth = 128;  // Of K, between two moves of the sum to float32.
 
 enum class Groups { none, stacked, masked };
 
+// Of the output. Under SwiGLU each column takes two rows of b: its gate, and half of b further on its up.
+template <class K>
+constexpr int kTileColumns = K::kSwiglu ? K::kTileN / 2 : K::kTileN;
+
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
   static constexpr bool kIsB = kB;
+  static constexpr bool kGated = kB && K::kSwiglu;
   static constexpr int kTile = kB ? K::kTileN : K::kTileM;
   // Rows that share a scale, and steps of kDepth that do; 0 means all of them.
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;

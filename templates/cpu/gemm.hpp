@@ -7,7 +7,10 @@ template <class K>
 KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   using A = Factor<K, false>;
   using B = Factor<K, true>;
-  const i64 depth = k.a().shape[2], cols = lesser<i64>(k.b().shape[1] - n, K::kTileN);
+  constexpr int kTerms = K::kTileN / kTileColumns<K>;  // Rows of b for each column, side by side in the tile.
+  const i64 depth = k.a().shape[2], width = k.out().shape[2];
+  const i64 cols = lesser<i64>((width - n) * kTerms, K::kTileN);
+  const auto b_row = [&](i64 c) { return n + c / kTerms + c % kTerms * width; };
   float sums[K::kTileM][K::kTileN] = {};
   float b[kDepth][K::kTileN] =
       {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
@@ -15,7 +18,7 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   for (i64 step = 0; step * kDepth < depth; ++step) {
     const i64 first = step * kDepth, count = lesser<i64>(depth - first, kDepth);
     for (i64 c = 0; c < cols; ++c) {
-      for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, n + c, first + i));
+      for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
     }
     for (i64 row = m; row < m_end; ++row) {
       float partial[K::kTileN] = {};
@@ -25,18 +28,22 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
       }
       const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, step) : 1;
       for (i64 c = 0; c < cols; ++c) {
-        sums[row - m][c] += partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, n + c, step) : 1));
+        sums[row - m][c] +=
+            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), step) : 1));
       }
     }
   }
 
   for (i64 row = m; row < m_end; ++row) {
-    for (i64 c = 0; c < cols; ++c) {
+    const auto finished = [&](i64 c) {
       float bias = 0;
-      if constexpr (K::kHasBias) bias = widen(*k.bias().at(batch, n + c));
-      const float value = finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
-                                    B::kBlockScaled ? 1 : *B::scale(k, batch, n + c, 0), bias);
-      auto& out = *k.out().at(batch, row, n + c);
+      if constexpr (K::kHasBias) bias = widen(*k.bias().at(batch, b_row(c)));
+      return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
+                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0), bias);
+    };
+    for (i64 c = 0; c < cols; c += kTerms) {
+      const float value = K::kSwiglu ? swiglu(finished(c), finished(c + 1)) : finished(c);
+      auto& out = *k.out().at(batch, row, n + c / kTerms);
       out = narrow<typename K::Out>(K::kAccumulate ? value + widen(out) : value);
     }
   }
@@ -45,7 +52,7 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
 template <class K>
 void gemm(const K& k, i64 index) {
   const i64 rows = k.a().shape[1];
-  const i64 n = peel(index, ceil_div(k.b().shape[1], K::kTileN)) * K::kTileN;
+  const i64 n = peel(index, ceil_div(k.out().shape[2], kTileColumns<K>)) * kTileColumns<K>;
   const i64 m = peel(index, ceil_div(rows, K::kTileM)) * K::kTileM, m_end = lesser<i64>(m + K::kTileM, rows);
   if constexpr (K::kGroups == Groups::stacked) {
     for (i64 group = 0, start = 0; group < k.b().shape[0] && start < m_end; ++group) {

@@ -24,7 +24,8 @@ class OuterTerms {
     for (int i = 0; i < kPerThread; ++i) right_[i] = load<Right<K>>(k, tile, threadIdx.x % 128 + 128 * i);
   }
 
-  KJ_FN void apply(Sums<K>& sums, Exchange& exchange) const {
+  // For the whole warpgroup, ahead of apply.
+  KJ_FN void share(Exchange& exchange) const {
     if constexpr (kScaleByColumn || kBiasByColumn) {
       sync_threads(1 + threadIdx.x / 128, 128);  // The last tile's have been read.
 #pragma unroll
@@ -35,6 +36,9 @@ class OuterTerms {
       }
       sync_threads(1 + threadIdx.x / 128, 128);
     }
+  }
+
+  KJ_FN void apply(Sums<K>& sums, const Exchange& exchange) const {
     sums.for_each([&](float& sum, int slab, int i) {
       const Terms& left = left_[slab * 2 + i / 2 % 2];
       const float right_scale = kScaleByColumn ? exchange.scale[sums.right(i)] : right_[0].scale;
@@ -64,7 +68,7 @@ class OuterTerms {
   Terms left_[2 * K::kSlabs], right_[kPerThread];
 };
 
-// Up to kRun neighbours in a row of the output. Opening it reads what they hold, if that is added to.
+// One or two neighbours in a row of the output. Opening it reads what they hold, if that is added to.
 template <class K, int kRun>
 struct OutRun {
   static constexpr int kWidth = lesser(K::kOutWidth, kRun);
@@ -77,43 +81,52 @@ struct OutRun {
     if constexpr (K::kAccumulate) held = load_pack<kWidth, kRun>(to, k.out().stride[2], count);
   }
 
-  KJ_FN void store(const K& k, const float* values) const {
-    Pack<typename K::Out> pack;
-    const auto value = [&](int i) {
-      return i >= kRun ? 0 : K::kAccumulate ? values[i] + held[i] : values[i];
-    };
-#pragma unroll
-    for (int i = 0; i < kRun; i += pack.kPerWord) {
-      if constexpr (pack.kPerWord == 1) pack.word[i] = bits_of(value(i));
-      if constexpr (pack.kPerWord == 2)
-        pack.word[i / 2] = narrow_pair<typename K::Out>(value(i), value(i + 1));
-    }
+  KJ_FN void store(const K& k, float first, float last) const {
+    if constexpr (K::kAccumulate) first += held[0], last += held[1];
+    const auto pack = make_pack<typename K::Out>([&](int i) { return i == 0 ? first : last; });
     store_pack<kWidth, kRun>(to, k.out().stride[2], count, pack);
   }
 };
+
+// Where a thread's i-th result begins among its sums. Under SwiGLU that is the gate's.
+template <class K>
+KJ_FN constexpr int first_sum_of(int i) {
+  return K::kSwiglu ? 2 * i - i % (K::kSwap ? 2 : 4) : i;
+}
+
+template <class K>
+KJ_FN float result(const Sums<K>& sums, int slab, int i) {
+  const float* sum = &sums.value[slab][first_sum_of<K>(i)];
+  if constexpr (K::kSwiglu) return swiglu(*sum, sum[K::kSwap ? 2 : 4]);
+  return *sum;
+}
 
 // Straight from the registers: for any strides, type and edge.
 template <class K>
 KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int slab) {
   constexpr int kRun = K::kSwap ? 1 : 2;
-  constexpr int kCount = Sums<K>::kCount;
-  constexpr int kBatch = kCount % 16 == 0 ? 16 : lesser(kCount, 8);  // Their loads are in flight together.
+  constexpr int kCount = Sums<K>::kCount / (K::kSwiglu ? 2 : 1);
+  constexpr int kBatch = lesser(kCount & -kCount, 16);  // Their loads are in flight together.
+  const auto column_of = [](u32 b_row) { return int(K::kSwiglu ? b_row / 16 * 8 + b_row % 8 : b_row); };
   const auto out = k.out();
   const int m = tile.m + (K::kSwap ? sums.right(0) : sums.left(slab, 0));
-  const int n = tile.n + (K::kSwap ? sums.left(slab, 0) : sums.right(0));
+  const int n = tile.n + column_of(K::kSwap ? sums.left(slab, 0) : sums.right(0));
   auto* corner = out.at(tile.batch, m, n);
   const int rows_left = tile.m_end - m, cols_left = tile.n_end - n;
 #pragma unroll
   for (int first = 0; first < kCount; first += kBatch) {
     OutRun<K, kRun> runs[kBatch / kRun];
 #pragma unroll
-    for (int i = first; i < first + kBatch; i += kRun) {
-      const int left = i / 2 % 2 * 8, right = i / 4 * 8 + i % 2;  // From the thread's first sum.
-      const int row = K::kSwap ? right : left, col = K::kSwap ? left : right;
-      runs[(i - first) / kRun].open(k, corner + row * out.stride[1] + col * out.stride[2],
-                                    row < rows_left ? cols_left - col : 0);
+    for (int i = 0; i < kBatch; i += kRun) {
+      const int sum = first_sum_of<K>(first + i);
+      const int left = sum / 2 % 2 * 8, right = sum / 4 * 8 + sum % 2;  // From the thread's first sum.
+      const int row = K::kSwap ? right : left, col = column_of(K::kSwap ? left : right);
+      runs[i / kRun].open(k, corner + row * out.stride[1] + col * out.stride[2],
+                          row < rows_left ? cols_left - col : 0);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; i += kRun) runs[i / kRun].store(k, &sums.value[slab][first + i]);
+    for (int i = 0; i < kBatch; i += kRun) {
+      runs[i / kRun].store(k, result(sums, slab, first + i), result(sums, slab, first + i + kRun - 1));
+    }
   }
 }

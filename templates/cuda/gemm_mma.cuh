@@ -104,6 +104,7 @@ KJ_FN void gemm_mma(const K& k) {
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
     }
+    terms.share(shared.exchange);
     terms.apply(sums, shared.exchange);
 #pragma unroll
     for (int slab = 0; slab < K::kSlabs; ++slab) store_slab(k, tile, sums, slab);

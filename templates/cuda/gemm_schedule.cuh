@@ -8,7 +8,7 @@
 struct Tile {
   u32 batch;
   int m, n;
-  int m_end, n_end;  // Of its group's rows, and of the matrix.
+  int m_end, n_end;  // Of its group's rows, and of the output's columns.
 
   template <class Side>
   KJ_FN int first() const {
@@ -18,10 +18,12 @@ struct Tile {
   KJ_FN int end() const {
     return Side::kIsB ? n_end : m_end;
   }
-  // A row of the tile, or the nearest one that exists.
+  // A row of the tile, or the nearest one that exists. Gate and up alternate in eights, which puts each pair
+  // in one thread whichever way round the tensor cores take the operands.
   template <class Side>
-  KJ_FN int row(int offset) const {
-    return min(first<Side>() + offset, end<Side>() - 1);
+  KJ_FN int row(u32 offset) const {
+    if (Side::kGated) return min(n + int(offset / 16 * 8 + offset % 8), n_end - 1) + offset / 8 % 2 * n_end;
+    return min(first<Side>() + int(offset), end<Side>() - 1);
   }
 };
 
@@ -39,10 +41,10 @@ class TileWalk {
   KJ_FN static int end_step(const K& k) { return step_boundary(k, rank() % K::kSplit + 1); }
 
   KJ_FN bool next(const K& k, Tile& tile) {
-    const u32 across = ceil_div(k.b().shape[1], kCols);
+    const u32 across = ceil_div(k.out().shape[2], kCols);
     u32 index = index_;
     index_ += gridDim.x / kCluster;
-    tile = {0, 0, 0, int(k.a().shape[1]), int(k.b().shape[1])};
+    tile = {0, 0, 0, int(k.a().shape[1]), int(k.out().shape[2])};
     if constexpr (K::kGroups == Groups::none) {
       const u32 per_batch = u32(ceil_div(tile.m_end, kRows)) * across;
       if (index >= per_batch * k.b().shape[0]) return false;
@@ -57,12 +59,12 @@ class TileWalk {
     index -= top * across;
     const u32 column = height == 1 ? index : index / height;
     tile.m += (top + index - column * height) * kRows + rank() % K::kClusterM * K::kTileM;
-    tile.n = column * kCols + rank() % K::kClusterN * K::kTileN;
+    tile.n = column * kCols + rank() % K::kClusterN * kTileColumns<K>;
     return true;
   }
 
  private:
-  static constexpr int kRows = K::kTileM * K::kClusterM, kCols = K::kTileN * K::kClusterN;
+  static constexpr int kRows = K::kTileM * K::kClusterM, kCols = kTileColumns<K> * K::kClusterN;
   static constexpr u32 kBand = 2048 / kRows;
 
   KJ_FN static int step_boundary(const K& k, u32 part) {

@@ -39,26 +39,29 @@ struct Sums {
 };
 
 // One side's scales for one step of K, in shared memory: one for each kSpan rows of the tile. The planner
-// picks a span that no block's edge can fall within, and it is 1 or a multiple of 8.
+// picks a span that no block's edge can fall within, and it is 1 or a multiple of 8. Gate and up have one
+// each.
 template <class K, class Side>
 struct alignas(16) StagedScales {
   static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
-  static constexpr int kCount = Side::kTile / kSpan;
+  static constexpr int kKinds = Side::kGated && Side::kBlockScaled && kSpan > 1 ? 2 : 1;
+  static constexpr int kCount = Side::kTile / kSpan * kKinds;
   // A group starts at any row, and a bulk copy at a multiple of four.
   static constexpr bool kShifted = Side::kBlockScaled && !Side::kIsB && K::kGroups == Groups::stacked;
   float value[kCount + (kShifted ? 4 : 0)];
 
   KJ_FN static int shift(const Tile& tile) { return kShifted ? tile.m & 3 : 0; }
+  KJ_FN static u32 index_of(u32 row) { return row / kSpan * kKinds + row / 8 % kKinds; }
 
   // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
   template <int kThreads>
   KJ_FN void fetch(const K& k, const Tile& tile, int step) {
 #pragma unroll
     for (int first = 0; first < kCount; first += kThreads) {
-      const int i = first + threadIdx.x % kThreads;
+      const u32 i = first + threadIdx.x % kThreads;
       if (i < kCount)
         copy_async<4>(shared_address(&value[shift(tile) + i]),
-                      Side::scale(k, tile.batch, tile.row<Side>(i * kSpan), step));
+                      Side::scale(k, tile.batch, tile.row<Side>(i / kKinds * kSpan + i % kKinds * 8), step));
     }
   }
 };
@@ -77,7 +80,7 @@ struct StepScales {
     const float* rights = staged_rights.value + Rights::shift(tile);
 #pragma unroll
     for (int i = 0; i < 2 * K::kSlabs; ++i) {
-      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[u32(Sums<K>::left(i / 2, i * 2)) / Lefts::kSpan] : 1;
+      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(Sums<K>::left(i / 2, i * 2))] : 1;
     }
 #pragma unroll
     for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
@@ -90,7 +93,7 @@ struct StepScales {
 #pragma unroll
     for (int i = 0; i < sums.kCount; ++i) {
       const float scale =
-          left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : i / 4 * 8 / Rights::kSpan];
+          left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
       sums.value[slab][i] = fused(partial[i], scale, sums.value[slab][i]);
     }
   }

@@ -3,24 +3,24 @@
 #include "cuda/gemm_epilogue.cuh"
 #include "cuda/hopper.cuh"
 
-// The shared memory of gemm_wgmma. WgmmaTile::shared_bytes (compiler/gemm/tile.cpp) mirrors its size.
+// The shared memory of gemm_wgmma. GemmTile::shared_bytes (compiler/gemm/tile.cpp) mirrors its size.
 template <class K>
 struct WgmmaShared {
   static constexpr int kWarpgroups = K::kTeams * K::kTeamWarpgroups;  // Of consumers.
   static constexpr int kPanelBytes = 16 * K::kPanel * 2;
-  static constexpr int kPartialPitch = K::kTileN + (K::kSwap ? 4 : 8);  // Free of bank conflicts.
+  // A warp's sums from each of the other blocks that split K; see gemm_wgmma_split.cuh.
+  static constexpr int kQuads = K::kSlabs * Sums<K>::kCount / 4;
+  using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
 
-  union {
-    struct {
-      u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
-    } stages[K::kStages];
-    float partials[K::kSplit > 1 ? K::kTileM : 1][kPartialPitch];  // Once a split's stages are drained.
-  };
+  struct {
+    u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
+  } stages[K::kStages];
   u8 panels[greater(kWarpgroups * 4 * K::kPanels * kPanelBytes, 16)];
+  Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
   StagedScales<K, Left<K>> left_scales[K::kStages];
   StagedScales<K, Right<K>> right_scales[K::kStages];
   typename OuterTerms<K>::Exchange exchange[kWarpgroups];
-  u64 full[K::kStages], empty[K::kStages];
+  u64 full[K::kStages], empty[K::kStages], handshake[4 * kWarpgroups];
 };
 
 // A position in the ring of stages. Producers and consumers each keep one, across tiles.
@@ -38,4 +38,4 @@ struct Ring {
 };
 
 // Named barriers, after those that OuterTerms takes for each warpgroup.
-constexpr u32 kTurnBarrier = 4, kDrainedBarrier = 6;
+constexpr u32 kTurnBarrier = 4;

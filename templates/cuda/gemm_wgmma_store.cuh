@@ -2,78 +2,77 @@
 
 #include "cuda/gemm_wgmma_shared.cuh"
 
-// Stores 16-bit output by TMA, which goes on while the next tile is summed. Each warp has a ring of panels
-// of its own, 16 rows by K::kPanel columns, so that no warp waits for another.
+// Stores 16-bit output by TMA, which goes on while the next tile is summed. Each warp has K::kPanels panels
+// of its own, 16 rows by K::kPanel columns, so that no warp waits for another. A tile goes through them in
+// rounds. All SMs finish their tiles together, and L2 then takes microseconds over each round: so with
+// K::kDeferStore the last one stays in registers until the next tile is half done.
 template <class K>
-struct PanelStore {
-  u32 next = 0;
+class PanelStore {
+ public:
+  KJ_FN PanelStore(const K& k, WgmmaShared<K>& shared) : k(k), shared(shared) {}
 
-  KJ_FN void store(const K& k, WgmmaShared<K>& shared, const Tile& tile, const Sums<K>& sums, int slab) {
+  KJ_FN void store(const Tile& finished, const Sums<K>& sums) {
+    tile = finished;
+    tile.m += __shfl_sync(kAllLanes, sums.left(0, 0), 0);
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+      if (tile.m + 64 * slab < tile.m_end && !by_tma(slab)) store_slab(k, finished, sums, slab);
+    }
+#pragma unroll
+    for (int first = 0; first < kCount; first += K::kPanels) {
+#pragma unroll
+      for (int i = 0; i < lesser(K::kPanels, kCount - first) * kWords; ++i) {
+        const int panel = first + i / kWords, at = (panel % kAcross * kWords + i % kWords) * 2;
+        round[i] = narrow_pair<typename K::Out>(result(sums, panel / kAcross, at),
+                                                result(sums, panel / kAcross, at + 1));
+      }
+      if (!K::kDeferStore || first != kLastRound) send(first);
+    }
+    deferred = K::kDeferStore;
+  }
+
+  KJ_FN void send_deferred() {
+    if (K::kDeferStore && deferred) send(kLastRound);
+    deferred = false;
+  }
+
+ private:
+  static constexpr int kAcross = kTileColumns<K> / K::kPanel, kCount = K::kSlabs * kAcross;
+  static constexpr int kLastRound = (kCount - 1) / greater(K::kPanels, 1) * K::kPanels;
+  static constexpr int kWords = K::kPanel / 4;  // Of a panel, in each lane.
+
+  // TMA clips at the edge of the tensor, but not at that of a group.
+  KJ_FN bool by_tma(int slab) const {
+    return tile.m + 64 * slab + (K::kGroups == Groups::none ? 1 : 16) <= tile.m_end;
+  }
+
+  KJ_FN void send(int first) const {
     const u32 lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-    const int m = tile.m + __shfl_sync(kAllLanes, sums.left(slab, 0), 0);
-    if (m >= tile.m_end) return;
-    // TMA clips at the edge of the tensor, but not at that of a group.
-    if (K::kGroups != Groups::none && m + 16 > tile.m_end) return store_slab(k, tile, sums, slab);
-
+    const u32 panels = shared_address(shared.panels) + warp * K::kPanels * shared.kPanelBytes;
+    const int count = lesser(K::kPanels, kCount - first);
+    wait_for_stores();
+    __syncwarp();
 #pragma unroll
-    for (int column = 0; column < K::kTileN; column += K::kPanel) {
-      const u32 panel = shared_address(shared.panels) + (warp * K::kPanels + next) * shared.kPanelBytes;
-      next = (next + 1) % K::kPanels;
-      wait_for_stores<K::kPanels - 1>();
-      __syncwarp();
-#pragma unroll
-      for (int c = 0; c < K::kPanel; c += 16) {
-        const float* v = &sums.value[slab][(column + c) / 2];
-        const auto pair = [&](int i) { return narrow_pair<typename K::Out>(v[i], v[i + 1]); };
-        const u32 offset = (lane % 16 * K::kPanel + c + lane / 16 * 8) * 2;
-        store_matrices(panel + swizzled<K::kPanel * 2>(offset), pair(0), pair(2), pair(4), pair(6));
-      }
-      fence_async_proxy();
-      __syncwarp();
-      if (elected())
-        store_box(k.out_map, tile.n + column, m, K::kGroups == Groups::stacked ? 0 : tile.batch, panel);
+    for (int i = 0; i < count * kWords; i += 4) {
+      const u32 offset = (lane % 16 * K::kPanel + i % kWords * 4 + lane / 16 * 8) * 2;
+      store_matrices(panels + i / kWords * shared.kPanelBytes + swizzled<K::kPanel * 2>(offset), &round[i]);
     }
+    fence_async_proxy();
+    __syncwarp();
+    if (!elected()) return;
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      const int slab = (first + i) / kAcross, column = (first + i) % kAcross * K::kPanel;
+      if (!by_tma(slab)) continue;
+      store_box(k.out_map, tile.n + column, tile.m + 64 * slab,
+                K::kGroups == Groups::stacked ? 0 : tile.batch, panels + i * shared.kPanelBytes);
+    }
+    commit_stores();
   }
+
+  const K& k;
+  WgmmaShared<K>& shared;
+  Tile tile;  // With m at this warp's first row.
+  u32 round[greater(K::kPanels, 1) * kWords];
+  bool deferred = false;
 };
-
-// Adds up a tile whose K was split over the cluster, in rank order, so that the bits never vary. Each block
-// sums and stores a share. The producers join both cluster barriers, which keeps them out of the stages.
-template <class K>
-KJ_FN void reduce_and_store(const K& k, WgmmaShared<K>& shared, const Tile& tile, Sums<K>& sums) {
-  constexpr int kConsumers = 128 * K::kTeamWarpgroups, kRuns = K::kTileN / 4;
-  sync_threads(kDrainedBarrier, kConsumers);
-  sums.for_each([&](float sum, int slab, int i) {
-    (K::kSwap ? shared.partials[sums.right(i)][sums.left(slab, i)]
-              : shared.partials[sums.left(slab, i)][sums.right(i)]) = sum;
-  });
-  publish_shared();
-  cluster_sync();
-
-  // Several runs at a time, since a load from a peer takes some 200 cycles.
-  constexpr int kStride = K::kSplit * kConsumers;
-  constexpr int kHeld = clamp((K::kTileM * kRuns + kStride - 1) / kStride, 1, 12 / K::kSplit);
-  const u32 runs = min(tile.m_end - tile.m, K::kTileM) * kRuns;
-#pragma unroll 1
-  for (u32 first = TileWalk<K>::rank() * kConsumers + threadIdx.x; first < runs; first += kHeld * kStride) {
-    float total[kHeld][4] = {};
-#pragma unroll
-    for (int h = 0; h < kHeld; ++h) {
-      const u32 run = min(first + h * kStride, runs - 1);
-#pragma unroll
-      for (int rank = 0; rank < K::kSplit; ++rank) {
-        const float4 part =
-            load_from_peer(shared_address(&shared.partials[run / kRuns][run % kRuns * 4]), rank);
-        total[h][0] += part.x, total[h][1] += part.y, total[h][2] += part.z, total[h][3] += part.w;
-      }
-    }
-#pragma unroll
-    for (int h = 0; h < kHeld; ++h) {
-      const u32 run = first + h * kStride;
-      const int n = tile.n + run % kRuns * 4;
-      OutRun<K, 4> out;
-      out.open(k, k.out().at(tile.batch, tile.m + run / kRuns, n), run < runs ? tile.n_end - n : 0);
-      out.store(k, total[h]);
-    }
-  }
-  cluster_sync();
-}

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/formats.hpp"
 #include "cuda/shared_memory.cuh"
 
 // One wrapper for each Hopper instruction. Addresses in shared memory are 32-bit (shared_address).
@@ -34,23 +35,18 @@ KJ_FN u32 in_peer(u32 address, u32 rank) {
   return mapped;
 }
 
-KJ_FN float4 load_from_peer(u32 address, u32 rank) {
-  float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
-               : "r"(in_peer(address, rank)));
-  return v;
+// Four floats, which count towards the bytes that the peer's barrier expects. Both addresses are in_peer's.
+KJ_FN void send_to_peer(u32 to, const float* v, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          to),
+      "r"(barrier), "r"(bits_of(v[0])), "r"(bits_of(v[1])), "r"(bits_of(v[2])), "r"(bits_of(v[3]))
+      : "memory");
 }
 
 // Among the threads that have not exited. It publishes no stores: the default would wait for all global ones.
-KJ_FN void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// Ahead of a cluster_sync after which peers read what this thread wrote to shared memory.
-KJ_FN void publish_shared() {
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-}
+KJ_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+KJ_FN void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Barriers in shared memory
 
@@ -66,6 +62,16 @@ KJ_FN void wait_barrier(u32 barrier, u32 parity) {
           barrier),
       "r"(parity)
       : "memory");
+}
+
+// Never blocks.
+KJ_FN bool has_completed(u32 barrier, u32 parity) {
+  u32 done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done;
 }
 
 KJ_FN void arrive(u32 barrier) {
@@ -97,23 +103,23 @@ KJ_FN void prefetch_map(const TensorMap& map) {
 // Between ordinary accesses to shared memory and those of TMA or the tensor cores.
 KJ_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+#define KJ_LOAD_BOX(rank, coordinates, multicast, mask)                                                      \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
+               ".L2::cache_hint [%0], [%1, " coordinates "], [%5], " mask "%6;" ::"r"(to),                   \
+               "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "l"(policy),                         \
+               "h"(u16((1 << kRecipients) - 1)), "r"(0)                                                      \
+               : "memory")
+
 // With several recipients, data and completion reach the same offsets in the cluster's first kRecipients
-// blocks.
-template <int kRecipients>
+// blocks. A map of rank 5 has two more axes before its columns, which the box covers whole.
+template <int kRank, int kRecipients>
 KJ_FN void load_box(u32 to, const TensorMap& map, int col, int row, int batch, u32 barrier, u64 policy) {
-  if constexpr (kRecipients == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-        "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "h"(u16((1 << kRecipients) - 1)), "l"(policy)
-        : "memory");
-  }
+  if constexpr (kRank == 3 && kRecipients == 1) KJ_LOAD_BOX("3d", "{%2, %3, %4}", "", "");
+  if constexpr (kRank == 3 && kRecipients > 1)
+    KJ_LOAD_BOX("3d", "{%2, %3, %4}", ".multicast::cluster", "%7, ");
+  if constexpr (kRank == 5 && kRecipients == 1) KJ_LOAD_BOX("5d", "{%2, %8, %8, %3, %4}", "", "");
+  if constexpr (kRank == 5 && kRecipients > 1)
+    KJ_LOAD_BOX("5d", "{%2, %8, %8, %3, %4}", ".multicast::cluster", "%7, ");
 }
 
 // Both addresses and the size are multiples of 16.
@@ -125,29 +131,32 @@ KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
 }
 
 KJ_FN void store_box(const TensorMap& map, int col, int row, int batch, u32 from) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
-      "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(col), "r"(row), "r"(batch), "r"(from)
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(col), "r"(row), "r"(batch), "r"(from)
+               : "memory");
 }
 
-// Until all but this thread's last kPending boxes have left shared memory.
-template <int kPending>
-KJ_FN void wait_for_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+KJ_FN void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-KJ_FN void store_matrices(u32 address, u32 a, u32 b, u32 c, u32 d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(a),
-               "r"(b), "r"(c), "r"(d)
+// Until the boxes that this thread has committed have left shared memory.
+KJ_FN void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+KJ_FN void store_matrices(u32 address, const u32* words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
 // Warpgroup MMA. The instruction itself is generated, for its register list.
 
-// Rows of 128 bytes, swizzled, in groups of eight that lie 1024 bytes apart.
-KJ_FN u64 tile_descriptor(u32 address) { return 0x4000004000000000 | (address & 0x3ffff) >> 4; }
+// Only its low word varies. The high one says: rows of 128 bytes, swizzled, in groups of eight that lie 1024
+// bytes apart.
+KJ_FN u32 descriptor_address(u32 address) { return (address & 0x3ffff) >> 4; }
+KJ_FN u64 tile_descriptor(u32 low) {
+  u64 descriptor;
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(low));
+  return descriptor;
+}
 
 // Keeps the compiler from moving uses of the accumulators across the fences.
 template <int kCount>

@@ -79,7 +79,13 @@ void expect_exact(const GemmSpec& spec, const HostTensors& inputs, const HostTen
   const size_t size = size_of(out.dtype);
   const size_t n = out.shape.back();
   for (size_t i = 0; i < got.size(); ++i) {
-    if (const std::optional<double> sum = wanted[i]) {
+    if (const std::optional<double> sum = wanted[i]; sum && spec.activation == "swiglu") {
+      // The exponential is not exact: its argument, up to 90, has 24 bits.
+      const double slack = 1e-5 * (std::abs(*sum) + (spec.accumulate ? 100 : 0)) + 1e-25;
+      ASSERT_TRUE(got[i] >= rounded_to(out.dtype, *sum - slack) &&
+                  got[i] <= rounded_to(out.dtype, *sum + slack))
+          << got[i] << " for " << *sum << " at row " << i / n << ", column " << i % n;
+    } else if (sum) {
       ASSERT_EQ(got[i], rounded_to(out.dtype, *sum)) << "row " << i / n << ", column " << i % n;
     } else {
       ASSERT_EQ(out.bytes.compare(i * size, size, before, i * size, size), 0)

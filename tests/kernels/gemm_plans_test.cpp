@@ -102,6 +102,12 @@ class GemmPlans : public GemmFixture {
     return gemm_of({m, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(b_rows), f16);
   }
 
+  static GemmSpec gated(GemmSpec spec, std::int64_t columns) {
+    spec.b.shape[0] = 2 * columns;
+    spec.activation = "swiglu";
+    return spec;
+  }
+
   static GemmSpec stacked(std::int64_t m) {
     return gemm_of({m, kK}, {4, 200, kK}, per_block(1), per_block(128));
   }
@@ -121,6 +127,21 @@ TEST_P(GemmPlans, StackedWithFewRows) { check_families(stacked(80), {5, 0, 67, 3
 TEST_P(GemmPlans, StackedWithManyRows) { check_families(stacked(500), {299, 0, 17, 150}); }
 TEST_P(GemmPlans, MaskedWithFewRows) { check_families(masked(kFew), {kFew, 0, 17}); }
 TEST_P(GemmPlans, MaskedWithManyRows) { check_families(masked(kMany), {130, 0, kMany}); }
+
+TEST_P(GemmPlans, SwigluWithFewRows) { check_families(gated(fast_rowwise(kFew), 168)); }
+TEST_P(GemmPlans, SwigluWithManyRows) { check_families(gated(fast_rowwise(kMany), 168)); }
+TEST_P(GemmPlans, SwigluOfBlocksWithFewRows) { check_families(gated(blockwise(kFew, 128), 256)); }
+TEST_P(GemmPlans, SwigluOfBlocksWithManyRows) { check_families(gated(blockwise(kMany, 128), 192)); }
+
+// Only a plan with several tiles for each SM defers.
+TEST_P(GemmPlans, DeferredStores) {
+  GemmSpec spec = gemm_of({2100, 144}, {2312, 144});
+  spec.fast_accum = true;
+  for (const std::string& plan : plans_with(spec, {"deferred"})) {
+    Runtime tuned = runtime_with(spec, plan);
+    check(spec, {}, tuned);
+  }
+}
 
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
   GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());

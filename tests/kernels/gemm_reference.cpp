@@ -1,6 +1,7 @@
 #include "tests/kernels/gemm_reference.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "tests/support/tensors.hpp"
@@ -68,13 +69,18 @@ std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostT
   const std::vector<double> held = values_of(inputs.at("out"));
   const std::vector<i64> matrices = matrix_of_each_row(inputs);
 
+  const i64 width = inputs.at("out").shape.back();
   std::vector<std::optional<double>> out(held.size());
   for (i64 i = 0; i < std::ssize(out); ++i) {
-    if (matrices[i / n] < 0) continue;
-    const i64 b_row = matrices[i / n] * n + i % n;
-    const auto first = a.begin() + i / n * k;
-    out[i] = std::transform_reduce(first, first + k, b.begin() + b_row * k, 0.0) + bias[b_row % bias.size()] +
-             (spec.accumulate ? held[i] : 0);
+    if (matrices[i / width] < 0) continue;
+    const auto product = [&](i64 column) {
+      const i64 b_row = matrices[i / width] * n + column;
+      const auto first = a.begin() + i / width * k;
+      return std::transform_reduce(first, first + k, b.begin() + b_row * k, 0.0) + bias[b_row % bias.size()];
+    };
+    double value = product(i % width);
+    if (spec.activation == "swiglu") value = value / (1 + std::exp(-value)) * product(i % width + width);
+    out[i] = value + (spec.accumulate ? held[i] : 0);
   }
   return out;
 }

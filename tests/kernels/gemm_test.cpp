@@ -49,6 +49,24 @@ TEST_P(GemmKernel, BroadcastAndStridedScalesAreReadInPlace) {
   check(spec);
 }
 
+TEST_P(GemmKernel, SwigluTakesGateAndUpFromTheHalvesOfB) {
+  const auto check_gated = [](GemmSpec spec, const GemmInputs& inputs = {}) {
+    spec.activation = "swiglu";
+    check(spec, inputs);
+  };
+  // With 132 columns TMA cannot pair them.
+  for (const auto& [m, n] : {std::pair{kFew, kN}, {kMany, kN}, {kFew, kN + 8}, {kMany, kN + 8}}) {
+    GemmSpec spec = gemm_of({2, m, kK}, {2, n, kK}, per_block(1), per_block(m == kFew ? 1 : 128), f32);
+    spec.bias = {bf16};
+    spec.accumulate = n == kN;
+    check_gated(spec);
+  }
+  check_gated(gemm_of({300, kK}, {4, 512, kK}, per_block(1), per_block(128)), {.counts = {150, 0, 17, 99}});
+  GemmSpec named = gemm_of({kMany, kK}, {"N", kK});
+  named.dims["N"].multiple_of = 16;
+  check_gated(named, {.dims = {{"N", 208}}});
+}
+
 TEST_P(GemmKernel, FormatsMix) {
   for (const auto& [m, a, b] : {std::tuple{kFew, e5m2, e4m3}, {kMany, e4m3, e5m2}, {kMany, e5m2, e5m2}}) {
     GemmSpec spec = gemm_of({m, kK}, {kN, kK});
