@@ -3,6 +3,8 @@
 // Shared by the benchmark's host code and its helper kernels. A dtype is a jit::DType as a number.
 namespace bench {
 
+constexpr int kNormColumns = 8192;
+
 struct Numbers {
   const void* data;
   int dtype;

@@ -1,9 +1,12 @@
 #pragma once
 
 #include "bench/arguments.hpp"
+#include "common/layers.hpp"
 #include "cuda/grid.cuh"
+#include "cuda/pack.cuh"
 
-// The benchmark's own kernels: random data, references, and the copy that memory-bound ops are held to.
+// The benchmark's own kernels: random data, references, the copy that memory-bound ops are held to, and the
+// unfused layers that fused ones are.
 
 #define KJ_KERNEL extern "C" __global__ void __launch_bounds__(256)
 
@@ -41,6 +44,40 @@ KJ_KERNEL fill(bench::Numbers to, i64 count, u64 seed, float mean, float deviati
 KJ_KERNEL copy(uint4* to, const uint4* from, i64 count) {
   begin_after_predecessor();
   if (thread_index() < count) to[thread_index()] = from[thread_index()];
+}
+
+// A block for each row, which it reads once.
+KJ_KERNEL rms_norm(const bf16* x, const bf16* weight, bf16* out) {
+  constexpr int kStride = 256 * kPack, kHeld = bench::kNormColumns / kStride;
+  const i64 col = threadIdx.x * kPack, first = i64(blockIdx.x) * bench::kNormColumns + col;
+  begin_after_predecessor();
+  Pack<bf16> held[kHeld], weights[kHeld];
+#pragma unroll
+  for (int h = 0; h < kHeld; ++h) {
+    held[h] = load_pack<kPack>(x + first + h * kStride, 1, kPack);
+    weights[h] = load_pack<kPack>(weight + col + h * kStride, 1, kPack);
+  }
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kHeld * kPack; ++i)
+    squares = fused(held[i / kPack][i % kPack], held[i / kPack][i % kPack], squares);
+  const float inverse = inverse_rms(group_sum<256, 256>(squares), bench::kNormColumns, 1e-6f);
+#pragma unroll
+  for (int h = 0; h < kHeld; ++h) {
+    store_pack<kPack>(out + first + h * kStride, 1, kPack,
+                      make_pack<bf16>([&](int i) { return held[h][i] * inverse * weights[h][i]; }));
+  }
+}
+
+KJ_KERNEL swiglu_rows(const bf16* gate_and_up, bf16* out, u32 packs, u32 packs_across) {
+  begin_after_predecessor();
+  const u32 pack = thread_index();
+  if (pack >= packs) return;
+  const bf16* from = gate_and_up + i64(pack + pack / packs_across * packs_across) * kPack;
+  const auto gate = load_pack<kPack>(from, 1, kPack),
+             up = load_pack<kPack>(from + packs_across * kPack, 1, kPack);
+  store_pack<kPack>(out + i64(pack) * kPack, 1, kPack,
+                    make_pack<bf16>([&](int i) { return swiglu(gate[i], up[i]); }));
 }
 
 KJ_KERNEL compare(bench::Numbers got, bench::Numbers want, i64 count, float rtol, bench::Sums* sums) {

@@ -15,7 +15,7 @@ namespace {
 
 std::vector<Suite> known_suites() {
   std::vector<Suite> suites;
-  for (const auto family : {quantize_suites, gemm_suites, kv_suites})
+  for (const auto family : {quantize_suites, gemm_suites, kv_suites, mlp_suites})
     std::ranges::move(family(), std::back_inserter(suites));
   return suites;
 }

@@ -124,8 +124,8 @@ Case gemm_case(i64 batches, i64 m, Weights weights, const Recipe& recipe, bool w
             return rivals;
           }};
   if (with_quantize) {
-    which.lead_in = [=](const Trial& trial, bool overlap) {
-      return quantize_activations(trial, a_shape, recipe.preset, overlap);
+    which.lead_in = [=](const Trial& trial, Lead lead) {
+      return quantize_activations(trial, a_shape, recipe.preset, lead != Lead::serial);
     };
   }
   return which;
@@ -192,6 +192,8 @@ const Recipe& find_recipe(const std::string& typed) {
 }
 
 }  // namespace
+
+Case rowwise_gemm(i64 m, i64 n, i64 k) { return gemm_case(0, m, {n, k}, kRowwise); }
 
 std::vector<Suite> gemm_suites() {
   Suite prefill = grid("rowwise-prefill", kLlama70B, {1024, 4096, 16384}, kRowwise);

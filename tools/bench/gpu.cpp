@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <stdexcept>
 
 #include <fmt/format.h>
 
@@ -55,6 +56,17 @@ void Gpu::fill(const Buffer& buffer, DType dtype, float mean, float deviation) {
 
 void Gpu::copy(void* to, const void* from, i64 bytes, bool overlap) {
   launch("copy", ceil_div(bytes / 16, kThreads), overlap, to, from, bytes / 16);
+}
+
+void Gpu::rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out) {
+  if (x.shape[1] != bench::kNormColumns) throw std::logic_error("rms_norm is built for one length of row");
+  launch("rms_norm", x.shape[0], true, x.data, weight.data, out.data);
+}
+
+void Gpu::swiglu(const Tensor& gate_and_up, const Tensor& out) {
+  const auto packs = static_cast<unsigned>(out.shape[0] * out.shape[1] / 8);
+  launch("swiglu_rows", ceil_div(packs, kThreads), true, gate_and_up.data, out.data, packs,
+         static_cast<unsigned>(out.shape[1] / 8));
 }
 
 void Gpu::reference_gemm(const bench::Factor& a, const bench::Factor& b, i64 batches, i64 depth,

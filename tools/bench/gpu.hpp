@@ -29,6 +29,9 @@ class Gpu {
 
   void fill(const Buffer& buffer, DType dtype, float mean, float deviation);
   void copy(void* to, const void* from, i64 bytes, bool overlap);
+  // The unfused layers, on dense bf16 rows whose length is a multiple of 8. They overlap their launches.
+  void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out);
+  void swiglu(const Tensor& gate_and_up, const Tensor& out);
   void reference_gemm(const bench::Factor& a, const bench::Factor& b, i64 batches, i64 depth,
                       const void* out);
   // Returns the relative error in norm, or throws an Error past the tolerance. It reads `count` dense

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -7,7 +6,7 @@
 namespace jit::tools {
 namespace {
 
-constexpr int kRounds = 7;
+constexpr int kRounds = 8;
 constexpr std::chrono::milliseconds kRest{150};  // Or a row inherits the clock that the last one drove down.
 
 // It overlaps its launches just as our kernels do.
@@ -31,38 +30,30 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
   Row row{.suite = suite, .shape = which.shape, .flops = which.flops, .bytes = static_cast<double>(bytes)};
 
   std::vector<Step> steps;  // They own memory that the graphs use.
-  const auto capture = [&](const Step& main, bool overlap) {
-    const Step lead_in = which.lead_in ? which.lead_in(trial, overlap) : [](size_t) {};
+  std::vector<Graph> graphs;
+  const auto capture = [&](const Step& main, Lead lead) {
+    const Step lead_in = which.lead_in ? which.lead_in(trial, lead) : [](size_t) {};
     steps.emplace_back([=](size_t set) {
       lead_in(set);
       main(set);
     });
     steps.back()(0);
-    return Graph(gpu, workload.sets(), steps.back());
+    graphs.emplace_back(gpu, workload.sets(), steps.back());
   };
-  std::vector<Graph> graphs;
-  for (const bool overlap : {true, false}) {
-    const auto launch = [&, overlap](size_t set) {
-      kernel.launch(workload.arguments(set), gpu.stream(), workload.options(overlap));
-    };
-    graphs.push_back(capture(launch, overlap));
-    if (overlap) row.error = which.check(trial);
+  for (const Lead lead : {Lead::serial, Lead::overlapped}) {
+    const LaunchOptions options = workload.options(lead == Lead::overlapped);
+    capture([&, options](size_t set) { kernel.launch(workload.arguments(set), gpu.stream(), options); },
+            lead);
   }
-
-  std::vector<Graph> rivals;
-  for (const Step& rival :
-       which.rivals ? which.rivals(trial) : std::vector{copy_rival(gpu, bytes, workload.sets())}) {
-    rivals.push_back(capture(rival, true));
-  }
-  if (!rivals.empty()) {
-    const std::vector<Timing> heats = time_in_turn(rivals, 1);
-    graphs.push_back(rivals[std::ranges::min_element(heats, {}, &Timing::us) - heats.begin()]);
-  }
+  row.error = which.check(trial);
+  const std::vector<Step> rivals =
+      which.rivals ? which.rivals(trial) : std::vector{copy_rival(gpu, bytes, workload.sets())};
+  if (!rivals.empty()) capture(fastest(gpu, workload.sets(), rivals), Lead::rival);
 
   std::this_thread::sleep_for(kRest);
   const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
-  row.ours = timings[0];
-  row.serial_us = timings[1].us;
+  row.serial_us = timings[0].us;
+  row.ours = timings[1];
   if (!rivals.empty()) row.rival = timings[2];
   return row;
 }

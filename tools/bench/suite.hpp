@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <string>
 #include <vector>
@@ -18,6 +19,9 @@ struct Trial {
   Workload& workload;
 };
 
+// Who a lead-in is for: our kernel with or without overlapping launches, or its rival.
+enum class Lead : std::uint8_t { serial, overlapped, rival };
+
 struct Case {
   std::string shape;
   // The row dimension is named, as a user's would be. Every name is bounded to the one value to time.
@@ -30,7 +34,7 @@ struct Case {
   // After one launch on set 0. Returns the relative error, or throws an Error.
   std::function<double(const Trial&)> check;
   // Optional: work that is timed with the kernel and with its rival, ahead of each.
-  std::function<Step(const Trial&, bool overlap)> lead_in;
+  std::function<Step(const Trial&, Lead)> lead_in;
   // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
   std::function<std::vector<Step>(const Trial&)> rivals;
 };
@@ -44,6 +48,10 @@ struct Suite {
 std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites();
 std::vector<Suite> kv_suites();
+std::vector<Suite> mlp_suites();
+
+// Rowwise with fast accumulation, against cuBLASLt.
+Case rowwise_gemm(i64 m, i64 n, i64 k);
 
 // Products that the user lists: every combination, under each recipe.
 struct GemmList {

@@ -49,7 +49,7 @@ double Graph::replay() const {
 
 Timing summarize(std::vector<double> samples) {
   std::ranges::sort(samples);
-  const double median = samples[samples.size() / 2];
+  const double median = (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
   return {median, (samples.back() - samples.front()) / median};
 }
 
@@ -64,6 +64,16 @@ std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds) {
   std::vector<Timing> timings(graphs.size());
   std::ranges::transform(samples, timings.begin(), summarize);
   return timings;
+}
+
+Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps) {
+  std::vector<Graph> graphs;
+  for (const Step& step : steps) {
+    step(0);  // Whatever it sets up on first use cannot be captured.
+    graphs.emplace_back(gpu, sets, step);
+  }
+  const std::vector<Timing> heats = time_in_turn(graphs, 2);
+  return steps.at(std::ranges::min_element(heats, {}, &Timing::us) - heats.begin());
 }
 
 }  // namespace jit::tools

@@ -34,7 +34,10 @@ struct Timing {
 
 Timing summarize(std::vector<double> samples);
 
-// Replays each graph in turn, in alternating order, so that heat and clocks treat them alike.
+// Replays each graph in turn, in alternating order, so that heat and clocks treat them alike. With an odd
+// number of rounds, a clock that falls throughout would take every median from one order.
 std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds);
+
+Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps);
 
 }  // namespace jit::tools

@@ -17,7 +17,7 @@ namespace jit::tools {
 namespace {
 
 constexpr i64 kOpenRangeRows = 16384;  // At which a range with no end is timed.
-constexpr int kRounds = 3;
+constexpr int kRounds = 4;
 constexpr double kWorthwhile = 0.99;  // A smaller gain is noise.
 // Plans may sum in different orders, and under fast accumulation truncate at different places.
 constexpr Tolerance kFloatTolerance{.rtol = 0x1p-7, .atol = 0.1, .norm = 0.01};
