@@ -30,3 +30,10 @@ def gpu(device):
     if device != "cuda":
         pytest.skip("needs --device cuda")
     return device
+
+
+@pytest.fixture
+def cpu(device):
+    """For tests of the cpu target alone: a GPU host may lack LLVM."""
+    if device != "cpu":
+        pytest.skip("needs --device cpu")

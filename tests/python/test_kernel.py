@@ -38,13 +38,13 @@ def test_held_kernel(device, kind):
     assert same_bits(tensors["q"], (x * multiplier[:, None]).to(E4M3))
 
 
-def test_numpy_arrays_cross_too():
+def test_numpy_arrays_cross_too(cpu):
     scale, q = np.zeros(2, np.float32), torch.empty(2, 64, dtype=E4M3)
     kernjit.get_kernel(SPEC, "cpu")(x=np.full((2, 64), 896, np.float32), q=q, scale=scale)
     assert scale.tolist() == [2, 2]
 
 
-def test_an_exported_temporary_lives_until_the_launch_ends():
+def test_an_exported_temporary_lives_until_the_launch_ends(cpu):
     rows = 1 << 18  # So large that freeing it unmaps it.
 
     class Temporary:

@@ -50,10 +50,8 @@ def test_a_miss_under_no_compile_is_a_runtime_error(device, tmp_path):
 
 
 @pytest.mark.parametrize("first", ["kernjit", "torch"])
-def test_cpu_target_beside_other_llvms(device, first):
+def test_cpu_target_beside_other_llvms(cpu, first):
     """Triton and PyTorch each hold an LLVM, whose symbols and global options must not meet ours."""
-    if device != "cpu":
-        pytest.skip("needs --device cpu")
     code = """
         import sys, tempfile, os, kernjit
 
