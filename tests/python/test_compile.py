@@ -46,6 +46,13 @@ CALLS = {
     "one row": lambda x: quantize(x[0], "vllm_group"),
     "static": lambda x: quantize(x, "static", scale=kernjit.amax(x), transpose=True),
     "delayed": lambda x: quantize(x, "te_delayed", multiplier=x.new_ones(1).float(), transpose=True),
+    "swiglu": lambda x: quantize(x, "te_1x128", activation="swiglu", pad_to=96, transpose=True),
+    "norm": lambda x: quantize(x, weight=x[0], norm={"eps": 1e-5}),
+    "residual": lambda x: quantize(x, weight=x[0], residual=x.clone()),
+    "delayed residual": lambda x: quantize(
+        x, "te_delayed", multiplier=x.new_ones(1).float(), weight=x[0], residual=x.clone()
+    ),
+    "gemm swiglu": lambda x: gemm(quantize(x), quantize(x), activation="swiglu"),
     "gemm": lambda x: gemm(quantize(x), quantize(x), x[0, :6]),
     "gemm_out": lambda x: gemm(quantize(x), quantize(x), out=x.new_ones(6, 6), accumulate=True),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),

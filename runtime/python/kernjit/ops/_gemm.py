@@ -81,7 +81,9 @@ _gemm_out_op = torch.library.custom_op(
 
 @_gemm_op.register_fake
 def _fake_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-2]), dtype=dtype_named(json.loads(others[-1])["dtype"]))
+    options = json.loads(others[-1])
+    columns = b.shape[-2] // 2 if options["activation"] == "swiglu" else b.shape[-2]
+    return a.new_empty((*a.shape[:-1], columns), dtype=dtype_named(options["dtype"]))
 
 
 def gemm(
@@ -92,6 +94,7 @@ def gemm(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     accumulate: bool = False,
+    activation: Literal["swiglu"] | None = None,
     group_sizes: Tensor | None = None,
     row_counts: Tensor | None = None,
     fast_accum: bool = False,
@@ -102,6 +105,7 @@ def gemm(
     """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups. The result is bfloat16 by default.
 
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
+    Under "swiglu" the first half of b's rows is the gate, and the result has N / 2 columns.
     """
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         raise TypeError(
@@ -115,6 +119,7 @@ def gemm(
         scales=(a.block, a.layout, b.block, b.layout),
         dtype=dtype or torch.bfloat16,
         accumulate=accumulate,
+        activation=activation,
         fast_accum=fast_accum,
         batch_invariant=batch_invariant,
         constant_weights=constant_weights,

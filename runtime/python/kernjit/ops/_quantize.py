@@ -3,14 +3,14 @@
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._runtime import to_json
-from ._call import DTYPES, Tensors, constant, dispatch, dtype_named, encode, run
+from ._call import DTYPES, Tensors, constant, dispatch, dtype_named, encode, mark_written, run
 from ._spec import SpecBuilder
 
 Block = str | tuple[int, int]
@@ -47,7 +47,11 @@ def _recipe(options: str) -> tuple[torch.dtype, Block, str]:
 
 def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     builder = SpecBuilder("quantize", tensors, **options)
+    if tensors["weight"] is not None:
+        builder.spec.setdefault("norm", {})
     builder.data("x", -2)
+    builder.data("residual", -2)
+    builder.data("weight")
     builder.small("scale", "scale_ub", "row_counts", "multiplier", "amax")
     rule = _expanded(options["recipe"])["rule"]
     # Either would be taken for an output, and overwritten.
@@ -58,29 +62,33 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     return builder
 
 
-def _quantize(
-    x: Tensor,
-    scale: Tensor | None,
-    scale_ub: Tensor | None,
-    row_counts: Tensor | None,
-    multiplier: Tensor | None,
-    amax: Tensor | None,
-    options: str,
-) -> list[Tensor]:
-    inputs = {
-        "x": x,
-        "scale": scale,
-        "scale_ub": scale_ub,
-        "row_counts": row_counts,
-        "multiplier": multiplier,
-        "amax": amax,
-    }
+_INPUTS = ("x", "scale", "scale_ub", "row_counts", "multiplier", "amax", "weight")
+_OUTPUTS = ("q", "scale", "q_t", "scale_t", "amax")
+
+
+def _quantize(options: str, *arguments: Tensor | None) -> list[Tensor]:
+    """`arguments` are the inputs, and then the residual if there is one."""
+    inputs = dict(zip((*_INPUTS, "residual"), arguments, strict=False))
     tensors = run(_describe_quantize, options, inputs.copy())
-    names = ("q", "scale", "q_t", "scale_t", "amax")
-    return [tensors[name] for name in names if tensors.get(name) is not inputs.get(name)]
+    mark_written(inputs.get("residual"))
+    return [tensors[name] for name in _OUTPUTS if tensors.get(name) is not inputs.get(name)]
 
 
-_quantize_op = torch.library.custom_op("kernjit::quantize", _quantize, mutates_args=())
+def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """torch.compile refuses an op that both writes an argument and returns a list."""
+    return (*outputs, *(outputs[0].new_empty(0, dtype=torch.float32) for _ in range(3 - len(outputs))))
+
+
+_SCHEMA = ", ".join(["str options", *(f"Tensor? {name}" for name in _INPUTS)])
+_quantize_op = torch.library.custom_op(
+    "kernjit::quantize", _quantize, mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]"
+)
+_quantize_residual_op = torch.library.custom_op(
+    "kernjit::quantize_residual",
+    lambda *arguments: _as_three(_quantize(*arguments)),
+    mutates_args=["residual"],
+    schema=f"({_SCHEMA}, Tensor(a!) residual) -> (Tensor, Tensor, Tensor)",
+)
 
 
 def _round_up(value: int, multiple: int) -> int:
@@ -97,20 +105,13 @@ def _scale_shape(shape: list[int], block: Block, layout: str) -> list[int]:
     return [*batches, across, _round_up(down, 4)] if block[0] == 1 else [*batches, down, _round_up(across, 4)]
 
 
-@_quantize_op.register_fake
-def _fake_quantize(
-    x: Tensor,
-    scale: Tensor | None,
-    scale_ub: Tensor | None,
-    row_counts: Tensor | None,
-    multiplier: Tensor | None,
-    amax: Tensor | None,
-    options: str,
-) -> list[Tensor]:
+def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tensor]:
+    scale, _, _, multiplier = others[:4]
     dtype, block, layout = _recipe(options)
     members = json.loads(options)
     padded = list(x.shape)
-    padded[-1] = _round_up(padded[-1], members["pad_to"])
+    columns = padded[-1] // 2 if members["activation"] == "swiglu" else padded[-1]
+    padded[-1] = _round_up(columns, members["pad_to"])
     if x.dim() > 1:
         padded[-2] = _round_up(padded[-2], members["pad_rows_to"])
     outputs = []
@@ -122,6 +123,10 @@ def _fake_quantize(
     if multiplier is not None:
         outputs.append(x.new_empty(1, dtype=torch.float32))
     return outputs
+
+
+_quantize_op.register_fake(_fake_quantize)
+_quantize_residual_op.register_fake(lambda *arguments: _as_three(_fake_quantize(*arguments)))
 
 
 def quantize(
@@ -136,14 +141,31 @@ def quantize(
     row_counts: Tensor | None = None,
     multiplier: Tensor | None = None,
     amax: Tensor | None = None,
+    activation: Literal["swiglu"] | None = None,
+    weight: Tensor | None = None,
+    norm: Mapping[str, Any] | None = None,
+    residual: Tensor | None = None,
 ) -> Quantized:
     """Quantizes `x`, whose second-last axis holds the tokens. The keywords are the spec's keys.
 
-    The recipe "static" reads `scale`, and "te_delayed" reads `multiplier`.
+    The recipe "static" reads `scale`, and "te_delayed" reads `multiplier`. "swiglu" halves the last axis.
+    `weight` switches RMSNorm on, and `norm` holds its further fields. `residual` is updated in place to
+    x + residual, which is then what the norm takes.
     """
-    options = encode(recipe=recipe, pad_to=pad_to, pad_rows_to=pad_rows_to, transpose=transpose)
+    options = encode(
+        recipe=recipe,
+        pad_to=pad_to,
+        pad_rows_to=pad_rows_to,
+        transpose=transpose,
+        activation=activation,
+        norm=norm,
+    )
     _, block, layout = _recipe(options)
-    q, *rest = dispatch(_quantize, _quantize_op, x, scale, scale_ub, row_counts, multiplier, amax, options)
+    arguments = (options, x, scale, scale_ub, row_counts, multiplier, amax, weight)
+    if residual is None:
+        q, *rest = dispatch(_quantize, _quantize_op, *arguments)
+    else:
+        q, *rest = dispatch(_quantize, _quantize_residual_op, *arguments, residual)
     if scale is None:
         scale, *rest = rest
     transposed = Quantized(rest[0], rest[1], block, layout) if transpose else None
