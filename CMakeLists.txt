@@ -66,6 +66,7 @@ foreach(source IN LISTS examples)
 endforeach()
 
 include(cmake/install.cmake)
+include(cmake/fuzz.cmake)
 if(KERNJIT_LLVM)
   include(cmake/llvm.cmake)
 endif()

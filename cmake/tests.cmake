@@ -8,7 +8,7 @@ if(NOT TARGET GTest::gmock_main)
 endif()
 
 find_package(rapidcheck CONFIG QUIET)
-kernjit_sources(sources tests)
+kernjit_sources(sources tests EXCEPT "tests/fuzz/")
 if(NOT rapidcheck_FOUND)
   message(STATUS "No RapidCheck: building the tests without tests/random")
   list(FILTER sources EXCLUDE REGEX "^tests/random/")
