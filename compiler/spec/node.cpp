@@ -1,131 +1,27 @@
 #include "compiler/spec/node.hpp"
 
-#include <cerrno>
 #include <cmath>
-#include <cstring>
-#include <fstream>
-#include <set>
 
 #include <fmt/format.h>
 #include <jit/error.hpp>
 #include <nlohmann/json.hpp>
 
+#include "compiler/spec/document.hpp"
+
 namespace jit {
-namespace {
 
 using nlohmann::json;
 
-constexpr size_t kMaxBytes = 8 << 20;
-constexpr size_t kMaxDepth = 32;
-constexpr size_t kMaxValues = 1'000'000;
-
-std::string shown(const json& value) {
-  constexpr size_t kLongest = 80;
-  const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
-}
-
-std::string step_to(std::string_view key) {
-  const std::string quoted = shown(key);
-  return quoted.size() == key.size() + 2 ? fmt::format(".{}", key) : fmt::format("[{}]", quoted);
-}
-
-// A pass ahead of the real parse, which would keep the last of two equal keys in silence.
-class Checker : public json::json_sax_t {
- public:
-  explicit Checker(std::string source) : source_(std::move(source)) {}
-
-  bool null() override { return value(); }
-  bool boolean(bool /*unused*/) override { return value(); }
-  bool number_integer(number_integer_t /*unused*/) override { return value(); }
-  bool number_unsigned(number_unsigned_t /*unused*/) override { return value(); }
-  bool number_float(number_float_t /*unused*/, const string_t& /*unused*/) override { return value(); }
-  bool string(string_t& /*unused*/) override { return value(); }
-  bool binary(binary_t& /*unused*/) override { return value(); }
-  bool start_object(size_t /*unused*/) override { return enter(); }
-  bool start_array(size_t /*unused*/) override { return enter(); }
-  bool end_object() override { return leave(); }
-  bool end_array() override { return leave(); }
-
-  bool key(string_t& key) override {
-    levels_.back().key = key;
-    if (!levels_.back().keys.insert(key).second) fail("this key is given twice");
-    return true;
-  }
-
-  bool parse_error(size_t /*unused*/, const std::string& /*unused*/, const json::exception& error) override {
-    const std::string_view message = error.what();
-    throw InputError(
-        fmt::format("{}not valid JSON: {:.300}", source_, message.substr(message.find(' ') + 1)));
-  }
-
- private:
-  struct Level {
-    std::set<std::string> keys;
-    std::string key;
-    size_t count = 0;
-  };
-
-  bool value() {
-    if (!levels_.empty()) ++levels_.back().count;
-    if (++values_ > kMaxValues) fail(fmt::format("a file holds at most {} values", kMaxValues));
-    return true;
-  }
-
-  bool enter() {
-    value();
-    if (levels_.size() == kMaxDepth) fail(fmt::format("nested deeper than {} levels", kMaxDepth));
-    levels_.emplace_back();
-    return true;
-  }
-
-  bool leave() {
-    levels_.pop_back();
-    return true;
-  }
-
-  [[noreturn]] void fail(std::string_view problem) const {
-    std::string path = "$";
-    for (const Level& level : levels_) {
-      path += level.keys.empty() ? fmt::format("[{}]", level.count - 1) : step_to(level.key);
-    }
-    throw InputError(fmt::format("{}{}: {}", source_, path, problem));
-  }
-
-  std::string source_;
-  std::vector<Level> levels_;
-  size_t values_ = 0;
-};
-
-}  // namespace
-
 Node Node::parse(std::string_view text, const std::string& source) {
   Node root;
-  root.source_ = source.empty() ? "" : source + ": ";
+  root.document_ = std::make_shared<Document>(text, source);
+  root.value_ = &root.document_->root();
   root.path_ = "$";
-  if (text.size() > kMaxBytes) {
-    throw InputError(fmt::format("{}larger than the limit of {} MiB", root.source_, kMaxBytes >> 20));
-  }
-  // The JSON library would take it for the end, and ignore the rest.
-  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) {
-    throw InputError(
-        fmt::format("{}not valid JSON: byte {} is NUL; expected UTF-8 text", root.source_, nul + 1));
-  }
-  Checker checker(root.source_);
-  json::sax_parse(text, &checker, json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
-  root.value_ = std::make_shared<json>(json::parse(text, nullptr, true, /*ignore_comments=*/true));
+  root.line_ = root.document_->line_of(root.id_);
   return root;
 }
 
-Node Node::read(const std::filesystem::path& file) {
-  std::ifstream stream(file, std::ios::binary);
-  std::string text;
-  for (char chunk[1 << 16]; stream && text.size() <= kMaxBytes;) {
-    text.append(chunk, stream.read(chunk, sizeof chunk).gcount());
-  }
-  if (!stream && !stream.eof()) throw InputError(fmt::format("{}: {}", file.string(), std::strerror(errno)));
-  return parse(text, file.string());
-}
+Node Node::read(const std::filesystem::path& file) { return parse(read_json_text(file), file.string()); }
 
 bool Node::is_string() const { return value_ && value_->is_string(); }
 bool Node::is_array() const { return value_ && value_->is_array(); }
@@ -133,8 +29,10 @@ bool Node::is_object() const { return value_ && value_->is_object(); }
 
 Node Node::child(const json* value, const std::string& step) const {
   Node node = *this;
-  node.value_ = {value_, value};
+  node.value_ = value;
   node.path_ += step;
+  node.id_ = Document::id_of(id_, step);
+  if (value != nullptr) node.line_ = document_->line_of(node.id_);
   return node;
 }
 
@@ -164,7 +62,7 @@ std::vector<Node> Node::items(size_t min_count, size_t max_count) const {
                                 : fmt::format("expected a list of {} to {} entries", min_count, max_count));
   }
   std::vector<Node> items;
-  for (const json& item : *value_) items.push_back(child(&item, fmt::format("[{}]", items.size())));
+  for (const json& item : *value_) items.push_back(child(&item, step_to(items.size())));
   return items;
 }
 
@@ -202,8 +100,10 @@ size_t Node::word(const Words& words) const {
   fail(suggest(typed, words));
 }
 
+std::string Node::place() const { return document_->source() + path_; }
+
 void Node::fail(std::string_view problem) const {
-  throw InputError(fmt::format("{} is {}: {}", place(), value_ ? shown(*value_) : "missing", problem));
+  document_->fail(line_, fmt::format("{} is {}: {}", path_, value_ ? shown(*value_) : "missing", problem));
 }
 
 }  // namespace jit

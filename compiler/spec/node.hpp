@@ -14,8 +14,10 @@
 
 namespace jit {
 
+class Document;
+
 // A place in a user's JSON, which may be absent. Every accessor throws an InputError that gives the
-// path, the value and what is allowed.
+// path, the value, what is allowed and the line.
 class Node {
  public:
   // Refuses repeated keys, and text past the limits on size and nesting.
@@ -47,15 +49,17 @@ class Node {
   }
 
   // The file and the path, as messages begin.
-  std::string place() const { return source_ + path_; }
+  std::string place() const;
   [[noreturn]] void fail(std::string_view problem) const;
 
  private:
   Node child(const nlohmann::json* value, const std::string& step) const;
 
-  std::shared_ptr<const nlohmann::json> value_;  // Keeps the whole document alive.
-  std::string source_;
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_ = nullptr;
   std::string path_;
+  size_t id_ = 0;
+  size_t line_ = 0;  // If the value is absent, that of what should hold it.
 };
 
 }  // namespace jit

@@ -181,8 +181,14 @@ TEST(SpecOperands, AnEmptyOutputDoesNotOverlap) {
 }
 
 TEST(SpecErrors, TextThatIsNotOneJsonObject) {
-  expect_refused("", "not valid JSON");
-  expect_refused("{\n\"op\": \"quantize\",\n}", "not valid JSON: parse error at line 3");
+  expect_refused(" \n", "not valid JSON: it is empty");
+  expect_refused("{\n\"op\": \"quantize\",\r\n}", "remove the comma before } (line 2)");
+  expect_refused("[1, 2, ]", "remove the comma before ]");
+  expect_refused("\n```json\n{}\n```", "remove the code fence, ``` (line 2)");
+  expect_refused("{\n'op': 1}", "straight double quotes (line 2)");
+  expect_refused("{\n\u201cop\u201d: 1}", "straight double quotes (line 2)");
+  expect_refused("{\n\"op\" 1}", "not valid JSON: parse error at line 2");
+  expect_refused("[\u00a0]", "last read: '[?'");  // Half a character would not be text.
   expect_refused(plain() + plain(), "not valid JSON");
   expect_refused(plain() + '\0' + plain(), "not valid JSON");
   expect_refused(with(R"("pad_to": 1e999)"), "not valid JSON");
@@ -190,9 +196,28 @@ TEST(SpecErrors, TextThatIsNotOneJsonObject) {
   expect_refused(R"({"kernels": []})", "expected one spec here, not a manifest");
 }
 
+TEST(SpecErrors, GiveTheLine) {
+  const auto errors = Manifest::parse(R"({"kernels": [
+    {"op": "amax", /* two
+     lines */ "x": {"dtype": "f32", "shape": [4,
+                                              -1
+                                             ]}},
+    {"op": "amax",
+     "x":
+       {"shape": [4]}},
+    {}]})")
+                          .errors;
+  ASSERT_EQ(errors.size(), 3U);
+  EXPECT_TRUE(holds(errors[0], "shape[1] is -1") && holds(errors[0], "(line 4)")) << errors[0];
+  EXPECT_TRUE(holds(errors[1], "dtype is missing") && holds(errors[1], "(line 7)")) << errors[1];
+  EXPECT_TRUE(holds(errors[2], "op is missing") && holds(errors[2], "(line 9)")) << errors[2];
+  expect_refused("{\"a\": 1,\n\"a\": 2}", "given twice (line 2)");
+  EXPECT_FALSE(refuses([] { Spec::parse("{}\n"); }, "line"));
+}
+
 TEST(SpecErrors, Limits) {
   expect_refused(std::string(100000, '['), "nested deeper than 32 levels");
-  expect_refused(plain() + std::string(8 << 20, ' '), "larger than the limit of 8 MiB");
+  expect_refused(plain() + std::string(16 << 20, ' '), "larger than the limit of 16 MiB");
   std::string many = "[";
   for (int i = 0; i < 1'000'000; ++i) many += "0,";
   expect_refused(many + "0]", "a file holds at most 1000000 values");

@@ -145,6 +145,17 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(refused(kernjit({"manifest", "absent.json"}), "No such file"));
 }
 
+TEST(ModelManifest, WordsCountInAnyLetterCase) {
+  const auto text = [](const std::string& method, const std::string& format, const std::string& dtype) {
+    const std::string how = fmt::format(
+        R"({{"quant_method": "{}", "scale_fmt": "{}", "weight_block_size": [128, 128]}})", method, format);
+    return text_of(with(quantized(how), fmt::format(R"("dtype": "{}")", dtype)), {});
+  };
+  const std::string loud = text("FP8", "UE8M0", "torch.Float16");
+  EXPECT_EQ(loud, text("fp8", "ue8m0", "float16"));
+  EXPECT_TRUE(has(loud, R"("pow2":true)") && has(loud, R"("f16")"));
+}
+
 TEST(ModelManifest, EverySpecParsesAndComesOnce) {
   for (const char* config : {kLlama70b, kMistral, kQwen2, kQwen3Moe, kGemma3, kDeepSeekV3}) {
     for (const char* recipe :

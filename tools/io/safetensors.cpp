@@ -12,7 +12,6 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
-#include <limits>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -20,6 +19,9 @@
 #include <tuple>
 
 #include <jit/error.hpp>
+
+#include "compiler/spec/document.hpp"
+#include "compiler/spec/node.hpp"
 
 namespace jit::tools {
 namespace {
@@ -31,7 +33,7 @@ using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclo
 static_assert(std::endian::native == std::endian::little);
 
 constexpr std::int64_t kLengthBytes = 8;
-constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // As in the reference implementation.
+constexpr size_t kMaxRank = 64;  // NumPy's.
 constexpr std::string_view kDTypeNames[] = {"F32",     "F16", "BF16", "F8_E4M3",
                                             "F8_E5M2", "I32", "I64"};  // By DType.
 
@@ -47,13 +49,6 @@ std::optional<std::int64_t> dense_bytes(DType dtype, const std::vector<std::int6
     if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes)) return std::nullopt;
   }
   return std::ranges::count(shape, 0) > 0 ? 0 : bytes;
-}
-
-bool is_list_of_sizes(const json& list) {
-  return list.is_array() && std::ranges::all_of(list, [](const json& item) {
-           return item.is_number_unsigned() &&
-                  item.get<std::uint64_t>() <= std::numeric_limits<std::int64_t>::max();
-         });
 }
 
 // A pipe cannot be read out of order, and a device must not be renamed over.
@@ -105,9 +100,11 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path) {
 
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, start.data(), kLengthBytes);
-  if (header_bytes > kMaxHeaderBytes) {
-    fail(path, "is not a safetensors file: its header would take {} bytes, and the limit is {}", header_bytes,
-         kMaxHeaderBytes);
+  if (header_bytes > kMaxJsonBytes) {
+    fail(path,
+         "is not a safetensors file, or is too large a one: its header would take {} bytes, and the limit is "
+         "{} MiB",
+         header_bytes, kMaxJsonBytes >> 20);
   }
   data_start_ = kLengthBytes + static_cast<std::int64_t>(header_bytes);
   parse_header(read_range(path, kLengthBytes, data_start_ - kLengthBytes));
@@ -115,21 +112,17 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path) {
 }
 
 void SafetensorsFile::parse_header(const std::string& text) {
-  json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) fail(path_, "is not a safetensors file: its header is not a JSON object");
-  header.erase("__metadata__");
-
-  for (const auto& [name, value] : header.items()) {
-    if (!value.is_object() || !value["dtype"].is_string()) fail(path_, "tensor '{}' has no dtype", name);
-    if (!is_list_of_sizes(value["shape"])) {
-      fail(path_, "the shape of tensor '{}' must be a list of integers from 0 to 2^63 - 1", name);
+  const Node header = Node::parse(text, path_.string() + ": its header");
+  for (const std::string& name : header.keys()) {
+    if (name == "__metadata__") continue;
+    const Node tensor = header[name];
+    Entry& entry = entries_[name] = {.dtype = tensor["dtype"].string()};
+    for (const Node& extent : tensor["shape"].items(0, kMaxRank)) {
+      entry.shape.push_back(extent.integer(0, kMaxElements));
     }
-    const json& offsets = value["data_offsets"];
-    if (!is_list_of_sizes(offsets) || offsets.size() != 2 || offsets[0] > offsets[1]) {
-      fail(path_, "the data_offsets of tensor '{}' must be [begin, end] with 0 <= begin <= end < 2^63", name);
-    }
-    entries_[name] = {
-        .dtype = value["dtype"], .shape = value["shape"], .begin = offsets[0], .end = offsets[1]};
+    const std::vector<Node> offsets = tensor["data_offsets"].items(2, 2);
+    entry.begin = offsets[0].integer(0, kMaxElements);
+    entry.end = offsets[1].integer(entry.begin, kMaxElements);
   }
 }
 

@@ -1,11 +1,8 @@
 #include "tools/manifest/config.hpp"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-
 #include <fmt/format.h>
-#include <jit/error.hpp>
+
+#include "compiler/spec/document.hpp"
 
 namespace jit::tools {
 namespace {
@@ -13,7 +10,6 @@ namespace {
 using Norm = ModelFamily::Norm;
 
 constexpr i64 kLargestSize = 1 << 20;
-constexpr std::streamsize kMaxBytes = 4 << 20;
 
 // The defaults are those of the transformers library. Gemma 3's published configs lean on them most.
 constexpr std::string_view kGemmaDefaults =
@@ -61,16 +57,11 @@ std::string quote_bare_words(std::string_view text) {
 
 bool given(const Node& node) { return node && !(node.is_string() && node.string() == "null"); }
 
-Config Config::read(const std::filesystem::path& file) {
-  std::ifstream stream(file, std::ios::binary);
-  std::string text(kMaxBytes, '\0');
-  text.resize(stream.read(text.data(), kMaxBytes).gcount());
-  if (!stream.eof()) {
-    throw InputError(
-        fmt::format("{}: {}", file.string(), stream ? "too large for a config.json" : std::strerror(errno)));
-  }
-  return parse(text, file.string());
+bool is_word(const Node& node, std::string_view word) {
+  return node.is_string() && find_word(node.string(), {word});
 }
+
+Config Config::read(const std::filesystem::path& file) { return parse(read_json_text(file), file.string()); }
 
 Config Config::parse(std::string_view text, const std::string& source) {
   Config config;

@@ -9,6 +9,8 @@ namespace jit::tools {
 
 // Whether a key is there and is not null.
 bool given(const Node& node);
+// Whatever its letter case.
+bool is_word(const Node& node, std::string_view word);
 
 // What a model family's code says and its config.json does not.
 struct ModelFamily {

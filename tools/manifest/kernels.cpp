@@ -22,7 +22,7 @@ std::string_view choose(std::string_view flag, std::string_view typed, const Wor
 std::string_view activation_dtype(const Config& config, const Serving& serving) {
   if (!serving.dtype.empty()) return choose("--dtype", serving.dtype, {"bf16", "f16"});
   const Node stored = given(config["dtype"]) ? config["dtype"] : config["torch_dtype"];
-  return stored.is_string() && stored.string() == "float16" ? "f16" : "bf16";
+  return is_word(stored, "float16") || is_word(stored, "torch.float16") ? "f16" : "bf16";
 }
 
 // The members of specs, up to their "dims".

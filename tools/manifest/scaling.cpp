@@ -8,6 +8,7 @@
 namespace jit::tools {
 namespace {
 
+constexpr size_t kMaxGroups = 256;
 constexpr const char* kAdvice = "name a recipe with --recipe to go on regardless";
 
 Scaling whole(std::string_view preset, std::string_view block) {
@@ -35,8 +36,7 @@ Scaling read_tiled(const Node& block, bool pow2) {
 }
 
 void require(const Node& node, std::string_view word) {
-  if (!node.is_string() || !find_word(node.string(), {word}))
-    node.fail(fmt::format("only {} is covered; {}", word, kAdvice));
+  if (!is_word(node, word)) node.fail(fmt::format("only {} is covered; {}", word, kAdvice));
 }
 
 Scaling read_fp8(const Node& node) {
@@ -45,8 +45,7 @@ Scaling read_fp8(const Node& node) {
   const bool is_static = given(scheme) && scheme.word({"dynamic", "static"}) == 1;
   if (!given(node["weight_block_size"])) return whole(is_static ? "static" : "te_current", "tensor");
   if (is_static) require(scheme, "dynamic");
-  const Node format = node["scale_fmt"];
-  return read_tiled(node["weight_block_size"], format.is_string() && format.string() == "ue8m0");
+  return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
 }
 
 // One of compressed-tensors' config_groups.
@@ -95,21 +94,22 @@ std::vector<Scaling> checkpoint_scalings(const Node& quantization) {
   if (!given(quantization))
     quantization.fail("name a recipe with --recipe, such as rowwise, block or tensor");
   const Node method = quantization["quant_method"];
-  if (method.string() == "fp8") return {read_fp8(quantization)};
-  if (method.string() == "fbgemm_fp8") {
+  if (is_word(method, "fp8")) return {read_fp8(quantization)};
+  if (is_word(method, "fbgemm_fp8")) {
     Scaling scaling = whole("fbgemm_row", "row");
     scaling.scale_ub = true;  // Its activation_scale_ub has a default.
     return {scaling};
   }
-  if (method.string() == "modelopt") {
+  if (is_word(method, "modelopt")) {
     require(quantization["quant_algo"], "fp8");
     return {whole("static", "tensor")};
   }
-  if (method.string() != "compressed-tensors") {
+  if (!is_word(method, "compressed-tensors")) {
     method.fail(fmt::format("fp8, fbgemm_fp8, modelopt and compressed-tensors are covered; {}", kAdvice));
   }
   const Node groups = quantization["config_groups"];
   if (groups.keys().empty()) groups.fail(fmt::format("it quantizes no layer; {}", kAdvice));
+  if (groups.keys().size() > kMaxGroups) groups.fail(fmt::format("expected at most {} groups", kMaxGroups));
   std::vector<Scaling> scalings;
   for (const std::string& name : groups.keys()) scalings.push_back(read_group(groups[name]));
   return scalings;
