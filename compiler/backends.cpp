@@ -52,7 +52,10 @@ std::string Nvrtc::version() const { return fmt::format("NVRTC {}.{}", major_, m
 Binary Nvrtc::compile(const Source& source) const {
   const auto check = [&](nvrtcResult result, const std::string& log = "") {
     if (result == NVRTC_SUCCESS) return;
-    throw Error(fmt::format("{}: {}\n{}", version(), KJ_SYMBOL(library_, nvrtcGetErrorString)(result), log));
+    // An older one compiles some of the templates, so it is blamed only when it fails.
+    const bool old = std::pair(major_, minor_) < std::pair(12, 8);
+    throw Error(fmt::format("{}{}: {}\n{}", version(), old ? " is too old, as 12.8 or later is needed" : "",
+                            KJ_SYMBOL(library_, nvrtcGetErrorString)(result), log));
   };
   std::vector<const char*> paths;
   std::vector<const char*> texts;
@@ -62,6 +65,8 @@ Binary Nvrtc::compile(const Source& source) const {
   }
   std::vector<const char*> flags;
   for (const std::string& flag : source.flags) flags.push_back(flag.c_str());
+  // Or NVRTC lifts the whole process's stack limit as it compiles, and a child made meanwhile inherits that.
+  flags.push_back("--modify-stack-limit=false");
   // NVRTC's own cache calls cuInit, after which a forked child cannot use CUDA.
   if (std::pair(major_, minor_) >= std::pair(12, 9)) flags.push_back("--no-cache");
 

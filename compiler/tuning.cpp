@@ -9,7 +9,7 @@ namespace jit {
 namespace {
 
 constexpr int kFormat = 1;
-constexpr size_t kMaxChoices = 100'000;
+constexpr size_t kMaxChoices = 90'000;
 
 // Such text goes back into JSON with no escaping.
 const std::string& plain_string(const Node& node) {

@@ -4,8 +4,6 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
-#include <sstream>
-#include <unordered_set>
 
 #include <fmt/format.h>
 #include <xxhash.h>
@@ -18,7 +16,10 @@ namespace {
 using nlohmann::json;
 
 constexpr size_t kMaxDepth = 32;
-constexpr size_t kMaxValues = 1'000'000;
+constexpr size_t kMaxValues = 500'000;
+// The library keeps all it has read since the last string or number began, and quotes that in an error at
+// up to eight bytes for one.
+constexpr size_t kMaxStretch = 2 << 20;
 constexpr size_t kLongestShown = 80;
 constexpr std::string_view kSpace = " \t\r\n";
 
@@ -49,19 +50,25 @@ std::string step_to(std::string_view key) {
 std::string step_to(size_t index) { return "[" + std::to_string(index) + "]"; }
 
 // A pass ahead of the real parse, which has no limits and would keep the last of two equal keys in silence.
-class Document::Checker : public json::json_sax_t {
+// It is also the parser's input, and so knows how far that has read.
+class Document::Checker : public json::json_sax_t, std::streambuf {
  public:
-  Checker(Document& document, std::string_view text)
-      : document_(document), text_(text), stream_(std::string(text)) {}
+  Checker(Document& document, std::string_view text) : document_(document), text_(text) {
+    char* begin = const_cast<char*>(text.data());
+    setg(begin, begin, begin);
+  }
 
-  void run() { json::sax_parse(stream_, this, json::input_format_t::json, true, /*ignore_comments=*/true); }
+  void run() {
+    std::istream stream(this);
+    json::sax_parse(stream, this, json::input_format_t::json, /*strict=*/true, /*ignore_comments=*/true);
+  }
 
   bool null() override { return value(); }
   bool boolean(bool /*unused*/) override { return value(); }
-  bool number_integer(number_integer_t /*unused*/) override { return value(); }
-  bool number_unsigned(number_unsigned_t /*unused*/) override { return value(); }
-  bool number_float(number_float_t /*unused*/, const string_t& /*unused*/) override { return value(); }
-  bool string(string_t& /*unused*/) override { return value(); }
+  bool number_integer(number_integer_t /*unused*/) override { return token(); }
+  bool number_unsigned(number_unsigned_t /*unused*/) override { return token(); }
+  bool number_float(number_float_t /*unused*/, const string_t& /*unused*/) override { return token(); }
+  bool string(string_t& /*unused*/) override { return token(); }
   bool binary(binary_t& /*unused*/) override { return value(); }
   bool start_object(size_t /*unused*/) override { return enter(); }
   bool start_array(size_t /*unused*/) override { return enter(); }
@@ -69,8 +76,9 @@ class Document::Checker : public json::json_sax_t {
   bool end_array() override { return leave(); }
 
   bool key(string_t& key) override {
+    stretch_ = position();
     mark(step_to(key));
-    if (!levels_.back().keys.insert(key).second) fail("this key is given twice");
+    levels_.back().keys.emplace_back(key, line_);
     return true;
   }
 
@@ -99,10 +107,22 @@ class Document::Checker : public json::json_sax_t {
  private:
   struct Level {
     size_t id;
-    std::unordered_set<std::string> keys;
+    std::vector<std::pair<std::string, size_t>> keys;  // With their lines.
     std::string step;
     size_t count = 0;
   };
+
+  size_t position() const { return gptr() - eback(); }
+
+  int_type underflow() override {
+    if (position() == text_.size()) return traits_type::eof();
+    if (position() - stretch_ >= kMaxStretch) {
+      document_.fail(line(),
+                     fmt::format("a string, a comment or a gap is longer than {} MiB", kMaxStretch >> 20));
+    }
+    setg(eback(), gptr(), eback() + std::min(text_.size(), stretch_ + kMaxStretch));
+    return traits_type::to_int_type(*gptr());
+  }
 
   // Places only move forward.
   size_t line_at(size_t place) {
@@ -111,9 +131,7 @@ class Document::Checker : public json::json_sax_t {
   }
 
   // The lexer stands one character past a number, and that can be a line's end.
-  size_t line() {
-    return line_at(text_.size() - std::max<std::streamsize>(stream_.rdbuf()->in_avail(), 0) - 1);
-  }
+  size_t line() { return line_at(position() - 1); }
 
   void mark(std::string step) {
     document_.lines_.emplace_back(id_of(levels_.back().id, step), line());
@@ -126,31 +144,45 @@ class Document::Checker : public json::json_sax_t {
     } else if (levels_.back().keys.empty()) {
       mark(step_to(levels_.back().count++));
     }
-    if (document_.lines_.size() > kMaxValues) fail(fmt::format("a file holds at most {} values", kMaxValues));
+    if (document_.lines_.size() > kMaxValues)
+      fail(line(), fmt::format("a file holds at most {} values", kMaxValues));
     return true;
+  }
+
+  bool token() {
+    stretch_ = position();
+    return value();
   }
 
   bool enter() {
     value();
-    if (levels_.size() == kMaxDepth) fail(fmt::format("nested deeper than {} levels", kMaxDepth));
+    if (levels_.size() == kMaxDepth) fail(line(), fmt::format("nested deeper than {} levels", kMaxDepth));
     levels_.push_back({document_.lines_.back().first});
     return true;
   }
 
   bool leave() {
+    auto& keys = levels_.back().keys;
+    std::ranges::sort(keys);
+    const auto twice =
+        std::ranges::adjacent_find(keys, {}, [](const auto& key) -> const auto& { return key.first; });
+    if (twice != keys.end()) {
+      levels_.back().step = step_to(twice->first);
+      fail(twice[1].second, "this key is given twice");
+    }
     levels_.pop_back();
     return true;
   }
 
-  [[noreturn]] void fail(std::string_view problem) {
+  [[noreturn]] void fail(size_t line, std::string_view problem) const {
     std::string path = "$";
     for (const Level& level : levels_) path += level.step;
-    document_.fail(line(), fmt::format("{}: {}", path, problem));
+    document_.fail(line, fmt::format("{}: {}", path, problem));
   }
 
   Document& document_;
   std::string_view text_;
-  std::istringstream stream_;  // Unlike a string, it tells how far the parser has read.
+  size_t stretch_ = 0;  // Where the last string or number ended.
   std::vector<Level> levels_;
   size_t counted_ = 0;
   size_t line_ = 1;

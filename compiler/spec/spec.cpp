@@ -8,7 +8,7 @@
 namespace jit {
 namespace {
 
-constexpr size_t kMaxKernels = 20'000;
+constexpr size_t kMaxKernels = 10'000;
 
 struct OpReader {
   std::string_view name;

@@ -219,8 +219,9 @@ TEST(SpecErrors, Limits) {
   expect_refused(std::string(100000, '['), "nested deeper than 32 levels");
   expect_refused(plain() + std::string(16 << 20, ' '), "larger than the limit of 16 MiB");
   std::string many = "[";
-  for (int i = 0; i < 1'000'000; ++i) many += "0,";
-  expect_refused(many + "0]", "a file holds at most 1000000 values");
+  for (int i = 0; i < 500'000; ++i) many += "0,";
+  expect_refused(many + "0]", "a file holds at most 500000 values");
+  expect_refused(std::string(15 << 20, '\n') + 'x', "a string, a comment or a gap is longer than 2 MiB");
   expect_refused(with_x(R"("dtype": "f32", "shape": [4294967296, 4294967296])"),
                  "spans at most 2^48 elements");
   expect_refused(with_x(R"("dtype": "f32", "shape": [3, 2], "strides": [281474976710656, 1])"),

@@ -37,19 +37,19 @@ constexpr ModelFamily kFamilies[] = {
 // pass the parser, and still fail wherever a number is needed.
 std::string quote_bare_words(std::string_view text) {
   std::string result;
+  size_t copied = 0;
   bool in_string = false;
-  while (!text.empty()) {
-    size_t length = in_string && text[0] == '\\' ? 2 : 1;
-    std::string_view quote;
-    if (text[0] == '"') in_string = !in_string;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text[at] == '"') in_string = !in_string;
+    if (in_string && text[at] == '\\') ++at;
+    if (in_string || (text[at] != 'n' && text[at] != 'N' && text[at] != 'I' && text[at] != '-')) continue;
     for (const std::string_view word : {"null", "NaN", "Infinity", "-Infinity"}) {
-      if (in_string || !text.starts_with(word)) continue;
-      length = word.size();
-      quote = "\"";
+      if (at < copied || !text.substr(at).starts_with(word)) continue;
+      result.append(text.substr(copied, at - copied)).append("\"").append(word).append("\"");
+      copied = at + word.size();
     }
-    result.append(quote).append(text.substr(0, length)).append(quote);
-    text.remove_prefix(std::min(length, text.size()));
   }
+  result.append(text.substr(copied));
   return result;
 }
 
