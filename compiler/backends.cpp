@@ -86,7 +86,7 @@ Binary Nvrtc::compile(const Source& source) const {
       KJ_SYMBOL(library_, nvrtcCompileProgram)(program, static_cast<int>(flags.size()), flags.data());
   std::string log =
       fetch(KJ_SYMBOL(library_, nvrtcGetProgramLogSize), KJ_SYMBOL(library_, nvrtcGetProgramLog));
-  log.pop_back();  // The size counts a NUL.
+  std::erase(log, '\0');  // It ends in one, or in two.
   check(result, log);
   return {fetch(KJ_SYMBOL(library_, nvrtcGetCUBINSize), KJ_SYMBOL(library_, nvrtcGetCUBIN)), log};
 }

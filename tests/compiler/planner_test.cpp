@@ -1,8 +1,12 @@
 #include "compiler/planner.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
+#include <future>
 #include <set>
 
+#include "compiler/backends.hpp"
 #include "compiler/emit.hpp"
 #include "compiler/hash.hpp"
 #include "compiler/resources.hpp"
@@ -208,6 +212,21 @@ TEST(ResourceReports, AreReadForEachSymbol) {
   EXPECT_EQ(read("k_0"), (std::array{30, 0, 0}));
   EXPECT_EQ(read("k_1"), (std::array{64, 512, 24}));
   EXPECT_EQ(read("k"), (std::array{0, 0, 0}));
+}
+
+TEST(Nvrtc, LeavesTheStackLimitAlone) {
+  const auto stack_limit = [] {
+    rlimit limit{};
+    ::getrlimit(RLIMIT_STACK, &limit);
+    return limit.rlim_cur;
+  };
+  const rlim_t before = stack_limit();
+  const Spec spec = rows_within("{}");
+  auto binary = std::async(std::launch::async,
+                           [&] { return Nvrtc::get().compile(emit(spec, last_plan(spec), kHopper)); });
+  while (binary.wait_for(std::chrono::milliseconds(1)) != std::future_status::ready)
+    ASSERT_EQ(stack_limit(), before);
+  EXPECT_TRUE(binary.get().code.starts_with("\177ELF"));
 }
 
 class QuantizeTemplates : public testing::TestWithParam<Target> {};

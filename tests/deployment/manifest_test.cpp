@@ -141,6 +141,9 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [64, 64]})")),
                       "a multiple of 128"));
+  std::string groups = R"({"quant_method": "compressed-tensors", "config_groups": {"last": 0)";
+  for (int i = 0; i < 256; ++i) groups += fmt::format(R"(, "{}": 0)", i);
+  EXPECT_TRUE(refused(run(quantized(groups + "}}")), "at most 256 groups"));
   EXPECT_TRUE(refused(run("[]"), "expected an object"));
   EXPECT_TRUE(refused(kernjit({"manifest", "absent.json"}), "No such file"));
 }
