@@ -11,8 +11,11 @@ int main() try {
   options.target = "cpu";
   jit::Runtime runtime(options);
 
-  const jit::Kernel quantize = runtime.get_kernel(jit::QuantizeSpec{
-      .x = {.dtype = jit::DType::f32, .shape = {"M", 3}}, .recipe = {.preset = "fbgemm_row"}, .pad_to = 4});
+  const jit::Spec spec = jit::QuantizeSpec{.x = {.dtype = jit::DType::f32, .shape = {"M", 3}},
+                                           .recipe = {.preset = "fbgemm_row"},
+                                           .pad_to = 4,
+                                           .dims = {{"M", {.min = 1, .max = 16384}}}};
+  const jit::Kernel quantize = runtime.get_kernel(spec);
 
   alignas(16) const float x[2][3] = {{1, -2, 4}, {0.5, 0.25, 0}};
   alignas(16) std::uint8_t q[2][4];
