@@ -70,6 +70,15 @@ TEST(ModelManifest, OnlyTheFirstRankAddsASummedBias) {
             "1280x8192+ 8192x1024+ 8192x1024 7168x8192 8192x3584");
 }
 
+TEST(ModelManifest, GemmKeysAreSetOnRequest) {
+  const auto gemm_of = [](const Serving& serving) {
+    return Node::parse(kernels_of(kLlama70b, serving).specs.at(1));
+  };
+  EXPECT_FALSE(gemm_of({.recipe = "rowwise", .fast_accum = true})["constant_weights"].flag());
+  EXPECT_TRUE(gemm_of({.recipe = "rowwise", .fast_accum = true})["fast_accum"].flag());
+  EXPECT_TRUE(gemm_of({.recipe = "rowwise", .constant_weights = true})["constant_weights"].flag());
+}
+
 TEST(ModelManifest, Experts) {
   const Serving whole{.ranks = 8, .expert_parallel = true, .max_tokens = 100, .recipe = "tensor"};
   EXPECT_TRUE(has(weights_of(kQwen3Moe, whole), "16x1536x2048 16x2048x768"));

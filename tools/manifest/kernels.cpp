@@ -34,6 +34,8 @@ class Writer {
         kv_dtype_(choose("--kv-dtype", serving.kv_dtype, {"e4m3", "e5m2", "bf16", "f16"})),
         kv_layout_(choose("--kv-layout", serving.kv_layout, {"kv_first", "blocks_first", "packed", "hnd"})),
         kv_block_(serving.kv_block) {
+    if (serving.constant_weights) gemm_options_ += R"(,"constant_weights":true)";
+    if (serving.fast_accum) gemm_options_ += R"(,"fast_accum":true)";
     if (kv_block_ == 0) kv_block_ = config.family().latent_attention ? 64 : 16;
   }
 
@@ -54,7 +56,7 @@ class Writer {
         layout, b_block, layout, dtype_);
     if (linear.bias) text += fmt::format(R"(,"bias":{{"dtype":"{}"}})", dtype_);
     if (linear.experts != 0) text += R"(,"group_sizes":{"dtype":"i32"})";
-    return text;
+    return text + gemm_options_;
   }
 
   std::string kv_write(const Heads& heads) const {
@@ -104,6 +106,7 @@ class Writer {
   const Config& config_;
   std::string_view dtype_, kv_dtype_, kv_layout_;
   int kv_block_;
+  std::string gemm_options_;
 };
 
 std::string checked(std::string spec) {

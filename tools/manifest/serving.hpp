@@ -14,6 +14,8 @@ struct Serving {
   std::string kv_dtype = "e4m3";
   std::string kv_layout = "kv_first";
   int kv_block = 0;  // 0: 16 tokens, or 64 for MLA.
+  bool constant_weights = false;
+  bool fast_accum = false;
 };
 
 }  // namespace jit::tools
