@@ -90,6 +90,15 @@ void expect_same_bits(const HostTensors& actual, const HostTensors& expected) {
   }
 }
 
+void expect_quantized(const reference::Quantize& op, const HostTensors& inputs, const HostTensors& actual) {
+  const HostTensors low = reference_outputs(op, inputs, 1 - kLayerError);
+  if (op.swiglu || op.norm) {
+    expect_between(actual, low, reference_outputs(op, inputs, 1 + kLayerError));
+  } else {
+    expect_same_bits(actual, low);
+  }
+}
+
 std::string QuantizeFixture::spec_for(const QuantizeCase& test, const HostTensors& inputs,
                                       const HostTensors& outputs) {
   const HostTensor& x = inputs.at("x");
@@ -120,19 +129,14 @@ void QuantizeFixture::check(const QuantizeCase& test, HostTensors inputs, const 
                             Runtime& from) {
   if (test.op.recipe.rule == "static") inputs.try_emplace("scale", scalar(0.04));
   if (test.op.recipe.rule == "delayed") inputs.try_emplace("multiplier", scalar(23.7));
-  const HostTensors expected = reference_outputs(test.op, inputs, 1 - kLayerError);
+  const HostTensors expected = reference_outputs(test.op, inputs, 1);
   const std::string spec = spec_for(test, inputs, expected);
   SCOPED_TRACE(fmt::format("{} on [{}]", spec, fmt::join(inputs.at("x").shape, ", ")));
   HostTensors given = inputs;
   for (const auto& [name, output] : expected) {
     if (name != "residual") given[name] = poisoned(output.dtype, output.shape);
   }
-  const HostTensors actual = tools::run_kernel(from.get_kernel(spec), given, options);
-  if (test.op.swiglu || test.op.norm) {
-    expect_between(actual, expected, reference_outputs(test.op, inputs, 1 + kLayerError));
-  } else {
-    expect_same_bits(actual, expected);
-  }
+  expect_quantized(test.op, inputs, tools::run_kernel(from.get_kernel(spec), given, options));
 }
 
 }  // namespace jit::test

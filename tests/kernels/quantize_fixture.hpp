@@ -28,6 +28,9 @@ HostTensor scalar(double value);
 // Reports the first element of each tensor that differs.
 void expect_same_bits(const HostTensors& actual, const HostTensors& expected);
 
+// Compares with the reference: bit for bit, unless a layer is fused.
+void expect_quantized(const reference::Quantize& op, const HostTensors& inputs, const HostTensors& actual);
+
 struct QuantizeCase {
   reference::Quantize op;
   Layout x = Layout::dense;
@@ -38,8 +41,7 @@ struct QuantizeCase {
 
 class QuantizeFixture : public OnEachTarget {
  protected:
-  // Compares with the reference: bit for bit, unless a layer is fused. A static or delayed recipe gets its
-  // scaling if `inputs` has none.
+  // A static or delayed recipe gets its scaling if `inputs` has none.
   static void check(const QuantizeCase& test, HostTensors inputs, const LaunchOptions& options = {},
                     Runtime& from = runtime());
   static void check(const QuantizeCase& test, const HostTensor& x) { check(test, {{"x", x}}); }

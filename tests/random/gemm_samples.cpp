@@ -62,6 +62,20 @@ Sample draw_gemm() {
     const i64 rows = wanted.dims["M"];
     wanted.counts = draw_counts(batches, form == masked ? rows : 2 * rows / (batches + 1) + 1, index);
   }
+  // Stores are deferred only if there are many tiles for each SM, as the planner assumes of a named N.
+  const bool wide = form == plain && !in_blocks && chance(35);
+  if (wide) {
+    wanted.dims = {{"M", draw::between(1025, 1300)}, {"N", 8 * draw::size(45)}, {"K", draw::size(300)}};
+    spec.dims["N"].multiple_of = 8;
+    spec.out = {one_of({DType::bf16, DType::f16})};
+    spec.fast_accum = true;
+  }
+  if (chance(20)) {
+    spec.activation = "swiglu";
+    const i64 divisor = one_of({16, 16, 16, 256, 2});  // TMA pairs gate and up in eights.
+    spec.dims["N"].multiple_of = divisor;
+    wanted.dims["N"] = (wanted.dims["N"] + divisor - 1) / divisor * divisor;
+  }
   if (chance(35)) {
     spec.bias = {draw_float_type()};
     if (chance(30)) spec.bias->shape = {"N"};
@@ -71,7 +85,9 @@ Sample draw_gemm() {
                 [=](const HostTensors& before, const HostTensors& after) {
                   expect_exact(spec, before, after.at("out"));
                 }};
-  if (chance(80)) sample.for_tma = {"a", "b"};
+  if (wide) sample.kept_names = {"N"};
+  if (wide || chance(80)) sample.for_tma = {"a", "b"};
+  if (wide || chance(40)) sample.for_tma.insert("out");
   return sample;
 }
 

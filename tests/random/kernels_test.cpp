@@ -18,6 +18,30 @@
 namespace jit::test {
 namespace {
 
+// Such as "swapped" and "split", from the name of a GEMM's plan.
+std::vector<std::string> features_of(const std::string& plan) {
+  std::vector<std::string> features;
+  std::istringstream words(plan);
+  std::string word;
+  for (const bool gemm = words >> word && word.ends_with("mma"); gemm && words >> word;) {
+    if (std::isalpha(word[0]) != 0) features.push_back(word.substr(0, word.find('=')));
+  }
+  return features;
+}
+
+// By way of a feature, or one that few candidates have would hardly ever run.
+std::string draw_plan(const std::vector<Candidate>& ranked) {
+  if (!draw::chance(80)) return ranked.at(0).name;
+  std::map<std::string, std::vector<std::string>> plans_with;
+  for (const Candidate& candidate : ranked) {
+    plans_with[""].push_back(candidate.name);
+    for (const std::string& feature : features_of(candidate.name))
+      plans_with[feature].push_back(candidate.name);
+  }
+  if (plans_with.contains("deferred") && draw::chance(70)) return draw::one_of(plans_with["deferred"]);
+  return draw::one_of(std::next(plans_with.begin(), draw::between(0, std::ssize(plans_with) - 1))->second);
+}
+
 // A sample with one of the candidates for its rows.
 struct Planned {
   Sample sample = draw_sample();
@@ -31,8 +55,7 @@ struct Planned {
     const i64 rows = spec.parsed().op->rows().evaluate(values);
     const std::vector<RowRange> variants = variants_of(spec, target);
     const RowRange range = variants.at(std::ranges::count_if(variants, [&](auto v) { return v.max < rows; }));
-    const std::vector<Candidate> ranked = ranked_candidates(spec, target, range);
-    tuning.choose(spec, target, range, (draw::chance(75) ? draw::one_of(ranked) : ranked.at(0)).name);
+    tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range)));
     plan = plan_for(spec, target, range, tuning);
     draw::note("plan: " + plan.name);
   }
@@ -42,17 +65,14 @@ struct Planned {
     return Spec::parse(sample.spec);
   }
 
-  // Each kernel that the plan launches, and the last one with each word of the plan's name.
+  // Each kernel that the plan launches, and the last one with each of its features.
   std::set<std::string> families() const {
     std::set<std::string> found;
     std::string kernel;
     for (const Launch& launch : plan.launches)
       found.insert(kernel = std::filesystem::path(launch.file).stem());
-    std::istringstream words(plan.name);
-    for (std::string word; words >> word;) {
-      if (std::isalpha(word[0]) != 0 && !kernel.ends_with(word) && kernel.starts_with("gemm"))
-        found.insert(kernel + '+' + word.substr(0, word.find('=')));
-    }
+    for (const std::string& feature : features_of(plan.name)) found.insert(kernel + '+' + feature);
+    if (sample.spec.find("swiglu") != std::string::npos) found.insert(kernel + "+swiglu");
     return found;
   }
 };
@@ -151,9 +171,10 @@ TEST(RandomPlans, CoverEveryFamily) {
   draw::for_each_seed(2000, 0, [&] {
     for (const std::string& family : Planned(Target::sm_90a).families()) ++counts[family];
   });
-  std::vector<std::string> wanted = {"gemm_mma+swapped"};
-  for (const char* word :
-       {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "split", "resident", "panels"})
+  std::vector<std::string> wanted = {"gemm_mma+swapped", "gemm_mma+swiglu", "quantize_blocks+swiglu",
+                                     "quantize_tiles+swiglu"};
+  for (const char* word : {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "split", "resident",
+                           "panels", "deferred", "swiglu"})
     wanted.push_back(std::string("gemm_wgmma+") + word);
   // A kernel's file defines a function of its own name.
   for (const SourceFile& file : template_files()) {
@@ -162,7 +183,7 @@ TEST(RandomPlans, CoverEveryFamily) {
         file.text.find("void " + stem + "(const K& k)") != std::string::npos)
       wanted.push_back(stem);
   }
-  EXPECT_GE(wanted.size(), 19);
+  EXPECT_GE(wanted.size(), 25);
   for (const std::string& family : wanted)
     EXPECT_GE(counts[family], 10) << family << fmt::format(" in {}", counts);
 }

@@ -34,17 +34,23 @@ Extents draw_shape() {
   return shape;
 }
 
-// The operand's object, with a name for each extent.
-std::string named(DType dtype, const Extents& shape, DimValues& dims) {
+// The operand's object, with a name for each extent that may have one.
+std::string named(DType dtype, const Extents& shape, DimValues& dims, bool fixed_columns = false) {
   std::vector<std::string> names = {"A", "B", "M", "N"};
   names.erase(names.begin(), names.end() - std::ssize(shape));
-  for (size_t axis = 0; axis < shape.size(); ++axis) dims[names[axis]] = shape[axis];
-  return fmt::format(R"({{"dtype": "{}", "shape": ["{}"]}})", name_of(dtype), fmt::join(names, R"(", ")"));
+  std::vector<std::string> extents;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const bool fixed = fixed_columns && axis + 1 == shape.size();
+    if (!fixed) dims[names[axis]] = shape[axis];
+    extents.push_back(fixed ? std::to_string(shape[axis]) : '"' + names[axis] + '"');
+  }
+  return fmt::format(R"({{"dtype": "{}", "shape": [{}]}})", name_of(dtype), fmt::join(extents, ", "));
 }
 
 // Varied data, at times with a run of zeros, or with one extreme value here and there.
-std::function<HostTensor()> draw_data(DType dtype, const Extents& shape) {
-  const double odd = one_of<double>({0, -0.0, NAN, INFINITY, -HUGE_VAL, 1e-40, -6e4, 3e38});
+// A fused layer is compared within an error, which says nothing of extremes: its data is `tame`.
+std::function<HostTensor()> draw_data(DType dtype, const Extents& shape, bool tame = false) {
+  const double odd = tame ? 0 : one_of<double>({0, -0.0, NAN, INFINITY, -HUGE_VAL, 1e-40, -6e4, 3e38});
   const std::int64_t period = chance(30) ? between(1, 3000) : kMostElements;
   const std::int64_t zeros = chance(15) ? between(0, count_of(shape)) : 0;
   return [=] {
@@ -76,21 +82,38 @@ std::int64_t draw_padding(std::int64_t across) {
   return multiple * across <= 2 * kMostElements ? multiple : 1;
 }
 
+// A norm allows no scale that waits for another row.
+void fit_to_norm(reference::Quantize& op) {
+  op.transpose = false;
+  if (op.recipe.block.cols == 0 || op.recipe.block == reference::Block{1, 128}) return;
+  op.recipe.preset.clear();
+  op.recipe.block = {1, 8 << between(0, 5)};
+}
+
 }  // namespace
 
 Sample draw_quantize() {
   const DType dtype = draw_float_type();
-  const Extents shape = draw_shape();
+  const bool fused = chance(35);
+  const bool swiglu = fused && chance(45);
+  const bool norm = fused && !swiglu;
+  Extents shape = draw_shape();
+  if (swiglu) shape.back() *= shape.back() % 2 == 0 && chance(50) ? 1 : 2;
+  if (norm) shape.back() = std::min<std::int64_t>(shape.back(), 65536 / size_of(dtype) - 128);
   const bool matrix = shape.size() > 1;
   const Extents batches(shape.begin(), shape.end() - (matrix ? 2 : 1));
-  reference::Quantize op{.recipe = draw_recipe(), .transpose = matrix && chance(40)};
+  reference::Quantize op{.recipe = draw_recipe(), .transpose = matrix && chance(40), .swiglu = swiglu};
+  if (norm) {
+    op.norm = {one_of({1e-6F, 0.25F}), chance(30)};
+    fit_to_norm(op);
+  }
   op.pad_to = draw_padding(count_of({shape.begin(), shape.end() - 1}));
   if (matrix) op.pad_rows_to = draw_padding(count_of(batches) * (shape.back() + op.pad_to));
 
   Sample sample;
   sample.spec = fmt::format(
       R"({{"op": "quantize", "x": {}, "recipe": {}, "transpose": {}, "pad_to": {}, "pad_rows_to": {})",
-      named(dtype, shape, sample.dims), op.recipe.json(), op.transpose, op.pad_to, op.pad_rows_to);
+      named(dtype, shape, sample.dims, norm), op.recipe.json(), op.transpose, op.pad_to, op.pad_rows_to);
   HostTensors given;
   const auto give = [&](const std::string& name, const HostTensor& tensor) {
     given[name] = tensor;
@@ -100,21 +123,31 @@ Sample draw_quantize() {
     give(op.recipe.rule == "static" ? "scale" : "multiplier", scalar(one_of({0.04, 23.7, 1e-4, 512.0})));
   } else {
     if (chance(25)) give("scale_ub", scalar(one_of({1.7, 0.01, 1200.0})));
-    if (op.recipe.block == kTensor && chance(35)) give("amax", scalar(one_of<double>({0.7, 0, -30, NAN})));
+    if (op.recipe.block == kTensor && (norm || chance(35)))
+      give("amax", scalar(one_of<double>({0.7, 0, -30, NAN})));
   }
   if (matrix && chance(25)) {
     const DType index = draw_index_type();
     give("row_counts", tensor_of(index, batches, draw_counts(count_of(batches), shape.end()[-2], index)));
   }
+  if (swiglu) sample.spec += R"(, "activation": "swiglu", "dims": {"N": {"multiple_of": 2}})";
+  const bool residual = norm && chance(55);
+  if (norm) {
+    sample.spec +=
+        fmt::format(R"(, "norm": {{"eps": {}, "weight": "{}"}}{})", op.norm->eps,
+                    op.norm->one_plus ? "one_plus" : "plain", residual ? R"(, "residual": {})" : "");
+    give("weight", random_tensor(chance(30) ? draw_float_type() : dtype, {shape.back()}, 2));
+  }
   sample.spec += '}';
 
-  sample.inputs = [given, x = draw_data(dtype, shape)] {
+  sample.inputs = [=, x = draw_data(dtype, shape, fused)] {
     HostTensors inputs = given;
     inputs["x"] = x();
+    if (residual) inputs["residual"] = random_tensor(dtype, shape, 3);
     return inputs;
   };
   sample.check = [op](const HostTensors& before, const HostTensors& after) {
-    expect_same_bits(after, reference::quantize(op, before));
+    expect_quantized(op, before, after);
   };
   return sample;
 }

@@ -16,10 +16,16 @@ using i64 = std::int64_t;
 
 constexpr size_t kMostNames = 32;
 
-void fix_some_names(json& spec, DimValues& dims) {
+// What the op itself needs promised of a name.
+i64 divisor_of(const json& spec, const std::string& name) {
+  return spec.value(json::json_pointer("/dims/" + name + "/multiple_of"), 1);
+}
+
+void fix_some_names(json& spec, Sample& sample) {
   const int percent = one_of({100, 60, 60, 0});
-  std::erase_if(dims, [&](const auto& dim) {
-    if (!chance(percent)) return false;
+  std::erase_if(sample.dims, [&](const auto& dim) {
+    if (sample.kept_names.contains(dim.first) || !chance(percent)) return false;
+    if (spec.contains("dims")) spec["dims"].erase(dim.first);
     for (json& operand : spec) {
       if (!operand.contains("shape")) continue;
       std::replace(operand["shape"].begin(), operand["shape"].end(), json(dim.first), json(dim.second));
@@ -72,7 +78,7 @@ void draw_layout(json& keys, Sample& sample, const OperandInfo& operand, bool ro
 
 void draw_layouts(json& spec, Sample& sample) {
   DimValues roomy = sample.dims;
-  for (auto& [name, value] : roomy) value = std::max<i64>(value, 2);
+  for (auto& [name, value] : roomy) value = std::max({value, i64{2}, divisor_of(spec, name)});
   const int percent = one_of({0, 15, 15, 50, 100});
   for (const OperandInfo& operand : Spec::parse(spec.dump()).operands(roomy)) {
     json keys = spec.value(operand.name, json::object());
@@ -84,8 +90,10 @@ void draw_layouts(json& spec, Sample& sample) {
 void draw_promises(json& spec, const DimValues& dims) {
   for (const auto& [name, value] : dims) {
     const bool tma = name.starts_with("tma");
-    if (tma || chance(50))
-      spec["dims"][name]["multiple_of"] = std::gcd(value, tma ? 16 : one_of({16, 128, 24}));
+    if (tma || chance(50)) {
+      const i64 divisor = std::gcd(value, tma ? 16 : one_of({16, 128, 24}));
+      spec["dims"][name]["multiple_of"] = std::lcm(divisor, divisor_of(spec, name));
+    }
     if (chance(20)) spec["dims"][name]["min"] = one_of({value, value / 2});
     if (chance(20)) spec["dims"][name]["max"] = one_of({value, 4 * value + 1});
   }
@@ -103,7 +111,7 @@ Sample draw_sample() {
   Sample sample = op->second();
 
   json spec = json::parse(sample.spec);
-  fix_some_names(spec, sample.dims);
+  fix_some_names(spec, sample);
   draw_layouts(spec, sample);
   draw_promises(spec, sample.dims);
   sample.spec = spec.dump();

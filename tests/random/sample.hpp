@@ -22,6 +22,7 @@ struct Sample {
   std::function<void(const HostTensors& before, const HostTensors& after)> check;
   // Operands that must stay fit for TMA: left to chance, few GEMMs would reach the fast kernel.
   std::set<std::string> for_tma;
+  std::set<std::string> kept_names;  // Never replaced by their values.
 };
 
 // Of any op, with any names, strides and alignments.
