@@ -6,6 +6,7 @@ option(KERNJIT_LLVM "Build the cpu target's back end, if LLVM 19 is found" ON)
 option(KERNJIT_PYTHON "Build the Python extension, which needs nanobind; pip sets this" OFF)
 option(KERNJIT_SHARED_FMT "Link the system's libfmt.so: it builds faster, but hosts then need it" OFF)
 set(KERNJIT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+set(KERNJIT_TEST_FILES . CACHE STRING "A regular expression for the paths of the test sources to build")
 
 include(cmake/settings.cmake)
 include(cmake/dependencies.cmake)
@@ -46,7 +47,8 @@ kernjit_export_only(kernjit "*3jit*")
 
 kernjit_sources(sources tools EXCEPT "tools/cli/main.cpp")
 add_library(kernjit_tools STATIC ${sources})
-target_compile_options(kernjit_tools PUBLIC -O1) # The program and the tests take longer to compile than to run.
+# The program and the tests take longer to compile than to run.
+target_compile_options(kernjit_tools PUBLIC $<$<CONFIG:Release>:-O1>)
 target_link_libraries(kernjit_tools PUBLIC kernjit_core kernjit_cli11 kernjit_cublaslt)
 
 # Everything but the tests.

@@ -30,7 +30,8 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 
 if(KERNJIT_SANITIZE)
-  add_compile_options(-fsanitize=${KERNJIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_compile_options(-fsanitize=${KERNJIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
   # A sanitizer calls dlopen in our stead, so our RUNPATH does not count. The program's RPATH does.
   add_link_options(-fsanitize=${KERNJIT_SANITIZE} LINKER:--disable-new-dtags)
 endif()

@@ -9,12 +9,15 @@ endif()
 
 find_package(rapidcheck CONFIG QUIET)
 kernjit_sources(sources tests EXCEPT "tests/fuzz/")
+list(FILTER sources INCLUDE REGEX "${KERNJIT_TEST_FILES}")
 if(NOT rapidcheck_FOUND)
   message(STATUS "No RapidCheck: building the tests without tests/random")
   list(FILTER sources EXCLUDE REGEX "^tests/random/")
 endif()
 add_executable(kernjit_tests ${sources})
 target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main $<TARGET_NAME_IF_EXISTS:rapidcheck>)
+set_property(SOURCE tests/deployment/format1_test.cpp PROPERTY
+  COMPILE_DEFINITIONS KERNJIT_FORMAT1_FOLDER="${PROJECT_SOURCE_DIR}/tests/deployment/format1")
 # Tests run the program and open the LLVM module.
 add_dependencies(kernjit_tests kernjit_product)
 

@@ -1,0 +1,82 @@
+#include <gmock/gmock.h>
+
+#include "cache/store.hpp"
+#include "compiler/planner.hpp"
+#include "runtime/bundles.hpp"
+#include "tests/deployment/fixture.hpp"
+
+// format1/ is what release 0.1 made of its manifest.json and tuning.json for sm_90a: a cache and a bundle.
+// Every later release must read them, so never make them again. A new format gets a folder of its own.
+namespace jit::test::deployment {
+namespace {
+
+const fs::path kFolder = KERNJIT_FORMAT1_FOLDER;
+
+struct Kept {
+  std::string key, op;
+  size_t place;  // In the manifest.
+  size_t payload_bytes;
+};
+const Kept kKept[] = {{"10a2bb72ad9dd78763d248d99d9ac89a.sm_90a.cu13", "kv_write", 2, 14232},
+                      {"561fc8577070d0db6c6427ae39f03661.sm_90a.cu13", "quantize", 0, 13696},
+                      {"6275e0004abe94c22127061cb5ef66f7.sm_90a.cu13", "gemm", 1, 17936}};
+
+class Format1 : public testing::Test {
+ protected:
+  // A checkout may be another user's or group-writable, and the store passes over such a folder.
+  void copy_cache() const {
+    fs::copy(kFolder / "cache", cache, fs::copy_options::recursive);
+    fs::permissions(cache / "user-0", fs::perms::owner_all);
+  }
+
+  void expect_entries(cache::Options place) const {
+    cache::Store store(std::move(place));
+    for (const Kept& kept : kKept) {
+      const auto entry = store.find(kept.key, cache::Reach::host);
+      ASSERT_TRUE(entry) << kept.key;
+      EXPECT_EQ(entry->payload.size(), kept.payload_bytes);
+      EXPECT_TRUE(entry->payload.starts_with("\177ELF"));
+      EXPECT_EQ(entry->notes.at("op"), kept.op);
+      // Tuning files know a spec by its hash, which therefore must not change.
+      EXPECT_EQ(entry->notes.at("hash"), manifest.items.at(kept.place).spec.hash());
+      EXPECT_EQ(entry->notes.at("hash"), Spec::parse(entry->notes.at("spec")).hash());
+    }
+  }
+
+  void expect_followed(const Tuning& tuning) const {
+    const Spec& spec = manifest.items.at(2).spec;
+    const RowRange rows = variants_of(spec, Target::sm_90a).at(0);
+    EXPECT_EQ(plan_for(spec, Target::sm_90a, rows, tuning).name, "heads=4 threads=64");
+  }
+
+  const Manifest manifest = Manifest::read(kFolder / "manifest.json");
+  const Program kernjit;
+  const fs::path cache = kernjit / "cache";
+};
+
+TEST_F(Format1, ACacheIsReadAsADirectoryAndAsALayer) {
+  copy_cache();
+  expect_entries({.directory = cache});
+  expect_entries({.layers = {cache}});
+}
+
+TEST_F(Format1, ACacheIsListedAndVerified) {
+  copy_cache();
+  const Outcome listed = kernjit({"cache", "list"});
+  for (const Kept& kept : kKept)
+    EXPECT_THAT(listed.out, testing::ContainsRegex(kept.key + "[^\n]* " + kept.op));
+  const Outcome verified = kernjit({"cache", "verify", "--json"});
+  EXPECT_EQ(verified.status, 0);
+  EXPECT_EQ(number(verified, "intact"), 3);
+}
+
+TEST_F(Format1, ABundleIsImportedWithItsTuning) {
+  EXPECT_EQ(number(kernjit({"cache", "import", kFolder / "kernels.kjb", "--json"}), "entries"), 4);
+  expect_entries({.directory = cache});
+  expect_followed(tuning_for({.cache_dir = cache}));
+}
+
+TEST_F(Format1, ATuningFileIsFollowed) { expect_followed(Tuning::read(kFolder / "tuning.json")); }
+
+}  // namespace
+}  // namespace jit::test::deployment
