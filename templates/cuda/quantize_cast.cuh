@@ -33,8 +33,9 @@ struct Caster {
     return make_pack<Out>([&](int i) {
       float x = value(i);
       if constexpr (K::kRule != Rule::divisor) return x * factor;
-      // Only a cap on the scale lets x be so large that the quotient could overflow.
-      if (K::kHasScaleUb) asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(factor * 0x1p17f));
+      // Only a cap on the scale, or a given amax, lets x be so large that the quotient could overflow.
+      if (K::kHasScaleUb || K::kTakesAmax)
+        asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(factor * 0x1p17f));
       const float estimate = x * inverse;
       return fused(-fused(estimate, factor, -x), inverse, estimate);  // Negated so that -0 stays -0.
     });

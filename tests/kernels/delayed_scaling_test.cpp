@@ -60,6 +60,9 @@ TEST_P(DelayedScaling, AGivenAmaxReplacesTheTensors) {
     }
   }
   check({{preset("te_current")}}, {{"x", x}, {"amax", scalar(9)}, {"scale_ub", scalar(2)}});
+  // The quotient overflows.
+  check({{{kTensor, "divisor", 1e-12F}}},
+        {{"x", tensor_of(f32, {2}, {1e30, -INFINITY})}, {"amax", scalar(0)}});
 }
 
 TEST_P(DelayedScaling, AmaxInEveryLayout) {
