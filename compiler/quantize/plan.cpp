@@ -140,8 +140,9 @@ class Planner {
   }
 
   double cost(const Spread& spread, std::optional<i64> packs, RowRange rows) const {
-    const double best_held =
-        (rows.max <= kFewRows ? 4.0 : 8.0) / size_of(op_.x.dtype) / (op_.swiglu || op_.norm ? 2 : 1);
+    // Bytes in each thread over 8. A norm's two reductions cost more with more warps.
+    const double best_load = op_.norm || (rows.max > kFewRows && !op_.swiglu) ? 8 : 4;
+    const double best_held = best_load / size_of(op_.x.dtype);
     const bool splits_lines = spread.group < std::min<i64>(8, packs.value_or(8));
     const double best_threads = rows.max <= kFewRows ? 128 : 256;
     return std::abs(std::log2(spread.held / best_held)) + (splits_lines ? 4 : 0) +
