@@ -1,6 +1,8 @@
 #include "tools/bench/timing.hpp"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "runtime/driver.hpp"
 
@@ -53,12 +55,14 @@ Timing summarize(std::vector<double> samples) {
   return {median, (samples.back() - samples.front()) / median};
 }
 
-std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds) {
+std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, double rest) {
   std::vector<std::vector<double>> samples(graphs.size());
   for (int round = 0; round < rounds; ++round) {
     for (size_t turn = 0; turn < graphs.size(); ++turn) {
       const size_t i = round % 2 == 0 ? turn : graphs.size() - 1 - turn;
+      const auto start = std::chrono::steady_clock::now();
       samples[i].push_back(graphs[i].replay());
+      std::this_thread::sleep_for(rest * (std::chrono::steady_clock::now() - start));
     }
   }
   std::vector<Timing> timings(graphs.size());

@@ -35,8 +35,9 @@ struct Timing {
 Timing summarize(std::vector<double> samples);
 
 // Replays each graph in turn, in alternating order, so that heat and clocks treat them alike. With an odd
-// number of rounds, a clock that falls throughout would take every median from one order.
-std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds);
+// number of rounds, a clock that falls throughout would take every median from one order. After each
+// replay the GPU idles for `rest` times as long.
+std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, double rest = 0);
 
 Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps);
 

@@ -18,6 +18,7 @@ namespace {
 
 constexpr i64 kOpenRangeRows = 16384;  // At which a range with no end is timed.
 constexpr int kRounds = 4;
+constexpr double kRest = 1;           // At the power limit the clock swings by more than good plans differ.
 constexpr double kWorthwhile = 0.99;  // A smaller gain is noise.
 // Plans may sum in different orders, and under fast accumulation truncate at different places.
 constexpr Tolerance kFloatTolerance{.rtol = 0x1p-7, .atol = 0.1, .norm = 0.01};
@@ -126,7 +127,7 @@ void time_entrants(Gpu& gpu, Contest& contest) {
       if (graphs.empty()) return;  // Without the first there is nothing to check the others against.
     }
   }
-  const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
+  const std::vector<Timing> timings = time_in_turn(graphs, kRounds, kRest);
   auto timing = timings.begin();
   for (Entrant& entrant : contest.entrants) {
     if (entrant.failure.empty()) entrant.us = (timing++)->us;
