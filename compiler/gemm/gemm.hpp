@@ -9,7 +9,7 @@
 
 namespace jit {
 
-// Read in spec.cpp. tile.cpp lists the legal tiles, cost.cpp scores them, and plan.cpp makes the launch.
+// Read in spec.cpp. legal.cpp lists the tiles that fit, cost.cpp scores them, and plan.cpp makes the launch.
 struct Gemm final : Op {
   static constexpr int kDepth = 128;  // Of K in one step; see templates/common/gemm.hpp.
 

@@ -88,7 +88,7 @@ Launch mma_launch(const Gemm& op, const GemmTile& tile) {
 }
 
 std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
-  const int count = tile.right / 2;
+  const int count = tile.right / tile.pieces / 2;
   std::vector<std::string> places;
   std::vector<std::string> registers;
   for (int i = 0; i < count; ++i) {
@@ -101,8 +101,8 @@ std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
                  : {}
                  : "l"(left), "l"(right), "r"(int(add)));
   }})",
-                     count + 2, tile.right, operand_types(op, tile), fmt::join(places, ", "), count,
-                     count + 1, fmt::join(registers, ", "));
+                     count + 2, 2 * count, operand_types(op, tile), fmt::join(places, ", "), count, count + 1,
+                     fmt::join(registers, ", "));
 }
 
 TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
@@ -129,6 +129,8 @@ Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& 
   launch.maps = {tensor_map(op.a.codes, tile.m() / tile.cluster_n, Gemm::kDepth),
                  weights_map(op, tile.n() / tile.cluster_m)};
   if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, tile.panel_columns(op)));
+  launch.constant("kPieces", tile.pieces);
+  launch.constant("kPartials", tile.partials());
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kMoveRegisters", tile.moves_registers(op));

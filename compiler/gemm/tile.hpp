@@ -14,6 +14,7 @@ struct GemmTile {
   int slabs = 1;       // Of 64 left rows, in each warpgroup.
   int warpgroups = 1;  // In a team.
   int teams = 1;
+  int pieces = 1;      // Of the right operand, promoted one after the other.
   int cluster_m = 1;   // Blocks that share the weights by multicast.
   int cluster_n = 1;   // Blocks that share the tokens.
   int split = 1;       // Blocks that share K.
@@ -31,13 +32,17 @@ struct GemmTile {
   int panel_columns(const Gemm& op) const;
   int rounds(const Gemm& op) const;  // Through the panels, for one tile.
   int inbox_bytes() const;
+  // Sets of registers for sums that await promotion.
+  int partials() const { return right <= 192 ? pieces : 1; }
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;
   int scales(const Gemm& op, bool of_b) const;  // For one step.
+  int scale_registers(const Gemm& op) const;    // For the right operand.
   int registers(const Gemm& op) const;
   // Whether the consumers need more than their share, which the producers then give up.
   bool moves_registers(const Gemm& op) const;
+  bool has_registers(const Gemm& op) const;
   int shared_bytes(const Gemm& op) const;
   std::string name() const;
 };

@@ -89,12 +89,13 @@ struct StepScales {
   }
 
   // The tensor cores keep about 14 bits of a sum, so each step's moves to float32 here.
-  KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[Sums<K>::kCount]) const {
+  template <int kCount>
+  KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[kCount], int first = 0) const {
 #pragma unroll
-    for (int i = 0; i < sums.kCount; ++i) {
+    for (int i = first; i < first + kCount; ++i) {
       const float scale =
           left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
-      sums.value[slab][i] = fused(partial[i], scale, sums.value[slab][i]);
+      sums.value[slab][i] = fused(partial[i - first], scale, sums.value[slab][i]);
     }
   }
 };

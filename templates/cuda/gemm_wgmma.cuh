@@ -27,7 +27,7 @@ class Consumer {
         panels(k, shared) {}
 
   KJ_FN void run() {
-    wait_for_predecessor();
+    wait_for_groups<K>();
     TileWalk<K> walk;
     SplitSum<K> split(shared);
     u32 turn = 0;
@@ -36,8 +36,14 @@ class Consumer {
         ring.skip(steps);
         continue;
       }
-      const OuterTerms<K> terms(k, tile);
+      if (K::kGroups != Groups::none && K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 &&
+          tile.m + first_left(0) >= tile.m_end) {
+        pass();
+        continue;
+      }
       if constexpr (K::kSplit > 1) split.invite();
+      if (turn < K::kTeams) wait_for_predecessor();
+      const OuterTerms<K> terms(k, tile);
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       Sums<K> sums;
@@ -62,6 +68,8 @@ class Consumer {
   }
 
  private:
+  static constexpr int kPiece = Right<K>::kTile / K::kPieces, kAhead = K::kPartials - 1;
+
   KJ_FN u32 team() const { return K::kTeams == 1 ? 0 : warpgroup; }
 
   KJ_FN void end_turn(const OuterTerms<K>& terms) const {
@@ -81,14 +89,25 @@ class Consumer {
     return descriptor_address(shared_address(shared.stages)) + ring.stage * u32(sizeof shared.stages[0] / 16);
   }
 
-  // One step of K for one slab, as four instructions of depth 32.
-  KJ_FN void multiply(float (&into)[Sums<K>::kCount], u32 stage, int slab, bool add) const {
-    constexpr u32 kSlab = 64 * kDepth / 16;
-    const u32 left = stage + (warpgroup % K::kTeamWarpgroups * K::kSlabs + slab) * kSlab;
-    const u32 right = stage + Left<K>::kTile / 64 * kSlab;
+  KJ_FN int first_left(int slab) const { return (warpgroup % K::kTeamWarpgroups * K::kSlabs + slab) * 64; }
+
+  // One step of K for one piece of one slab, as four instructions of depth 32.
+  KJ_FN void multiply(float* into, u32 stage, int slab, int piece, bool add) const {
+    constexpr u32 kRow = kDepth / 16;
+    const u32 left = stage + first_left(slab) * kRow;
+    const u32 right = stage + (Left<K>::kTile + piece * kPiece) * kRow;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       K::mma(into, tile_descriptor(left + 2 * i), tile_descriptor(right + 2 * i), add || i > 0);
+  }
+
+  // The end of a group often leaves a warpgroup with no rows.
+  KJ_FN void pass() {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      wait_barrier(full_barrier(), ring.phase);
+      release(ring.stage);
+    }
   }
 
   // One step stays in flight while the next is issued.
@@ -103,7 +122,7 @@ class Consumer {
       begin_mma();
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab)
-        multiply(sums.value[slab], stage_descriptor(), slab, step > 0);
+        multiply(sums.value[slab], stage_descriptor(), slab, 0, step > 0);
       commit_mma();
       wait_for_mma<1>();
       if (step > 0) release(previous);
@@ -119,8 +138,9 @@ class Consumer {
     if (steps > 0) release(previous);
   }
 
-  // The tensor cores idle while a warpgroup promotes, unless another one keeps them busy. So the next step is
-  // prepared while this one's instructions run.
+  // A step is summed in units of one piece of one slab. The tensor cores idle while a warpgroup promotes a
+  // unit, unless they have another's to run, or its own next one in a second set of partials. No unit stays
+  // in flight round the loop: ptxas would serialize them all.
   KJ_FN void sum_with_promotion(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
     sums.clear();
     bool landed = false;
@@ -130,22 +150,28 @@ class Consumer {
       if (__builtin_expect(!landed, 0)) wait_barrier(full_barrier(), ring.phase);
       const u32 stage = ring.stage;
       const StepScales<K> scales(tile, shared.left_scales[stage], shared.right_scales[stage]);
+      constexpr int kUnits = K::kSlabs * K::kPieces;
 #pragma unroll
-      for (int slab = 0; slab < K::kSlabs; ++slab) {
-        pin(partial);
-        begin_mma();
-        multiply(partial, descriptor, slab, false);
-        commit_mma();
-        if (slab == K::kSlabs - 1) {
+      for (int unit = 0; unit < kUnits + kAhead; ++unit) {
+        if (unit < kUnits) {
+          pin(partials[unit % K::kPartials]);
+          begin_mma();
+          multiply(partials[unit % K::kPartials], descriptor, unit / K::kPieces, unit % K::kPieces, false);
+          commit_mma();
+        }
+        if (unit == kUnits - 1) {
           ring.advance();
           landed = has_completed(full_barrier(), ring.phase);
           descriptor = stage_descriptor();
           asm volatile("" : "+r"(descriptor));  // Or it is worked out only at the top of the loop.
         }
-        wait_for_mma<0>();
-        pin(partial);
-        if (slab == K::kSlabs - 1) release(stage);
-        scales.promote(sums, slab, partial);
+        if (const int done = unit - kAhead; done >= 0) {
+          unit < kUnits ? wait_for_mma<kAhead>() : wait_for_mma<0>();
+          auto& partial = partials[done % K::kPartials];
+          pin(partial);
+          if (done == kUnits - 1) release(stage);
+          scales.promote(sums, done / K::kPieces, partial, done % K::kPieces * kPiece / 2);
+        }
       }
     }
     end_turn(terms);
@@ -157,13 +183,17 @@ class Consumer {
   const int steps;
   Ring<K::kStages> ring;
   PanelStore<K> panels;
-  float partial[Sums<K>::kCount];
+  float partials[K::kPartials][kPiece / 2];
 };
 
 template <class K>
 KJ_FN void gemm_wgmma(const K& k) {
   auto& shared = shared_as<WgmmaShared<K>, K::kSharedBytes>();
   if (!K::kLateSuccessor) let_successor_start();
+  if (threadIdx.x == 32) {
+    if (k.a().shape[2] != 0) prefetch_map(k.b_map), prefetch_map(k.a_map);
+    if constexpr (K::kPanels > 0) prefetch_map(k.out_map);
+  }
   if (threadIdx.x < K::kStages) {
     init_barrier(shared_address(&shared.full[threadIdx.x]),
                  2 + scale_lanes<K, Left<K>>(k) + scale_lanes<K, Right<K>>(k));

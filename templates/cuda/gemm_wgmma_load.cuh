@@ -26,9 +26,9 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
   constexpr int kSharers = Side::kIsB ? K::kClusterM : K::kClusterN;  // Each sends all of them a slice.
   const int slice = TileWalk<K>::rank() % kSharers * (Side::kTile / kSharers);
   const TensorMap& map = Side::kIsB ? k.b_map : k.a_map;
-  if (Side::codes(k).shape[2] != 0) prefetch_map(map);
+  wait_for_groups<K>();
   // Constant weights stream in while the previous kernel finishes.
-  if (!(Side::kIsB && K::kConstantWeights && K::kGroups == Groups::none)) wait_for_predecessor();
+  bool must_wait = !(Side::kIsB && K::kConstantWeights);
 
   Ring<K::kStages> ring;
   TileWalk<K> walk;
@@ -40,6 +40,8 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
     const int scales_left = Side::scales(k).shape[1] - first_scale;
     const u32 bulk_bytes =
         scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof scales->value / 4) : 0;
+    if (must_wait) wait_for_predecessor();
+    must_wait = false;
 #pragma unroll 1
     for (int step = walk.first_step(k); step < walk.end_step(k); ++step, ring.advance()) {
       auto& stage = shared.stages[ring.stage];

@@ -37,5 +37,11 @@ struct Ring {
   }
 };
 
+// A warp finds its first tile before it waits for the previous kernel, unless that takes the groups' counts.
+template <class K>
+KJ_FN void wait_for_groups() {
+  if (K::kGroups != Groups::none) wait_for_predecessor();
+}
+
 // Named barriers, after those that OuterTerms takes for each warpgroup.
 constexpr u32 kTurnBarrier = 4;

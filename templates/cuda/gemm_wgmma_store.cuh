@@ -15,10 +15,6 @@ class PanelStore {
     tile = finished;
     tile.m += __shfl_sync(kAllLanes, sums.left(0, 0), 0);
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) {
-      if (tile.m + 64 * slab < tile.m_end && !by_tma(slab)) store_slab(k, finished, sums, slab);
-    }
-#pragma unroll
     for (int first = 0; first < kCount; first += K::kPanels) {
 #pragma unroll
       for (int i = 0; i < lesser(K::kPanels, kCount - first) * kWords; ++i) {
@@ -41,14 +37,28 @@ class PanelStore {
   static constexpr int kLastRound = (kCount - 1) / greater(K::kPanels, 1) * K::kPanels;
   static constexpr int kWords = K::kPanel / 4;  // Of a panel, in each lane.
 
+  KJ_FN int row_of(int panel) const { return tile.m + panel / kAcross * 64; }
+  KJ_FN int column_of(int panel) const { return tile.n + panel % kAcross * K::kPanel; }
+
   // TMA clips at the edge of the tensor, but not at that of a group.
-  KJ_FN bool by_tma(int slab) const {
-    return tile.m + 64 * slab + (K::kGroups == Groups::none ? 1 : 16) <= tile.m_end;
+  KJ_FN bool by_tma(int panel) const {
+    return row_of(panel) + (K::kGroups == Groups::none ? 1 : 16) <= tile.m_end;
+  }
+
+  KJ_FN void copy_last_rows(int panel, const u8* from) const {
+#pragma unroll 1
+    for (u32 at = threadIdx.x % 32 * 8; row_of(panel) + int(at / K::kPanel) < tile.m_end; at += 32 * 8) {
+      const int column = column_of(panel) + at % K::kPanel;
+      if (column >= tile.n_end) return;
+      *reinterpret_cast<uint4*>(k.out().at(tile.batch, row_of(panel) + at / K::kPanel, column)) =
+          *reinterpret_cast<const uint4*>(from + swizzled<K::kPanel * 2>(at * 2));
+    }
   }
 
   KJ_FN void send(int first) const {
     const u32 lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-    const u32 panels = shared_address(shared.panels) + warp * K::kPanels * shared.kPanelBytes;
+    const u8* mine = shared.panels + warp * K::kPanels * shared.kPanelBytes;
+    const u32 panels = shared_address(mine);
     const int count = lesser(K::kPanels, kCount - first);
     wait_for_stores();
     __syncwarp();
@@ -59,12 +69,18 @@ class PanelStore {
     }
     fence_async_proxy();
     __syncwarp();
+    if (K::kGroups != Groups::none && !by_tma(first + count - 1)) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        if (!by_tma(first + i)) copy_last_rows(first + i, mine + i * shared.kPanelBytes);
+      }
+      __syncwarp();
+    }
     if (!elected()) return;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const int slab = (first + i) / kAcross, column = (first + i) % kAcross * K::kPanel;
-      if (!by_tma(slab)) continue;
-      store_box(k.out_map, tile.n + column, tile.m + 64 * slab,
+      if (!by_tma(first + i)) continue;
+      store_box(k.out_map, column_of(first + i), row_of(first + i),
                 K::kGroups == Groups::stacked ? 0 : tile.batch, panels + i * shared.kPanelBytes);
     }
     commit_stores();

@@ -75,10 +75,10 @@ class GemmPlans : public GemmFixture {
   static void check_families(GemmSpec spec, const std::vector<double>& counts = {}) {
     if (target() == Target::sm_90a) check_plans(spec, {"split"}, counts);
     spec.batch_invariant = true;
-    check_plans(
-        spec,
-        {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "resident", "panels", "slabs", "uneven"},
-        counts);
+    check_plans(spec,
+                {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "resident", "panels", "slabs",
+                 "pieces", "uneven"},
+                counts);
   }
 
   // Odd numbers of tiles leave a block of a cluster with none. K is seven steps, the last a short one.
