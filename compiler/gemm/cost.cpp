@@ -9,8 +9,7 @@
 namespace jit {
 namespace {
 
-// What limits a product changes with its rows, so each constant has a value for up to 32, up to 128, and
-// more.
+// What limits a product changes with its rows, so there is a value for up to 32, up to 128, and more.
 using Fit = std::array<double, 3>;
 
 // For one slab and one step of K. The tensor cores or their reads of shared memory set the pace.
@@ -21,11 +20,11 @@ constexpr Fit kPromotionPerScale = {4.43e-4, 6.57e-4, 1.30e-3};
 
 constexpr Fit kLoadLatency = {0.807, 0.149, 0.798};
 constexpr Fit kDramPerByte = {2.75e-7, 2.43e-7, 2.39e-7};
-constexpr Fit kRereadShare = {0.0764, 0.198,
-                              0.221};  // Of the weights, where several clusters read the same ones.
+// Of the weights, where several clusters read the same ones.
+constexpr Fit kRereadShare = {0.0764, 0.198, 0.221};
 constexpr Fit kIntakePerRow = {6.66e-4, 8.23e-5, 9.88e-4};  // From L2 into one SM.
-constexpr Fit kTiedIntake = {0.137, 0.0626,
-                             0.0674};  // Its increase where blocks wait for each other's tokens.
+// Its increase where blocks wait for each other's tokens.
+constexpr Fit kTiedIntake = {0.137, 0.0626, 0.0674};
 constexpr Fit kL2PerRow = {7.06e-7, 3.66e-7, 8.07e-6};
 constexpr Fit kOverlap = {1.4, 1.17, 3.21};  // The limits above add up as a norm of this order.
 
@@ -43,13 +42,13 @@ constexpr Fit kUnhiddenByBlock = {1, 1, 0.39};
 constexpr Fit kLaunch = {0.097, 0.297, 0.27};
 constexpr Fit kClusterLaunch = {0.0778, 0.327, 0.754};
 constexpr Fit kColdStart = {0.497, 0.361, 0.183};  // Saved where the next kernel finds room to start early.
-constexpr Fit kWorthOfRoom = {3, 2.87, 1.9};      // The share of that saved, over the share of SMs with room.
-constexpr Fit kLaterRoom = {1.63, 5.09, 0.262};   // A factor on it where only a later wave leaves room.
-constexpr Fit kEarlyShare = {0.799, 0.213, 2.3};  // Of the stages, which are then full before it begins.
-constexpr Fit kCrowding = {0.306, 0.3,
-                           0.306};  // Blocks that may share an SM often do, and leave others idle.
-constexpr Fit kUnevenness = {0.309, 1,
-                             1};  // How far the fullest SM, and not the mean one, then sets the pace.
+constexpr Fit kWorthOfRoom = {3, 2.87, 1.9};       // How fast that saving grows with the room.
+constexpr Fit kLaterRoom = {1.63, 5.09, 0.262};    // A factor on it where only a later wave leaves room.
+constexpr Fit kEarlyShare = {0.799, 0.213, 2.3};   // Of the stages, which are then full before it begins.
+// Blocks that may share an SM often do, and leave others idle.
+constexpr Fit kCrowding = {0.306, 0.3, 0.306};
+// How far the fullest SM, and not the mean one, then sets the pace.
+constexpr Fit kUnevenness = {0.309, 1, 1};
 constexpr Fit kLateCrowding = {0.0427, 0.566, 0.138};  // Crowding where there are no more blocks than SMs.
 
 // How many clusters of each size run at once: a cluster's SMs must lie in one GPC.
