@@ -1,0 +1,66 @@
+"""Runs the Python blocks of the manual, smaller, and with the objects that they take for granted."""
+
+import functools
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import kernjit
+
+SIZE = 256
+
+
+class Model(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.layer = torch.nn.Linear(SIZE, SIZE, device=device)
+
+    def forward(self, batch):
+        return SimpleNamespace(loss=self.layer(batch).square().mean())
+
+
+def run_page(page, device, monkeypatch, **names):
+    monkeypatch.setattr(kernjit, "get_kernel", functools.partial(kernjit.get_kernel, target=device))
+    text = (Path(__file__).parents[2] / page).read_text()
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(block.replace("4096", str(SIZE)).replace('"cuda"', f'"{device}"'), names)  # noqa: S102
+    return SimpleNamespace(**names)
+
+
+def error(result, expected):
+    return (result.float() - expected.float()).norm() / expected.float().norm()
+
+
+def test_readme(device, monkeypatch):
+    after = run_page("README.md", device, monkeypatch)
+    assert error(after.y, after.x @ after.w.T) < 0.05
+
+
+def test_python_page(device, monkeypatch):
+    w, batch = torch.randn(2, SIZE, SIZE, device=device)
+    weight = kernjit.quantize(w, "deepgemm_128x128")
+    model = Model(device)
+    before = model.layer.weight.clone()
+    after = run_page(
+        "docs/python.md",
+        device,
+        monkeypatch,
+        codes=weight.q,
+        scales=weight.scale,
+        gamma=torch.ones(SIZE, device=device, dtype=torch.bfloat16),
+        residual=torch.zeros(SIZE, SIZE, device=device, dtype=torch.bfloat16),
+        gate_and_up=kernjit.quantize(torch.cat([w, batch])),
+        down=kernjit.quantize(w),
+        q=torch.empty_like(weight.q),
+        scale=torch.empty(SIZE, device=device),
+        model=model,
+        batches=[batch],
+        optimizer=torch.optim.SGD(model.parameters(), lr=1),
+    )
+    normed = torch.nn.functional.rms_norm(after.x.float(), [SIZE])
+    assert error(after.y, (torch.nn.functional.silu(normed @ w.T) * (normed @ batch.T)) @ w.T) < 0.1
+    assert error(after.q.float() * after.scale[:, None], after.x) < 0.05
+    assert isinstance(model.layer, kernjit.nn.Linear)
+    assert not torch.equal(model.layer.weight, before)
