@@ -150,6 +150,18 @@ def test_cuda_graph_sees_new_inputs_and_weights(gpu):
     assert all(map(same_bits, captured, work()))
 
 
+def test_an_eager_call_sees_the_steps_of_a_graph(gpu):
+    layer, x = nn.Linear(128, 128, False, gpu, torch.bfloat16), randn(gpu, 16, 128)
+    with torch.no_grad():
+        before = layer(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            layer(x)
+            layer.weight.mul_(2)
+        for factor in 2, 4:
+            graph.replay()
+            assert same_bits(layer(x), before * factor)
+
+
 def test_cuda_graphs_of_torch_compile(gpu):
     weight = quantize(randn(gpu, 256, 128))
     layer = nn.Linear(256, 128, device=gpu, dtype=torch.bfloat16, recipe=nn.Rowwise()).requires_grad_(False)

@@ -44,6 +44,12 @@ def train_sharded():
         outputs.append(y)
     assert same_bits(*outputs)
 
+    with torch.no_grad():
+        for layer in whole, sharded:
+            layer(x)
+            layer.load_state_dict({**layer.state_dict(), "weight": layer.state_dict()["weight"] * 0})
+            assert not layer(x).any()
+
 
 def test_ranks_agree_on_scales(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

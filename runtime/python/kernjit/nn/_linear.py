@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from ..ops import Quantized, gemm, quantize
 from ._delayed import DelayedState
 from ._recipes import BlockScaling, DelayedScaling, Recipe
-from ._weights import PAD, Use, product
+from ._weights import PAD, Use, forget, product
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _DEFAULT = BlockScaling()
@@ -128,6 +128,10 @@ class Linear(torch.nn.Linear):
             input.reshape(-1, self.in_features), weight, self.bias, settings, *state
         )
         return y.view(*input.shape[:-1], self.out_features)
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        forget(self.weight)  # Loading a shard leaves the gathered weight's version as it was.
+        super()._load_from_state_dict(*arguments, **keywords)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._recipe}"

@@ -19,10 +19,10 @@ def step(model: torch.nn.Module, group: "dist.ProcessGroup | None" = None) -> No
     for layer in model.modules():
         if not isinstance(layer, Linear):
             continue
-        # Of a sharded weight, this rank holds a part. The reduction below covers the rest.
-        weight = layer.weight.to_local() if hasattr(layer.weight, "to_local") else layer.weight
-        forget(weight)
+        forget(layer.weight)
         if layer.delayed is not None:
+            # Of a sharded weight, this rank holds a part. The reduction below covers the rest.
+            weight = layer.weight.to_local() if hasattr(layer.weight, "to_local") else layer.weight
             x_amax, _, dy_amax = layer.delayed.amaxes
             states.append(layer.delayed)
             seen += [x_amax, amax(weight), dy_amax]

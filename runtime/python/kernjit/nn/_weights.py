@@ -26,10 +26,15 @@ class _Copy(NamedTuple):
 # By storage, which a weight shares with the aliases that autograd saves; then by place in it and use.
 _copies: MutableMapping[torch.UntypedStorage, dict[tuple[Any, ...], _Copy]] = weakref.WeakKeyDictionary()
 _trained: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+# Trained weights that a CUDA graph has seen. Its replays may update them, and leave no trace on the host.
+_replayed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
 def forget(weight: Tensor) -> None:
-    _copies.pop(weight.untyped_storage(), None)
+    if hasattr(weight, "to_local"):
+        _copies.clear()  # A sharded weight's copies are of the gathered one, which it does not lead to.
+    else:
+        _copies.pop(weight.untyped_storage(), None)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -95,7 +100,9 @@ def _product(
 ) -> Tensor:
     # A CUDA graph must see the weights of each replay, and an inference tensor has no version counter.
     capturing = weight.is_cuda and torch.cuda.is_current_stream_capturing()
-    if keep and not capturing and not weight.is_inference():
+    if capturing and trained:
+        _replayed.add(weight.untyped_storage())
+    if keep and not capturing and not weight.is_inference() and weight.untyped_storage() not in _replayed:
         b = _cached(weight, preset, multiplier, training or backward)
         if trained:
             _trained.add(weight.untyped_storage())
