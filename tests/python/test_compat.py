@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kernjit
 from kernjit import compat
 from support import BF16_ROUNDING, E4M3, E5M2, error, norm_and_rope, randn, rotary_table, same_bits
 
@@ -82,6 +83,16 @@ def test_per_token_group_quant_fp8(device, options, strides):
     assert same_bits(q, (groups / expected[..., None]).to(E4M3).view(5, 192))
     out_q = torch.empty_like(q)
     assert compat.per_token_group_quant_fp8(x, 64, out_q=out_q, **options)[0] is out_q and same_bits(out_q, q)
+
+
+def test_per_token_group_quant_fp8_takes_any_batch_with_one_kernel(device):
+    x = randn(device, 3, 4, 128)
+    flat = compat.per_token_group_quant_fp8(x.view(12, 128), 64)
+    compiles = kernjit.counters(device).compiles
+    for count in 2, 3:
+        results = compat.per_token_group_quant_fp8(x[:count], 64)
+        assert all(same_bits(a, b.view(3, 4, -1)[:count]) for a, b in zip(results, flat, strict=True))
+    assert kernjit.counters(device).compiles == compiles
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("auto", torch.bfloat16), ("fp8", E4M3), ("fp8_e5m2", E5M2)])

@@ -111,12 +111,15 @@ def per_token_group_quant_fp8(
         "pow2": bool(use_ue8m0),
         "scale_layout": "gemm" if column_major_scales else "plain",
     }
-    result = quantize(x, recipe)
-    scale = result.scale
+    # As one matrix, every batch size and sequence length shares a kernel.
+    flatten = x.dim() > 2 and x.is_contiguous() and not column_major_scales
+    q, scale = quantize(x.flatten(0, -2) if flatten else x, recipe)[:2]
+    if flatten:
+        q, scale = q.view(x.shape), scale.unflatten(0, x.shape[:-1])
     if column_major_scales:
         scale = scale[..., : x.shape[-2]]
         scale = (scale if tma_aligned_scales else scale.contiguous()).mT
-    return result.q if out_q is None else out_q.copy_(result.q), scale
+    return q if out_q is None else out_q.copy_(q), scale
 
 
 _KV_CACHE_DTYPES = {
