@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -14,6 +15,9 @@ namespace jit {
 struct RowRange {
   i64 min = 0;
   i64 max = 0;
+
+  // What the variant is planned and tuned for: its top, unless it has none.
+  i64 typical() const { return max > kMaxElements ? std::max<i64>(min, 16384) : max; }
 };
 
 // A legal plan, scored but not yet built.

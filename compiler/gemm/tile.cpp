@@ -11,7 +11,6 @@ namespace {
 constexpr int kRegistersAfterMove = 232;
 constexpr i64 kTypicalBatches = 16;
 constexpr i64 kTypicalExtent = 4096;
-constexpr i64 kOpenRangeRows = 16384;
 
 // Without moving any. A quarter of an SM's 64K registers serves each fourth warp.
 int even_share_of_registers(const GemmTile& tile) {
@@ -100,7 +99,7 @@ std::string GemmTile::name() const {
 
 GemmProblem::GemmProblem(const Gemm& op, RowRange rows)
     : batches(std::max<i64>(op.batches().constant().value_or(kTypicalBatches), 1)),
-      m(std::max<i64>(rows.max > kMaxElements ? std::max(rows.min, kOpenRangeRows) : rows.max, 1)),
+      m(std::max<i64>(rows.typical(), 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
       k(op.k().constant().value_or(kTypicalExtent)) {
   if (op.groups != Gemm::Groups::stacked || batches == 1) return;

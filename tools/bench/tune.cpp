@@ -16,7 +16,6 @@
 namespace jit::tools {
 namespace {
 
-constexpr i64 kOpenRangeRows = 16384;  // At which a range with no end is timed.
 constexpr int kRounds = 4;
 constexpr double kRest = 1;           // At the power limit the clock swings by more than good plans differ.
 constexpr double kWorthwhile = 0.99;  // A smaller gain is noise.
@@ -108,8 +107,7 @@ class Referee {
 
 void time_entrants(Gpu& gpu, Contest& contest) {
   const Spec& spec = contest.item->spec;
-  const Workload workload(
-      gpu, spec, sample_dims(spec, std::min(contest.rows.max, std::max(contest.rows.min, kOpenRangeRows))));
+  const Workload workload(gpu, spec, sample_dims(spec, contest.rows.typical()));
   const LaunchOptions options = workload.options(true);
   Referee referee(gpu, workload);
   std::vector<Graph> graphs;
