@@ -154,9 +154,12 @@ class Planner {
     return grid_.block == Block::tile ? static_cast<int>(std::gcd(grid_.cols, kPack)) : kPack;
   }
   int store_width(const Operand& q) const { return std::gcd(q.vector_width(op_.dims), block_width()); }
+  Extent up_offset() const { return op_.x.extent(-1) * op_.x.stride(-1); }
   int load_width(bool turned) const {
     if (turned && op_.row_counts) return 1;  // A count could end anywhere in a vector.
-    return std::gcd(oriented(op_.x, turned).vector_width(op_.dims), block_width());
+    const i64 up = op_.swiglu ? up_offset().known_divisor(op_.dims) : 0;
+    return std::gcd(oriented(op_.x, turned).vector_width(op_.dims),
+                    static_cast<int>(std::gcd(block_width(), up)));
   }
 
   std::string file_of(std::string_view kernel) const {
@@ -185,7 +188,7 @@ class Planner {
     launch.constant("kLoadWidth", load_width(turned));
     launch.constant("kSwiglu", op_.swiglu);
     launch.view("x", oriented(op_.x, turned));
-    if (op_.swiglu) launch.extent("up_offset", op_.x.extent(-1) * op_.x.stride(-1));
+    if (op_.swiglu) launch.extent("up_offset", up_offset());
     if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
     if (op_.multiplier) launch.view("multiplier", *op_.multiplier);
     if (op_.amax) launch.view("amax", *op_.amax);

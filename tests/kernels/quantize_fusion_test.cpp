@@ -34,6 +34,8 @@ TEST_P(QuantizeFusion, SwigluInEachLayout) {
   check_swiglu({{preset("fbgemm_row"), false, 16}, Layout::scattered}, f16, {2, 9, 2 * 131});
   check_swiglu({{preset("vllm_group")}, Layout::column_major}, bf16, {136, 2 * 136});
   check_swiglu({{preset("te_1x128"), true, 16, 16}}, f32, {140, 2 * 148});
+  check_swiglu({.op = {preset("te_current")}, .x_keys = R"("shape": [64, 2], "strides": [1, 65])"}, bf16,
+               {64, 2});
   check_swiglu({{preset("mslk_row")}}, bf16, {3, 2 * 40000});
   check_swiglu({.op = {preset("fbgemm_row")},
                 .x_keys = R"("shape": ["M", "K"])",
