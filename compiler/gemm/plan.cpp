@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -130,7 +129,7 @@ Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& 
                  weights_map(op, tile.n() / tile.cluster_m)};
   if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, tile.panel_columns(op)));
   launch.constant("kPieces", tile.pieces);
-  launch.constant("kPartials", tile.partials());
+  launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kMoveRegisters", tile.moves_registers(op));

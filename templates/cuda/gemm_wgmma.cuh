@@ -68,7 +68,7 @@ class Consumer {
   }
 
  private:
-  static constexpr int kPiece = Right<K>::kTile / K::kPieces, kAhead = K::kPartials - 1;
+  static constexpr int kPiece = Right<K>::kTile / K::kPieces, kAhead = K::kPartialSets - 1;
 
   KJ_FN u32 team() const { return K::kTeams == 1 ? 0 : warpgroup; }
 
@@ -154,9 +154,9 @@ class Consumer {
 #pragma unroll
       for (int unit = 0; unit < kUnits + kAhead; ++unit) {
         if (unit < kUnits) {
-          pin(partials[unit % K::kPartials]);
+          pin(partials[unit % K::kPartialSets]);
           begin_mma();
-          multiply(partials[unit % K::kPartials], descriptor, unit / K::kPieces, unit % K::kPieces, false);
+          multiply(partials[unit % K::kPartialSets], descriptor, unit / K::kPieces, unit % K::kPieces, false);
           commit_mma();
         }
         if (unit == kUnits - 1) {
@@ -167,7 +167,7 @@ class Consumer {
         }
         if (const int done = unit - kAhead; done >= 0) {
           unit < kUnits ? wait_for_mma<kAhead>() : wait_for_mma<0>();
-          auto& partial = partials[done % K::kPartials];
+          auto& partial = partials[done % K::kPartialSets];
           pin(partial);
           if (done == kUnits - 1) release(stage);
           scales.promote(sums, done / K::kPieces, partial, done % K::kPieces * kPiece / 2);
@@ -183,7 +183,7 @@ class Consumer {
   const int steps;
   Ring<K::kStages> ring;
   PanelStore<K> panels;
-  float partials[K::kPartials][kPiece / 2];
+  float partials[K::kPartialSets][kPiece / 2];
 };
 
 template <class K>

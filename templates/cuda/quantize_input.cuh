@@ -7,15 +7,15 @@
 template <class K>
 struct Input {
   using In = typename K::In;
-  Pack<In> gate, up;
+  Pack<In> x, up;
 
   KJ_FN void load(const K& k, const In* from, i64 count) {
-    gate = load_pack<K::kLoadWidth>(from, k.x().stride[3], count);
+    x = load_pack<K::kLoadWidth>(from, k.x().stride[3], count);
     if constexpr (K::kSwiglu) up = load_pack<K::kLoadWidth>(from + k.up_offset(), k.x().stride[3], count);
   }
 
   KJ_FN Pack<In> values() const {
-    if constexpr (K::kSwiglu) return make_pack<In>([&](int i) { return swiglu(gate[i], up[i]); });
-    return gate;
+    if constexpr (K::kSwiglu) return make_pack<In>([&](int i) { return swiglu(x[i], up[i]); });
+    return x;
   }
 };

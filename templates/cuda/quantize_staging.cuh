@@ -6,7 +6,7 @@
 
 // A tile of x in shared memory, to be read eight elements at a time along its rows or down its columns.
 template <class K>
-struct Tile {
+struct StagedTile {
   using In = typename K::In;
   static constexpr u32 kPitch = K::kTileCols * sizeof(In);
   alignas(128) u8 bytes[K::kTileRows * kPitch];

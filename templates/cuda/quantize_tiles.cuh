@@ -17,7 +17,7 @@ struct TileQuantizer {
   using Factors = float[kLines][kBlocksPerLine];
 
   const K& k;
-  Tile<K>& tile;
+  StagedTile<K>& tile;
   Region region;
   i64 top;  // Of the tile, in its region.
 
@@ -119,7 +119,7 @@ struct TileQuantizer {
 template <class K>
 KJ_FN void quantize_tiles(const K& k) {
   __shared__ typename TileQuantizer<K>::Factors factors;
-  auto& tile = shared_as<Tile<K>, K::kSharedBytes>();
+  auto& tile = shared_as<StagedTile<K>, K::kSharedBytes>();
   begin_after_predecessor();
   [[maybe_unused]] float amax = 0;
   float tensor_factor = 0;
