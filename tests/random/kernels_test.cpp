@@ -174,7 +174,7 @@ TEST(RandomPlans, CoverEveryFamily) {
   std::vector<std::string> wanted = {"gemm_mma+swapped", "gemm_mma+swiglu", "quantize_blocks+swiglu",
                                      "quantize_tiles+swiglu"};
   for (const char* word : {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "split", "resident",
-                           "panels", "deferred", "swiglu"})
+                           "panels", "deferred", "pieces", "swiglu"})
     wanted.push_back(std::string("gemm_wgmma+") + word);
   // A kernel's file defines a function of its own name.
   for (const SourceFile& file : template_files()) {
