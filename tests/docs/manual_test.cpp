@@ -99,6 +99,26 @@ TEST(Manual, CommandsAndTheirFlagsExist) {
   EXPECT_GE(helps.size(), 10U);
 }
 
+TEST(Manual, LinksLeadToFilesAndHeadings) {
+  const auto anchors = [](const fs::path& file) {
+    Texts headings = matches(read_file(file), "^#+ (.*)");
+    for (std::string& heading : headings) {
+      std::erase_if(heading, [](unsigned char c) { return std::ispunct(c) != 0 && c != '-' && c != '_'; });
+      for (char& c : heading) c = c == ' ' ? '-' : static_cast<char>(std::tolower(c));
+    }
+    return headings;
+  };
+  for (const auto& [file, text] : pages()) {
+    for (const std::string& link : matches(text, R"(\]\(([^): ]+)\))")) {
+      const size_t hash = link.find('#');
+      const fs::path target = hash == 0 ? file : file.parent_path() / link.substr(0, hash);
+      EXPECT_TRUE(fs::exists(target)) << file << ": " << link;
+      if (hash == link.npos) continue;
+      EXPECT_EQ(std::ranges::count(anchors(target), link.substr(hash + 1)), 1) << file << ": " << link;
+    }
+  }
+}
+
 TEST(Manual, PathsInTheRepositoryExist) {
   for (const auto& [file, text] : pages()) {
     for (const std::string& path :
