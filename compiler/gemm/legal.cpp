@@ -21,9 +21,7 @@ std::vector<GemmTile> shapes(const Gemm& op, const GemmProblem& problem) {
     for (const int right : {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256}) {
       tile.right = right;
       tile.pieces = !op.fast_accum && right >= 160 ? 2 : 1;
-      // Few rows would leave most of a narrow tile's loads and instructions unused.
-      if (problem.m > (right < 64 ? 32 : 16) && tile.left() < std::max<i64>(2 * problem.m, 65) &&
-          right < problem.n + 16)
+      if (problem.m > 16 && tile.left() < std::max<i64>(2 * problem.m, 65) && right < problem.n + 16)
         result.push_back(tile);
     }
     tile.swap = true;
