@@ -29,7 +29,7 @@ void collect_headers(std::string_view text, std::span<const SourceFile> template
 std::string arguments_struct(const Spec::Parsed& spec, const Launch& launch, size_t number) {
   std::string text = fmt::format("\nstruct Launch{} {{\n", number);
   for (const TensorMap& map : launch.maps) text += fmt::format("  TensorMap {};\n", map.name);
-  text += fmt::format("  void* data[{}];\n  void* workspace;\n", spec.operands.size());
+  text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", spec.operands.size());
   if (!spec.dims.empty()) text += fmt::format("  i64 dim[{}];\n", spec.dims.size());
   text += fmt::format("\n  static constexpr int kThreads = {};\n", launch.threads);
   for (const std::string& member : launch.members) text += fmt::format("  {}\n", member);

@@ -142,6 +142,8 @@ void Binding::write(std::byte* to) const {
                                  options_.workspace_bytes, options_.workspace, needed));
   }
   to = static_cast<std::byte*>(mempcpy(to, &workspace, sizeof workspace));
+  const i64 overlap = options_.overlap ? 1 : 0;
+  to = static_cast<std::byte*>(mempcpy(to, &overlap, sizeof overlap));
   std::memcpy(to, dims_, dims().size_bytes());
 }
 

@@ -12,7 +12,7 @@ namespace jit {
 // A launch's tensors, checked against the spec. Nothing here is on the heap.
 class Binding {
  public:
-  static constexpr size_t kMaxBytes = (kMaxOperands + 1 + kMaxDims) * 8;
+  static constexpr size_t kMaxBytes = (kMaxOperands + 2 + kMaxDims) * 8;
 
   // Throws an InputError for any tensor that differs from the spec.
   Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, const LaunchOptions& options);

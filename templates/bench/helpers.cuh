@@ -28,6 +28,11 @@ KJ_FN float value_at(bench::Numbers numbers, i64 i) {
 
 KJ_FN i64 thread_index() { return i64(blockIdx.x) * 256 + threadIdx.x; }
 
+// Stands for a generated argument struct. The signal does nothing to a successor launched without overlap.
+struct Overlapping {
+  bool overlap = true;
+};
+
 KJ_KERNEL nothing() {}
 
 // Nearly normal: the sum of four uniform numbers from a hash of the index.
@@ -42,7 +47,7 @@ KJ_KERNEL fill(bench::Numbers to, i64 count, u64 seed, float mean, float deviati
 }
 
 KJ_KERNEL copy(uint4* to, const uint4* from, i64 count) {
-  begin_after_predecessor();
+  begin_after_predecessor(Overlapping{});
   if (thread_index() < count) to[thread_index()] = from[thread_index()];
 }
 
@@ -50,7 +55,7 @@ KJ_KERNEL copy(uint4* to, const uint4* from, i64 count) {
 KJ_KERNEL rms_norm(const bf16* x, const bf16* weight, bf16* out) {
   constexpr int kStride = 256 * kPack, kHeld = bench::kNormColumns / kStride;
   const i64 col = threadIdx.x * kPack, first = i64(blockIdx.x) * bench::kNormColumns + col;
-  begin_after_predecessor();
+  begin_after_predecessor(Overlapping{});
   Pack<bf16> held[kHeld], weights[kHeld];
 #pragma unroll
   for (int h = 0; h < kHeld; ++h) {
@@ -70,7 +75,7 @@ KJ_KERNEL rms_norm(const bf16* x, const bf16* weight, bf16* out) {
 }
 
 KJ_KERNEL swiglu_rows(const bf16* gate_and_up, bf16* out, u32 packs, u32 packs_across) {
-  begin_after_predecessor();
+  begin_after_predecessor(Overlapping{});
   const u32 pack = thread_index();
   if (pack >= packs) return;
   const bf16* from = gate_and_up + i64(pack + pack / packs_across * packs_across) * kPack;

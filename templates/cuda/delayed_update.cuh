@@ -7,7 +7,7 @@
 // an earlier one wrote.
 template <class K>
 KJ_FN void delayed_update(const K& k) {
-  begin_after_predecessor();
+  wait_for_predecessor();  // No signal. A kernel may read the multipliers before its own wait.
   const auto history = k.history();
 #pragma unroll 1
   for (i64 tensor = blockIdx.x; tensor < history.shape[0]; tensor += gridDim.x) {

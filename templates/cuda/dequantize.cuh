@@ -7,7 +7,7 @@
 // A thread takes K::kHeld runs, a block's width apart, so that its loads are in flight together.
 template <class K>
 KJ_FN void dequantize(const K& k) {
-  begin_after_predecessor();
+  wait_for_predecessor();  // No signal. A GEMM may read these as its weights before its own wait.
   for (i64 item = blockIdx.x; item * K::kThreads * K::kHeld < k.runs(); item += gridDim.x) {
     const i64 first = item * K::kThreads * K::kHeld + threadIdx.x;
     Pack<typename K::In> codes[K::kHeld];

@@ -73,7 +73,7 @@ KJ_FN void multiply_stage(const u8* left, const u8* right, Sums<K>& partial) {
 template <class K>
 KJ_FN void gemm_mma(const K& k) {
   auto& shared = shared_as<MmaShared<K>, K::kSharedBytes>();
-  begin_after_predecessor();
+  begin_after_predecessor(k);
   TileWalk<K> walk;
   const int steps = walk.end_step(k);
   for (Tile tile; walk.next(k, tile);) {

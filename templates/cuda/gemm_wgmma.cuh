@@ -189,7 +189,7 @@ class Consumer {
 template <class K>
 KJ_FN void gemm_wgmma(const K& k) {
   auto& shared = shared_as<WgmmaShared<K>, K::kSharedBytes>();
-  if (!K::kLateSuccessor) let_successor_start();
+  if (!K::kLateSuccessor) let_successor_start(k);
   if (threadIdx.x == 32) {
     if (k.a().shape[2] != 0) prefetch_map(k.b_map), prefetch_map(k.a_map);
     if constexpr (K::kPanels > 0) prefetch_map(k.out_map);

@@ -64,7 +64,8 @@ KJ_FN void produce(const K& k, WgmmaShared<K>& shared, StagedScales<K, Side>* sc
       }
     }
     // On the last tile: the next kernel's weights then load just as ours run out.
-    if (Tile next; K::kLateSuccessor && Side::kIsB && !TileWalk<K>(walk).next(k, next)) let_successor_start();
+    if (Tile next; K::kLateSuccessor && Side::kIsB && !TileWalk<K>(walk).next(k, next))
+      let_successor_start(k);
   }
   if constexpr (Side::kBlockScaled) asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -11,16 +11,20 @@ KJ_FN void wait_for_predecessor() {
 #endif
 }
 
-// Safe at any point: the successor's own wait lasts until this grid has finished.
-KJ_FN void let_successor_start() {
+// Another library's successor may read weights, scales or a KV cache before its own wait. So a kernel that
+// writes those never calls this, and the others call it only after their own wait: any sooner, and the
+// successor would run beside the kernel two back.
+template <class K>
+KJ_FN void let_successor_start([[maybe_unused]] const K& k) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (k.overlap) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
-KJ_FN void begin_after_predecessor() {
-  let_successor_start();
+template <class K>
+KJ_FN void begin_after_predecessor(const K& k) {
   wait_for_predecessor();
+  let_successor_start(k);
 }
 
 constexpr u32 kAllLanes = 0xffffffff;

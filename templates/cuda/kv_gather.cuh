@@ -36,7 +36,7 @@ KJ_FN void gather_part(const K& k, const P& part, i64 index) {
 // The items of k come first, and then those of v.
 template <class K>
 KJ_FN void kv_gather(const K& k) {
-  begin_after_predecessor();
+  wait_for_predecessor();  // No signal. Attention may read k and v before its own wait.
   for (i64 item = blockIdx.x; item < k.items() * (K::kHasValues ? 2 : 1); item += gridDim.x) {
     if (item < k.items()) {
       gather_part(k, k.keys(), item * K::kThreads + threadIdx.x);

@@ -107,7 +107,7 @@ KJ_FN void kv_write(const K& k) {
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // Shows the compiler that it is uniform.
   u8* memory = reinterpret_cast<u8*>(shared) + warp * K::kWarpBytes;
 
-  begin_after_predecessor();
+  wait_for_predecessor();  // No signal. Attention may read the caches before its own wait.
 #pragma unroll 1
   for (i64 item = blockIdx.x; item * kWarps < k.warps(); item += gridDim.x) {
     i64 stripe = item * kWarps + warp;

@@ -6,7 +6,8 @@
 // nothing needs clearing.
 template <class K>
 KJ_FN void quantize_amax(const K& k) {
-  begin_after_predecessor();
+  wait_for_predecessor();
+  if constexpr (!K::kReportsAmax) let_successor_start(k);  // Then the successor is our own cast.
   const i64 items = ceil_div(k.regions(), K::kThreads / K::kGroup);
   for (int partial = blockIdx.x; partial < K::kPartials; partial += gridDim.x) {
     float amax = 0;

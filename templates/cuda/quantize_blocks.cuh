@@ -85,7 +85,7 @@ struct BlockShare {
 // is read again from its end, which is the part that the caches still hold.
 template <class K>
 KJ_FN void quantize_blocks(const K& k) {
-  begin_after_predecessor();
+  begin_after_predecessor(k);
   Scaling scaling{};
   if constexpr (K::kPerTensor) scaling = tensor_scaling(k);
   [[maybe_unused]] float amax = 0;

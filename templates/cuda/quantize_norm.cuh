@@ -44,7 +44,7 @@ KJ_FN void normalize(const K& k, BlockShare<K>& share) {
 // each run of K::kRunLanes packs, which neighbouring lanes hold.
 template <class K>
 KJ_FN void quantize_norm(const K& k) {
-  begin_after_predecessor();
+  begin_after_predecessor(k);
   Scaling scaling{};
   if constexpr (K::kPerTensor) scaling = tensor_scaling(k);
   [[maybe_unused]] float amax = 0;

@@ -120,7 +120,7 @@ template <class K>
 KJ_FN void quantize_tiles(const K& k) {
   __shared__ typename TileQuantizer<K>::Factors factors;
   auto& tile = shared_as<StagedTile<K>, K::kSharedBytes>();
-  begin_after_predecessor();
+  begin_after_predecessor(k);
   [[maybe_unused]] float amax = 0;
   float tensor_factor = 0;
   if constexpr (K::kPerTensor) tensor_factor = tensor_scaling(k).factor;
