@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <bitset>
 #include <cstring>
+#include <memory>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "compiler/in_place.hpp"
 #include "compiler/words.hpp"
+#include "runtime/footprint.hpp"
 
 namespace jit {
 namespace {
@@ -24,6 +27,41 @@ i64 stride_of(const Tensor& tensor, size_t axis) {
 // Frameworks report any stride for an axis that is never stepped along.
 bool stride_matters(const Tensor& tensor, size_t axis) { return tensor.shape[axis] > 1 && !is_empty(tensor); }
 
+[[noreturn]] void refuse_overlap(std::string_view written, const Tensor& first, std::string_view other,
+                                 const Tensor& second, bool allowed_in_place) {
+  throw InputError(fmt::format(
+      "{} at {} overlaps {} at {}: give {} memory of its own{}", written, first.data, other, second.data,
+      written, allowed_in_place ? fmt::format(", or exactly the elements of {}", other) : ""));
+}
+
+void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, const LaunchOptions& options) {
+  const size_t count = spec.operands.size();
+  Footprint footprints[kMaxOperands];
+  for (size_t i = 0; i < count; ++i) std::construct_at(&footprints[i], *tensors[i]);
+
+  for (size_t i = 0; i < count; ++i) {
+    const Operand& output = spec.operands[i];
+    if (output.access == Access::read) continue;
+    for (size_t j = 0; j < count; ++j) {
+      const Operand& other = spec.operands[j];
+      if (j >= i && other.access != Access::read) continue;  // Two outputs meet once.
+      if (!footprints[i].intersects(footprints[j])) continue;
+      const bool allowed = works_in_place(spec, output, other);
+      if (!allowed || !footprints[i].coincides(footprints[j]))
+        refuse_overlap(output.name, *tensors[i], other.name, *tensors[j], allowed);
+    }
+  }
+
+  const auto used = static_cast<i64>(std::min(spec.op->workspace_bytes(), options.workspace_bytes));
+  if (used == 0) return;
+  const Tensor workspace{options.workspace, DType::e4m3, {used}};
+  const Footprint scratch(workspace);
+  for (size_t i = 0; i < count; ++i) {
+    if (scratch.intersects(footprints[i]))
+      refuse_overlap("the workspace", workspace, spec.operands[i].name, *tensors[i], false);
+  }
+}
+
 }  // namespace
 
 Binding::Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, const LaunchOptions& options)
@@ -33,6 +71,7 @@ Binding::Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, 
   match(arguments);
   bind_dims();
   for (const Operand& operand : spec.operands) check(operand, *tensors_[operand.index]);
+  check_disjoint(spec, tensors_, options);
 }
 
 void Binding::match(std::span<const Argument> arguments) {
