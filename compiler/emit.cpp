@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "compiler/hash.hpp"
+#include "compiler/plan_limits.hpp"
 
 namespace jit {
 namespace {
@@ -23,6 +24,20 @@ void collect_headers(std::string_view text, std::span<const SourceFile> template
     if (file == templates.end()) throw std::logic_error(fmt::format("no template is named {}", path));
     headers.push_back(*file);
     collect_headers(file->text, templates, headers);
+  }
+}
+
+void check_limits(const Launch& launch) {
+  if (launch.maps.size() > kMaxTensorMaps) {
+    throw std::logic_error(fmt::format("{} has {} tensor maps, and a launch holds {}: raise kMaxTensorMaps",
+                                       launch.file, launch.maps.size(), kMaxTensorMaps));
+  }
+  for (const TensorMap& map : launch.maps) {
+    if (map.view.rank() < 1 || map.view.rank() > kMaxMapRank || std::ssize(map.box) != map.view.rank()) {
+      throw std::logic_error(
+          fmt::format("{} has rank {} and a box of rank {}: TMA needs one rank, from 1 to {}", map.name,
+                      map.view.rank(), map.box.size(), kMaxMapRank));
+    }
   }
 }
 
@@ -69,6 +84,7 @@ Source emit(const Spec& spec, const Plan& plan, Target target, std::span<const S
   source.text = fmt::format("// {} for {}: {}\n", spec.parsed().op_name, name_of(target), plan.name);
   std::set<std::string> files;
   for (const Launch& launch : plan.launches) {
+    check_limits(launch);
     if (files.insert(launch.file).second) source.text += fmt::format("#include \"{}\"\n", launch.file);
   }
   for (const Launch& launch : plan.launches) {

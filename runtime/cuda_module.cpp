@@ -4,14 +4,13 @@
 
 #include <fmt/format.h>
 
+#include "compiler/plan_limits.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/module.hpp"
 
 namespace jit {
 namespace {
 
-constexpr size_t kMaxTensorMaps = 4;
-constexpr int kMaxMapRank = 5;
 constexpr int kMaxDevices = 64;
 constexpr i64 kMaxGrid = (i64{1} << 31) - 1;
 

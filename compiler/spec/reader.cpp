@@ -96,6 +96,8 @@ Shape SpecReader::read_extents(const Node& list, size_t min_count, size_t max_co
 
 Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
   const Node node = root_[name];
+  if (operands_.size() == kMaxOperands)
+    node.fail(fmt::format("a spec has at most {} operands", kMaxOperands));
   if (!node && !rule.shape) node.fail("this operand is required, with its dtype and shape");
   Words keys = {"dtype", "shape", "strides", "align"};
   keys.insert(keys.end(), rule.other_keys.begin(), rule.other_keys.end());

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstddef>
+
+namespace jit {
+
+// The launch path encodes a launch's tensor maps on the stack. `emit` refuses a plan that would not fit.
+inline constexpr size_t kMaxTensorMaps = 4;
+inline constexpr int kMaxMapRank = 5;
+
+}  // namespace jit
