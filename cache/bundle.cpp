@@ -55,7 +55,7 @@ std::size_t walk(const File& file, const std::function<void(const Record&, std::
 
 std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
                           std::optional<std::vector<std::string>> keys, const std::optional<Record>& extra) {
-  const std::vector<File> folders = open_folders(directory, Role::directory).trusted;
+  const auto [folders, untrusted] = open_folders(directory, Role::directory);
   std::set<std::string> sorted;
   if (keys) {
     sorted.insert(keys->begin(), keys->end());
@@ -77,6 +77,7 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
   Draft draft(parent, bundle.filename());
   draft.write(std::string(kMagic) + encode_u32(kFormat));
   std::size_t count = 0;
+  bool worthwhile = false;
   for (const std::string& key : sorted) {
     require_key(key);
     const std::optional<Entry> entry =
@@ -85,9 +86,19 @@ std::size_t export_bundle(const fs::path& directory, const fs::path& bundle,
       const std::string bytes = encode(key, *entry);
       draft.write(encode_u32(bytes.size()) + bytes);
       ++count;
+      worthwhile |= !is_pinned(key);
     } else if (keys) {
       refuse(bundle, fmt::format("{} has no intact entry {}", directory.string(), key));
     }
+  }
+  if (!worthwhile) {
+    const std::string cause = !untrusted.empty() ? fmt::format("{} is not trusted", untrusted[0].string())
+                              : fs::exists(directory) ? "damaged entries and tuning do not count"
+                                                      : "there is no such folder";
+    refuse(bundle,
+           fmt::format("not written, since {} holds no entries to export ({}); fill that cache, or name "
+                       "another",
+                       directory.string(), cause));
   }
   draft.write(encode_u32(0) + encode_u32(count));
   draft.commit();

@@ -12,8 +12,9 @@
 namespace jit::cache {
 
 // Writes the given entries, or else all intact ones; the same entries give the same bytes. Throws
-// std::invalid_argument, and leaves `bundle` as it was, if it is some other file or if a given entry is
-// absent or damaged. `extra` joins them, in place of any entry with its key.
+// std::invalid_argument, and leaves `bundle` as it was, if it is some other file, if a given entry is absent
+// or damaged, or if it would hold no entries but pinned ones. `extra` joins them, in place of any entry with
+// its key.
 std::size_t export_bundle(const std::filesystem::path& directory, const std::filesystem::path& bundle,
                           std::optional<std::vector<std::string>> keys = {},
                           const std::optional<Record>& extra = {});

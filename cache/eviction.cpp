@@ -32,10 +32,11 @@ Collected evict(std::span<const File> folders, const Limits& limits) {
   for (Item& item : scan(folders)) {
     if (item.kind == Item::Kind::entry) {
       result.kept_bytes += item.bytes;
-      entries.push_back(std::move(item));
+      ++result.kept;
+      if (!is_pinned(item.key)) entries.push_back(std::move(item));
     } else if (item.kind == Item::Kind::lock) {
       if (Lock(*item.folder, item.name, {}).held()) ++result.leftovers;  // Releasing it removes it.
-    } else if (now - item.used > kAbandonedAfter) {
+    } else if (item.kind == Item::Kind::temporary && now - item.used > kAbandonedAfter) {
       remove(item);
       ++result.leftovers;
     }
@@ -52,7 +53,7 @@ Collected evict(std::span<const File> folders, const Limits& limits) {
     result.removed_bytes += item.bytes;
     result.kept_bytes -= item.bytes;
   }
-  result.kept = entries.size() - result.removed;
+  result.kept -= result.removed;
   return result;
 }
 

@@ -13,6 +13,7 @@ namespace {
 std::optional<Item::Kind> kind_of(std::string_view suffix) {
   if (suffix == ".entry") return Item::Kind::entry;
   if (suffix == ".lock") return Item::Kind::lock;
+  if (suffix == ".pin") return Item::Kind::pin;
   if (suffix.starts_with(".entry-") && suffix.ends_with(".tmp")) return Item::Kind::temporary;
   return {};
 }
@@ -45,6 +46,8 @@ void write_entry(const File& folder, const std::string& key, std::string_view by
   Draft draft(folder, entry_name(key));
   draft.write(bytes);
   draft.commit();
+  if (!is_pinned(key)) return;
+  if (const File pin(folder, pin_name(key), O_WRONLY | O_CREAT | O_NOFOLLOW); !pin) pin.fail("write");
 }
 
 std::vector<Item> scan(std::span<const File> folders) {

@@ -51,6 +51,11 @@ Verified verify(const std::filesystem::path& directory) {
       verified.damaged.push_back(listing.path);
     }
   }
+  const Folders folders = open_folders(directory, Role::directory);
+  for (const Item& item : scan(folders.trusted)) {
+    const std::filesystem::path entry = item.folder->path() / entry_name(item.key);
+    if (item.kind == Item::Kind::pin && !exists(entry)) verified.damaged.push_back(entry);
+  }
   return verified;
 }
 

@@ -29,7 +29,7 @@ Stats stats(const std::filesystem::path& directory);
 
 struct Verified {
   std::uint64_t intact = 0;
-  std::vector<std::filesystem::path> damaged;  // Or of a newer format.
+  std::vector<std::filesystem::path> damaged;  // Or of a newer format, or pinned and gone.
 };
 
 Verified verify(const std::filesystem::path& directory);
@@ -51,7 +51,8 @@ struct Collected {
   std::uint64_t leftovers = 0;  // Abandoned temporaries and locks, also removed.
 };
 
-// Removes this user's entries, least recently used first, until the rest are within the limits.
+// Removes this user's entries, least recently used first, until the rest are within the limits. Pinned
+// entries stay.
 Collected gc(const std::filesystem::path& directory, const Limits& limits);
 
 }  // namespace jit::cache

@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kFolder = O_RDONLY | O_DIRECTORY;
 
-std::string own_name() { return "user-" + std::to_string(::geteuid()); }
-
 bool is_folder_name(const std::string& name) {
   return name.size() > 5 && name.starts_with("user-") && name.find_first_not_of("0123456789", 5) == name.npos;
 }
@@ -33,6 +31,8 @@ bool is_trusted(const struct stat& folder, const struct stat& parent, Role role)
 }
 
 }  // namespace
+
+std::string own_name() { return "user-" + std::to_string(::geteuid()); }
 
 File make_own_folder(const std::filesystem::path& directory) {
   if (directory.empty()) throw std::runtime_error("no cache directory is set");

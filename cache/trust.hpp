@@ -6,6 +6,8 @@
 // who writes to it, user-UID, and only the folders handed out here are ever read or written.
 namespace jit::cache {
 
+std::string own_name();
+
 // This user's folder, made if need be. Throws std::runtime_error unless this user alone can write it.
 File make_own_folder(const std::filesystem::path& directory);
 

@@ -5,8 +5,11 @@
 #include <fmt/format.h>
 
 #include "cache/bundle.hpp"
+#include "cache/folder.hpp"
 #include "cache/maintenance.hpp"
+#include "cache/trust.hpp"
 #include "compiler/words.hpp"
+#include "runtime/say.hpp"
 
 namespace jit {
 namespace {
@@ -19,11 +22,43 @@ cache::Entry entry_of(const Tuning& tuning) {
   return {{{"op", "tuning"}, {"plan", fmt::format("{} chosen", tuning.size())}}, tuning.json()};
 }
 
-Tuning kept_in(cache::Options place) try {
-  const auto entry = cache::Store(std::move(place)).find(kTuningKey, cache::Reach::host);
-  return entry ? Tuning::parse(entry->payload, "") : Tuning();
-} catch (const InputError&) {
-  return {};  // A later release shares this cache. As with any entry, that is a miss.
+// The folder that once got a tuning, if any. Of the untrusted ones, only this user's own is of concern.
+std::optional<fs::path> tuned_folder(const fs::path& place, cache::Role role) try {
+  const cache::Folders folders = cache::open_folders(place, role);
+  std::vector<fs::path> paths = {place / cache::own_name()};
+  for (const cache::File& folder : folders.trusted) paths.push_back(folder.path());
+  for (const fs::path& path : paths) {
+    if (exists(path / cache::entry_name(kTuningKey)) || exists(path / cache::pin_name(kTuningKey)))
+      return path;
+  }
+  return {};
+} catch (const std::runtime_error&) {
+  return {};  // The store warns of a place that cannot be read.
+}
+
+// A tuning that is lost costs speed, or misses, so unlike other entries it does not go in silence.
+Tuning kept_in(const fs::path& place, cache::Role role = cache::Role::directory) {
+  const auto folder = place.empty() ? std::nullopt : tuned_folder(place, role);
+  if (!folder) return {};
+  cache::Store store(role == cache::Role::layer ? cache::Options{.layers = {place}}
+                                                : cache::Options{.directory = place});
+  std::string cause = "it is deleted, damaged, untrusted or of a newer format";
+  try {
+    if (const auto entry = store.find(kTuningKey, cache::Reach::host))
+      return Tuning::parse(entry->payload, "");
+  } catch (const InputError& error) {
+    cause = error.what();
+  }
+  say(fmt::format(
+      "the tuning imported into {0} is lost ({1}): import its bundle again, or remove {0}/*.tuning.*",
+      folder->string(), cause));
+  return {};
+}
+
+// Whether `now` lacks or changes any choice of `old`.
+bool departs_from(Tuning old, const Tuning& now) {
+  old.fill_from(now);
+  return old.json() != now.json();
 }
 
 }  // namespace
@@ -31,6 +66,7 @@ Tuning kept_in(cache::Options place) try {
 size_t export_kernels(const fs::path& directory, const fs::path& bundle, const fs::path& tuning) {
   std::optional<cache::Record> carried;
   if (!tuning.empty()) carried = {kTuningKey, entry_of(Tuning::read(tuning))};
+  if (tuning.empty()) kept_in(directory);  // For its warning, should the bundle have to do without.
   return cache::export_bundle(directory, bundle, {}, carried);
 }
 
@@ -49,12 +85,19 @@ size_t import_kernels(const fs::path& directory, const fs::path& bundle) {
     return true;
   });
 
-  if (carried.size() == 0 && kept_in({.directory = directory}).size() == 0) return count;
+  if (carried.size() == 0 && !tuned_folder(directory, cache::Role::directory)) return count;
   cache::rewrite(directory, kTuningKey, [&] {
+    const Tuning old = kept_in(directory);
     // An old choice would lead past the binary that this bundle has for its spec.
-    Tuning old = kept_in({.directory = directory});
-    for (const auto& [hash, target] : specs) old.forget(hash, target);
-    carried.fill_from(std::move(old));
+    Tuning rest = old;
+    for (const auto& [hash, target] : specs) rest.forget(hash, target);
+    carried.fill_from(std::move(rest));
+    if (departs_from(old, carried)) {
+      say(
+          fmt::format("{} has other plans for some specs than the tuning imported earlier, whose choices for "
+                      "them are dropped",
+                      bundle.string()));
+    }
     return entry_of(carried);
   });
   return count;
@@ -62,8 +105,8 @@ size_t import_kernels(const fs::path& directory, const fs::path& bundle) {
 
 Tuning tuning_for(const Options& options) {
   if (!options.tuning.empty()) return Tuning::read(options.tuning);
-  Tuning tuning = kept_in({.directory = options.cache_dir});
-  for (const fs::path& layer : options.cache_layers) tuning.fill_from(kept_in({.layers = {layer}}));
+  Tuning tuning = kept_in(options.cache_dir);
+  for (const fs::path& layer : options.cache_layers) tuning.fill_from(kept_in(layer, cache::Role::layer));
   return tuning;
 }
 

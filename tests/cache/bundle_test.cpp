@@ -49,12 +49,14 @@ TEST_F(CacheBundle, ItsBytesDependOnTheEntriesAlone) {
 
 TEST_F(CacheBundle, AFailedExportLeavesTheOldFile) {
   spill(bundle, "KJITBNDL old");
+  EXPECT_THROW(export_bundle(directory, bundle), std::invalid_argument);
+  fill(open(), 2);
   fs::create_symlink(bundle, scratch / "link");
   EXPECT_THROW(export_bundle(directory, bundle, std::vector{key(1)}), std::invalid_argument);
   EXPECT_THROW(export_bundle(directory, scratch / "link"), std::invalid_argument);
   EXPECT_THROW(export_bundle(directory, scratch / "absent/bundle"), std::invalid_argument);
   EXPECT_EQ(slurp(bundle), "KJITBNDL old");
-  EXPECT_THAT(names(scratch.path()), ElementsAre("bundle", "link"));
+  EXPECT_THAT(names(scratch.path()), ElementsAre("bundle", "cache", "link"));
 }
 
 TEST_F(CacheBundle, C3_NothingIsStoredFromACutOrFlippedBundle) {

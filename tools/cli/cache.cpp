@@ -112,7 +112,7 @@ int CacheVerifyCommand::operator()(const Options& options) const {
   if (json) {
     print({{"intact", verified.intact}, {"damaged", damaged}});
   } else {
-    for (const std::string& path : damaged) fmt::print("damaged, or of a newer format: {}\n", path);
+    for (const std::string& path : damaged) fmt::print("damaged, lost or of a newer format: {}\n", path);
     fmt::print("{} intact, {} damaged\n", verified.intact, damaged.size());
   }
   return damaged.empty() ? 0 : kFailed;
@@ -136,12 +136,8 @@ int CacheGcCommand::operator()(const Options& options) const {
 }
 
 int CacheExportCommand::operator()(const Options& options) const {
-  // A mistyped folder would otherwise put an empty bundle in place of a good one.
-  if (cache::stats(directory(options)).entries == 0 && std::filesystem::exists(bundle)) {
-    throw InputError(fmt::format("{} holds no entries, so {} is not replaced", options.cache_dir.string(),
-                                 bundle.string()));
-  }
-  const size_t count = with_bundle([&] { return export_kernels(options.cache_dir, bundle, options.tuning); });
+  const size_t count =
+      with_bundle([&] { return export_kernels(directory(options), bundle, options.tuning); });
   const std::uint64_t bytes = std::filesystem::file_size(bundle);
   if (json) {
     print({{"entries", count}, {"bytes", bytes}});
