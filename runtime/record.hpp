@@ -1,7 +1,7 @@
 #pragma once
 
-#include <atomic>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -12,7 +12,8 @@ namespace jit {
 // One spec on each line.
 std::string manifest_text(const std::vector<std::string>& specs);
 
-// Adds specs to a manifest that any number of threads and processes share. The file is whole at every moment.
+// Adds specs to a manifest that any number of threads and processes share, in constant time on average. The
+// file is whole after each.
 class Recorder {
  public:
   // Throws an InputError if the folder is absent, or if the file is something that a manifest must not
@@ -23,11 +24,8 @@ class Recorder {
   void add(const Spec& spec);
 
  private:
-  std::vector<std::string> read() const;
-  void merge(const Spec& spec) const;
-
-  std::filesystem::path file_;
-  std::atomic<bool> failed_ = false;
+  class Recording;
+  std::shared_ptr<Recording> recording_;
 };
 
 }  // namespace jit

@@ -1,14 +1,21 @@
 #include <jit/spec.hpp>
 
+#include <fstream>
+#include <sstream>
+
 #include <fmt/format.h>
 #include <jit/error.hpp>
 
+#include "compiler/spec/document.hpp"
+#include "compiler/spec/listing.hpp"
 #include "compiler/spec/reader.hpp"
+#include "compiler/undisturbed.hpp"
 
 namespace jit {
 namespace {
 
 constexpr size_t kMaxKernels = 10'000;
+constexpr size_t kLongListing = 256 << 10;  // Fewer bytes of specs reach none of a document's limits.
 
 struct OpReader {
   std::string_view name;
@@ -26,6 +33,7 @@ constexpr OpReader kOps[] = {
 };
 
 Spec read_spec(const Node& root) {
+  const Undisturbed scope(Undisturbed::exit);
   Words names;
   for (const OpReader& op : kOps) names.push_back(op.name);
   if (root["kernels"]) root["kernels"].fail("expected one spec here, not a manifest");
@@ -52,12 +60,37 @@ Manifest read_manifest(const Node& root) {
   return manifest;
 }
 
+// A recording has any length. Its lines are parsed one by one, so that the limits apply to each.
+Manifest read_manifest(std::string_view text, const std::string& source) {
+  const auto lines = text.size() < kLongListing ? std::nullopt : listing::specs_in(text);
+  if (!lines) return read_manifest(Node::parse(text, source));
+  Manifest manifest;
+  for (size_t index = 0; const std::string_view line : *lines) {
+    const std::string place = fmt::format("{}{}$.kernels[{}]", source, source.empty() ? "" : ": ", index++);
+    try {
+      manifest.items.push_back({read_spec(Node::parse(line, place)), place});
+    } catch (const InputError& error) {
+      manifest.errors.emplace_back(error.what());
+    }
+  }
+  return manifest;
+}
+
 }  // namespace
 
 Spec Spec::parse(std::string_view json) { return read_spec(Node::parse(json)); }
 Spec Spec::read(const std::filesystem::path& file) { return read_spec(Node::read(file)); }
-Manifest Manifest::parse(std::string_view json) { return read_manifest(Node::parse(json)); }
-Manifest Manifest::read(const std::filesystem::path& file) { return read_manifest(Node::read(file)); }
+Manifest Manifest::parse(std::string_view json) { return read_manifest(json, ""); }
+
+Manifest Manifest::read(const std::filesystem::path& file) {
+  std::string text = read_json_text(file);
+  if (text.size() > kMaxJsonBytes && text.starts_with(listing::kHead) && is_regular_file(file)) {
+    std::ostringstream whole;
+    whole << std::ifstream(file, std::ios::binary).rdbuf();
+    text = std::move(whole).str();
+  }
+  return read_manifest(text, file.string());
+}
 
 const std::string& Spec::canonical() const { return parsed_->canonical; }
 const std::string& Spec::hash() const { return parsed_->hash; }
