@@ -2,19 +2,20 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 
 #include <fmt/format.h>
 
 #include "compiler/backends.hpp"
 #include "compiler/planner.hpp"
+#include "compiler/undisturbed.hpp"
 #include "runtime/bundles.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/options.hpp"
+#include "runtime/say.hpp"
 
 namespace jit {
 namespace {
-
-void say(const std::string& message) { std::fputs(fmt::format("kernjit: {}\n", message).c_str(), stderr); }
 
 cache::Store open_store(const Options& options) {
   try {
@@ -36,10 +37,25 @@ void warn_if_homeless(const Options& options) {
   }
 }
 
+// The planner of another release, say, offered that plan.
+void warn_of_lost_choice(const Spec& spec, const std::string& choice) {
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return;
+  say(
+      fmt::format("the tuning names the plan \"{}\" for the spec {}, and this release has no such plan. It "
+                  "ignores all such choices: run `kernjit tune` again",
+                  choice, spec.hash()));
+}
+
+const Nvrtc& nvrtc_up_to(int major) {
+  const Undisturbed scope(Undisturbed::exit);
+  return Nvrtc::get(major);
+}
+
 // The NVRTC at hand decides which drivers a precompiled cache serves. Without one, any entry will do.
 int cuda_at_hand() {
   try {
-    return Nvrtc::get().major();
+    return nvrtc_up_to(kNewestCuda).major();
   } catch (const Error&) {
     return kNewestCuda;
   }
@@ -63,15 +79,21 @@ Loader::Loader(const Options& options)
       store_(open_store(options)) {}
 
 Counters Loader::counters() const {
+  const Undisturbed scope(Undisturbed::fork);
   const std::scoped_lock lock(mutex_);
   return counters_;
 }
 
 Variant Loader::variant(const Spec& spec, RowRange rows) const {
-  return variant(spec, plan_for(spec, target_, rows, tuning_));
+  const Undisturbed scope(Undisturbed::exit);
+  Plan plan = plan_for(spec, target_, rows, tuning_);
+  if (const std::string choice = tuning_.choice(spec, target_, rows); !choice.empty() && choice != plan.name)
+    warn_of_lost_choice(spec, choice);
+  return variant(spec, std::move(plan));
 }
 
 Variant Loader::variant(const Spec& spec, Plan plan) const {
+  const Undisturbed scope(Undisturbed::exit);
   Source source = emit(spec, plan, target_);
   std::string key = cache_key(spec, source, target_ == Target::cpu ? llvm_backend().host() : "");
   return {spec, std::move(plan), std::move(source), std::move(key)};
@@ -105,8 +127,12 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
                     variant.plan.name, name_of(target_), variant.spec.canonical()));
   }
 
-  const Nvrtc* nvrtc = cpu ? nullptr : &Nvrtc::get(newest_cuda);
+  const Nvrtc* nvrtc = cpu ? nullptr : &nvrtc_up_to(newest_cuda);
   const auto compile = [&] {
+    const Undisturbed scope(Undisturbed::exit);
+    // For an exit from another thread than the main one. Handlers run newest first, and so this one runs
+    // before the destructors of the globals that earlier compiles made.
+    std::atexit(prepare_for_exit);
     const auto start = std::chrono::steady_clock::now();
     const Source& source = variant.source;
     cache::Entry entry{{{"op", variant.spec.parsed().op_name},
@@ -130,24 +156,25 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
 }
 
 void Loader::precompile(const Variant& variant, bool& compiled) {
+  const Undisturbed scope(Undisturbed::fork);
   binary(variant, target_ == Target::cpu ? kOldestCuda : cuda_at_hand(), compiled);
 }
 
 const Module& Loader::load(const Variant& variant, bool& compiled) {
+  const Undisturbed scope(Undisturbed::fork);
   Slot& slot = [&]() -> Slot& {
     const std::scoped_lock lock(mutex_);
     return modules_[variant.key];
   }();
   const std::scoped_lock lock(slot.mutex);
   if (slot.module) return *slot.module;
-  if (target_ == Target::cpu) {
-    slot.module = load_cpu_module(variant.plan, variant.source, binary(variant, kOldestCuda, compiled));
-  } else {
-    const int newest = std::min(cuda::driver_version() / 1000, kNewestCuda);
-    if (newest < kOldestCuda)
-      throw Error(fmt::format("the NVIDIA driver is too old: CUDA {} is needed", kOldestCuda));
-    slot.module = load_cuda_module(variant.plan, variant.source, binary(variant, newest, compiled));
-  }
+  const bool cpu = target_ == Target::cpu;
+  const int newest = cpu ? kOldestCuda : std::min(cuda::driver_version() / 1000, kNewestCuda);
+  if (newest < kOldestCuda)
+    throw Error(fmt::format("the NVIDIA driver is too old: CUDA {} is needed", kOldestCuda));
+  const std::string code = binary(variant, newest, compiled);
+  const Undisturbed loading(Undisturbed::exit);
+  slot.module = (cpu ? load_cpu_module : load_cuda_module)(variant.plan, variant.source, code);
   return *slot.module;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <exception>
 #include <thread>
 #include <vector>
 
@@ -15,16 +16,26 @@ inline int usable_cores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
-// Calls `task` for each index, on this thread and up to `threads` - 1 others. It must not throw.
+// Calls `task` for each index, on this thread and up to `threads` - 1 others. After an exception no further
+// task begins, and the first is thrown again when the others have ended.
 template <class Task>
 void parallel_for(size_t count, size_t threads, Task task) {
   std::atomic<size_t> next = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
   const auto take_tasks = [&] {
-    for (size_t index = next++; index < count; index = next++) task(index);
+    try {
+      for (size_t index = next++; index < count && !failed; index = next++) task(index);
+    } catch (const std::exception&) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
   };
-  std::vector<std::jthread> helpers;
-  while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(take_tasks);
-  take_tasks();
+  {
+    std::vector<std::jthread> helpers;
+    while (helpers.size() + 1 < std::min(threads, count)) helpers.emplace_back(take_tasks);
+    take_tasks();
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace jit

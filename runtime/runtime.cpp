@@ -4,6 +4,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include "compiler/undisturbed.hpp"
 #include "runtime/batch.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/family.hpp"
@@ -24,7 +25,10 @@ struct Runtime::State {
 };
 
 Runtime::Runtime(const Options& options) : state_(std::make_shared<State>()) {
-  state_->loader = std::make_shared<Loader>(options);
+  {
+    const Undisturbed scope(Undisturbed::exit);
+    state_->loader = std::make_shared<Loader>(options);
+  }
   if (!options.record.empty()) state_->recorder.emplace(options.record);
 }
 
@@ -32,6 +36,7 @@ std::string_view Runtime::target() const { return name_of(state_->loader->target
 Counters Runtime::counters() const { return state_->loader->counters(); }
 
 Kernel Runtime::kernel_for(const Spec& spec) {
+  const Undisturbed scope(Undisturbed::fork);
   {
     const std::shared_lock lock(state_->mutex);
     if (const auto found = state_->kernels.find(spec); found != state_->kernels.end()) return found->second;
@@ -69,8 +74,9 @@ BatchReport Runtime::warmup(const Manifest& manifest, const BatchOptions& option
 }
 
 Runtime& default_runtime() {
-  static Runtime runtime;
-  return runtime;
+  const Undisturbed scope(Undisturbed::fork);
+  static auto* const runtime = new Runtime;  // Never destroyed: other threads may use it during an exit.
+  return *runtime;
 }
 
 }  // namespace jit

@@ -1,5 +1,12 @@
 // kernjit._native. Its types are declared in kernjit/_native.pyi.
 
+#include <cxxabi.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <future>
+#include <thread>
+
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -8,6 +15,7 @@
 #include <nanobind/stl/vector.h>
 #include <jit/runtime.hpp>
 
+#include "compiler/undisturbed.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
 
@@ -16,7 +24,45 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+class GilRelease {
+ public:
+  GilRelease() = default;
+  GilRelease(const GilRelease&) = delete;
+  GilRelease& operator=(const GilRelease&) = delete;
+  // Before 3.14, Python ends a daemon thread that asks for the GIL at shutdown by unwinding it, which C++
+  // answers with an abort. It sleeps instead, as in later releases.
+  ~GilRelease() try { PyEval_RestoreThread(state_); } catch (abi::__forced_unwind&) {
+    while (true) ::pause();
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using Batch = BatchReport (Runtime::*)(const Manifest&, const BatchOptions&);
+
+// On a thread of its own, so that this one can raise a KeyboardInterrupt at once. The compiles that have
+// begun by then still end, and go into the cache.
+BatchReport run_batch(Batch batch, const Runtime& runtime, std::string manifest, int jobs,
+                      CUcontext context) {
+  const auto abandoned = std::make_shared<std::atomic<bool>>(false);
+  std::packaged_task<BatchReport()> task([=, runtime = runtime, manifest = std::move(manifest)]() mutable {
+    const auto go_on = [&](size_t /*done*/, size_t /*total*/) {
+      if (*abandoned) throw Error("interrupted");
+    };
+    if (context != nullptr) KJ_CUDA(cuCtxSetCurrent, context);
+    return (runtime.*batch)(Manifest::parse(manifest), {jobs, go_on});
+  });
+  std::future<BatchReport> report = task.get_future();
+  std::thread(std::move(task)).detach();
+  while (PyErr_CheckSignals() == 0) {
+    const GilRelease released;
+    if (report.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready) return report.get();
+  }
+  *abandoned = true;
+  throw nb::python_error();
+}
 
 void bind_results(nb::module_& module) {
   nb::class_<OperandInfo>(module, "Operand")
@@ -75,19 +121,20 @@ void bind_runtime(nb::module_& module) {
             const OnDevice on_device(device);
             return self.get_kernel(spec);
           },
-          "spec"_a, "device"_a = -1, WithoutGil())
+          "spec"_a, "device"_a = -1, nb::call_guard<GilRelease>())
       .def(
           "precompile",
-          [](Runtime& self, std::string_view manifest, int jobs) {
-            return self.precompile(Manifest::parse(manifest), {.jobs = jobs});
+          [](const Runtime& self, std::string manifest, int jobs) {
+            return run_batch(&Runtime::precompile, self, std::move(manifest), jobs, nullptr);
           },
-          "manifest"_a, "jobs"_a, WithoutGil())
+          "manifest"_a, "jobs"_a)
       .def(
           "warmup",
-          [](Runtime& self, std::string_view manifest, int jobs) {
-            return self.warmup(Manifest::parse(manifest), {.jobs = jobs});
+          [](const Runtime& self, std::string manifest, int jobs) {
+            return run_batch(&Runtime::warmup, self, std::move(manifest), jobs,
+                             self.target() == "cpu" ? nullptr : cuda::current_context());
           },
-          "manifest"_a, "jobs"_a, WithoutGil());
+          "manifest"_a, "jobs"_a);
 }
 
 }  // namespace
@@ -105,6 +152,8 @@ NB_MODULE(_native, module) {
       PyErr_SetString(PyExc_ValueError, error.what());
     }
   });
+  // A daemon thread that compiles for a launch then stops before it asks for the GIL again.
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(prepare_for_exit));
   bind_results(module);
   bind_kernel(module);
   bind_runtime(module);

@@ -1,3 +1,6 @@
+#include <cstdio>
+#include <cstring>
+
 #include "tools/cli/commands.hpp"
 #include "tools/cli/flags.hpp"
 
@@ -129,12 +132,21 @@ int run_program(int argc, char** argv) {
   return status;
 }
 
+// Output is buffered, so a full disk or a closed pipe may show only here. std::cout writes through stdout.
+int after_flushing(int status) {
+  errno = 0;
+  if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return status;
+  std::fprintf(stderr, "kernjit: cannot write to standard output: %s\n",
+               std::strerror(errno != 0 ? errno : EIO));
+  return status != 0 ? status : kFailed;
+}
+
 }  // namespace
 }  // namespace jit::tools
 
 int main(int argc, char** argv) {
   try {
-    return jit::tools::run_program(argc, argv);
+    return jit::tools::after_flushing(jit::tools::run_program(argc, argv));
   } catch (const std::exception& error) {
     std::fprintf(stderr, "kernjit: %s\n", error.what());
     return dynamic_cast<const jit::InputError*>(&error) != nullptr ? jit::tools::kBadInput

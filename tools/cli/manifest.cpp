@@ -12,7 +12,6 @@ int ManifestCommand::operator()(const Options& /*options*/) const {
   const ModelKernels kernels = model_kernels(Config::read(config), serving);
   for (const std::string& note : kernels.notes) fmt::print(stderr, "kernjit: {}\n", note);
   fmt::print("{}", manifest_text(kernels.specs));
-  if (std::fflush(stdout) != 0) throw Error("cannot write the manifest to stdout");
   return 0;
 }
 
