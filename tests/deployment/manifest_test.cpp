@@ -7,6 +7,7 @@
 #include "runtime/record.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/deployment/models.hpp"
+#include "tests/support/errors.hpp"
 #include "tools/manifest/kernels.hpp"
 
 namespace jit::test::deployment {
@@ -99,7 +100,7 @@ TEST(ModelManifest, Attention) {
 TEST(ModelManifest, TakesTheRecipeFromTheCheckpoint) {
   const std::pair<std::string, const char*> same_as[] = {
       {quantized(R"({"quant_method": "fp8", "weight_block_size": [128, 128]})"), "block"},
-      {quantized(R"({"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": null})"),
+      {compressed(R"("strategy": "tensor")", R"({"type": "float", "strategy": "tensor", "dynamic": true})"),
        "tensor"},
       {quantized(R"({"quant_method": "fp8", "activation_scheme": "static"})"), "static"},
       {quantized(R"({"quant_method": "modelopt", "quant_algo": "FP8"})"), "static"},
@@ -166,6 +167,96 @@ TEST(ModelManifest, WordsCountInAnyLetterCase) {
   const std::string loud = text("FP8", "UE8M0", "torch.Float16");
   EXPECT_EQ(loud, text("fp8", "ue8m0", "float16"));
   EXPECT_TRUE(has(loud, R"("pow2":true)") && has(loud, R"("f16")"));
+}
+
+const Serving kRowwise{.recipe = "rowwise"};
+
+testing::AssertionResult is_refused(const std::string& config, const Serving& serving,
+                                    std::string_view part) {
+  return refuses([&] { kernels_of(config, serving); }, part);
+}
+
+TEST(ModelManifest, C19_TakesEachNameOfADtype) {
+  const auto typed = [](const std::string& name) { return with(kQwen2, R"("torch_dtype": ")" + name + '"'); };
+  for (const char* name : {"half", "torch.half", "fp16", "float16"})
+    EXPECT_EQ(text_of(typed(name), kRowwise), text_of(kQwen2, {.recipe = "rowwise", .dtype = "f16"})) << name;
+  for (const char* name : {"bfloat16", "float32", "float", "auto"})
+    EXPECT_EQ(text_of(typed(name), kRowwise), text_of(kQwen2, kRowwise)) << name;
+  EXPECT_TRUE(is_refused(typed("int8"), kRowwise, R"($.torch_dtype is "int8")"));
+  EXPECT_TRUE(has(text_of(typed("int8"), {.recipe = "rowwise", .dtype = "bf16"}), "bf16"));
+  EXPECT_TRUE(
+      is_refused(R"({"dtype": "bfloat16", "text_config": {"model_type": "llama", "torch_dtype": "half"}})",
+                 kRowwise, "$.text_config.torch_dtype"));
+}
+
+TEST(ModelManifest, C19_FindsRotarySettingsWhereverTheyAre) {
+  const auto text = [](const std::string& members) { return text_of(with(kQwen2, members), kRowwise); };
+  const std::string quarter = text(R"("partial_rotary_factor": 0.25)");
+  EXPECT_TRUE(has(quarter, R"(["P",32])"));
+  EXPECT_EQ(text(R"("rope_parameters": {"partial_rotary_factor": 0.25}, "partial_rotary_factor": 1)"),
+            quarter);
+  EXPECT_EQ(text(R"("rope_scaling": {"type": "yarn", "partial_rotary_factor": 0.25})"), quarter);
+  EXPECT_EQ(text(R"("rope_parameters": {"rope_theta": 1e6}, "partial_rotary_factor": 0.25)"), quarter);
+
+  const std::string by_layer = text(R"("rope_parameters": {"full_attention": {"partial_rotary_factor": 0.25},
+                                                           "sliding_attention": {"rope_type": "default"}})");
+  EXPECT_TRUE(has(by_layer, R"(["P",32])") && has(by_layer, R"(["P",128])"));
+  EXPECT_TRUE(has(text(R"("rope_parameters": {"mrope_section": [24, 20, 20], "mrope_interleaved": true})"),
+                  R"("rope":{"style":"neox","sections":[24,20,20],"interleaved":true})"));
+  for (const auto& [settings, key] : {std::pair(R"({"mrope_section": [1, 2, 3]})", "mrope_section"),
+                                      {R"({"rope_type": "proportional"})", "rope_type"},
+                                      {R"({"partial_rotary_factor": 2})", "partial_rotary_factor"}}) {
+    EXPECT_TRUE(is_refused(with(kQwen2, fmt::format(R"("rope_parameters": {})", settings)), kRowwise,
+                           fmt::format("$.rope_parameters.{}", key)));
+  }
+}
+
+TEST(ModelManifest, C19_ATextConfigTakesItsFamilysDefaultsAndNothingFromTheTop) {
+  const auto weights = [](const std::string& text_config) {
+    return weights_of(
+        R"({"model_type": "llava", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64,
+                          "attention_bias": true, "text_config": )" +
+            text_config + '}',
+        kRowwise);
+  };
+  EXPECT_EQ(weights(R"({"model_type": "llama"})"), "12288x4096 4096x4096 22016x4096 4096x11008");
+  EXPECT_EQ(weights(R"({"model_type": "mistral"})"), "6144x4096 4096x4096 28672x4096 4096x14336");
+  EXPECT_EQ(weights(R"({"model_type": "qwen3", "num_attention_heads": 64})"),
+            "16384x4096 4096x8192 44032x4096 4096x22016");
+  EXPECT_EQ(weights(R"({"model_type": "qwen3_moe"})"), "2560x2048 2048x2048 128x1536x2048 128x2048x768");
+  EXPECT_EQ(weights(R"({"model_type": "deepseek_v3"})"), weights_of(kDeepSeekV3, kRowwise));
+  EXPECT_TRUE(is_refused(R"({"model_type": "llama"})", kRowwise, "$.hidden_size is missing"));
+  EXPECT_TRUE(
+      is_refused(with(kMistral, R"("num_key_value_heads": 5)"), kRowwise, "$.num_key_value_heads is 5"));
+}
+
+TEST(ModelManifest, C19_LatentAttentionHasItsBiases) {
+  EXPECT_TRUE(weights_of(with(kDeepSeekV3, R"("attention_bias": true)"), {.ranks = 8})
+                  .starts_with("2112x7168+ 3072x1536 4096x512 16x512x128 16x128x512 7168x2048+ 7168x2048 "));
+}
+
+TEST(ModelManifest, C19_ASliceMustNotCutABlockOfTheCheckpointsScales) {
+  const auto in_blocks = [](const std::string& config, int rows = 128) {
+    return with(
+        config,
+        fmt::format(R"("quantization_config": {{"quant_method": "fp8", "weight_block_size": [{}, 128]}})",
+                    rows));
+  };
+  EXPECT_TRUE(is_refused(in_blocks(kQwen3Moe), {.ranks = 4},
+                         "weight_block_size is [128,128]: with --tp 4, experts has a part of N = 192"));
+  EXPECT_TRUE(is_refused(in_blocks(kQwen3Moe, 64), {.ranks = 4}, "experts has K = 192"));
+  EXPECT_TRUE(is_refused(in_blocks(with(kLlama70b, R"("head_dim": 64)")), {.ranks = 8},
+                         "qkv_proj has a part of N = 64"));
+  EXPECT_TRUE(has(weights_of(in_blocks(kQwen3Moe), {.ranks = 4, .expert_parallel = true}), "32x1536x2048"));
+  EXPECT_TRUE(has(weights_of(in_blocks(kQwen3Moe), {.ranks = 2}), "128x768x2048"));
+}
+
+TEST(ModelManifest, C19_DynamicFp8ScalesEachToken) {
+  for (const char* rest : {"", R"(, "activation_scheme": "dynamic", "weight_block_size": null)"}) {
+    const std::string text = text_of(quantized(fmt::format(R"({{"quant_method": "fp8"{}}})", rest)), {});
+    EXPECT_TRUE(has(text, R"("recipe":"mslk_row")"));
+    EXPECT_TRUE(has(text, R"("a_scale":{"block":"row"},"b_scale":{"block":"tensor"})"));
+  }
 }
 
 TEST(ModelManifest, EverySpecParsesAndComesOnce) {

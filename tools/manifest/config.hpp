@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string_view>
+#include <vector>
 
 #include "compiler/spec/node.hpp"
 
@@ -19,6 +20,9 @@ struct ModelFamily {
 
   std::string_view type;
   std::string_view defaults = "{}";  // For keys that a config leaves out.
+  // A text_config is saved without any value that is the default. Elsewhere a size that is missing is an
+  // error.
+  std::string_view default_sizes = "{}";
   Norm norm = Norm::none;
   Bias bias = Bias::as_configured;
   bool latent_attention = false;
@@ -33,14 +37,20 @@ class Config {
 
   const ModelFamily& family() const { return *family_; }
 
-  // A key of the language model: in text_config, else at the top, else the family's default.
+  // A key of the language model, or the family's default. Beside a text_config, the keys at the top are
+  // another model's.
   Node operator[](std::string_view key) const;
+  bool is_default(std::string_view key) const { return !text_[key]; }
+  // A key of the whole checkpoint: at the top, else in text_config.
+  Node shared(std::string_view key) const;
+  // The dtypes that the top and the text_config give, under either name.
+  std::vector<Node> dtypes() const;
   i64 size(std::string_view key) const;
   i64 size_or(std::string_view key, i64 fallback) const;  // Also allows 0.
   bool flag(std::string_view key) const;
 
  private:
-  Node root_, text_, defaults_;
+  Node root_, text_, defaults_, default_sizes_;
   const ModelFamily* family_ = nullptr;
 };
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <jit/error.hpp>
 #include <jit/spec.hpp>
 
@@ -19,10 +20,27 @@ std::string_view choose(std::string_view flag, std::string_view typed, const Wor
   throw InputError(fmt::format("{} is \"{}\": {}", flag, typed, suggest(typed, words)));
 }
 
+// Engines serve a float32 checkpoint in bf16.
+std::string_view served_as(const Node& stored) {
+  for (const char* prefix : {"", "torch."}) {
+    const auto is_any = [&](const Words& names) {
+      return std::ranges::any_of(
+          names, [&](auto name) { return is_word(stored, fmt::format("{}{}", prefix, name)); });
+    };
+    if (is_any({"float16", "half", "fp16", "f16"})) return "f16";
+    if (is_any({"bfloat16", "bf16", "float32", "float", "fp32", "f32"})) return "bf16";
+  }
+  stored.fail("expected float16, bfloat16 or float32; or name the activations' dtype with --dtype");
+}
+
 std::string_view activation_dtype(const Config& config, const Serving& serving) {
   if (!serving.dtype.empty()) return choose("--dtype", serving.dtype, {"bf16", "f16"});
-  const Node stored = given(config["dtype"]) ? config["dtype"] : config["torch_dtype"];
-  return is_word(stored, "float16") || is_word(stored, "torch.float16") ? "f16" : "bf16";
+  const std::vector<Node> stored = config.dtypes();
+  if (stored.empty()) return "bf16";
+  if (served_as(stored.back()) != served_as(stored.front()))
+    stored.back().fail(
+        fmt::format("the top of the config says {}; choose with --dtype", stored.front().string()));
+  return served_as(stored.front());
 }
 
 // The members of specs, up to their "dims".
@@ -59,11 +77,12 @@ class Writer {
     return text + gemm_options_;
   }
 
-  std::string kv_write(const Heads& heads) const {
-    return fmt::format(R"("op":"kv_write",{},"cos_sin":{{"dtype":"{}","shape":["P",{}]}},)"
-                       R"("positions":{{"dtype":"i64"}},"slots":{{"dtype":"i64"}})",
-                       config_.family().latent_attention ? latent_cache(heads) : paged_caches(heads), dtype_,
-                       heads.rotary);
+  std::string kv_write(const Heads& heads, const Rope& rope) const {
+    return fmt::format(
+        R"("op":"kv_write",{},"cos_sin":{{"dtype":"{}","shape":["P",{}]}},)"
+        R"("positions":{{"dtype":"i64"}},"slots":{{"dtype":"i64"}})",
+        config_.family().latent_attention ? latent_cache(heads, rope) : paged_caches(heads, rope), dtype_,
+        rope.channels);
   }
 
  private:
@@ -79,15 +98,22 @@ class Writer {
                        heads.dim);
   }
 
+  static std::string rope_members(const Rope& rope) {
+    std::string text = fmt::format(R"("style":"{}")", rope.adjacent_pairs ? "gptj" : "neox");
+    if (!rope.sections.empty()) text += fmt::format(R"(,"sections":[{}])", fmt::join(rope.sections, ","));
+    return rope.interleaved_sections ? text + R"(,"interleaved":true)" : text;
+  }
+
   // q, k and v are views of qkv_proj's output.
-  std::string paged_caches(const Heads& heads) const {
+  std::string paged_caches(const Heads& heads, const Rope& rope) const {
     const auto view = [&](i64 count) {
       return fmt::format(R"({{"dtype":"{}","shape":["M",{},{}],"strides":[{},{},1]}})", dtype_, count,
                          heads.dim, (heads.q + 2 * heads.kv) * heads.dim, heads.dim);
     };
-    std::string text = fmt::format(R"("q":{0},"k":{1},"v":{1},"k_cache":{{{2},"layout":"{3}"}},)"
-                                   R"("v_cache":{{{2},"layout":"{3}"}},"rope":{{"style":"neox"}})",
-                                   view(heads.q), view(heads.kv), cache(heads), kv_layout_);
+    std::string text =
+        fmt::format(R"("q":{0},"k":{1},"v":{1},"k_cache":{{{2},"layout":"{3}"}},)"
+                    R"("v_cache":{{{2},"layout":"{3}"}},"rope":{{{4}}})",
+                    view(heads.q), view(heads.kv), cache(heads), kv_layout_, rope_members(rope));
     if (const auto norm = config_.family().norm; norm != ModelFamily::Norm::none) {
       text += fmt::format(R"(,"norm":{{"eps":{},"weight":"{}"}})", eps(),
                           norm == ModelFamily::Norm::plain ? "plain" : "one_plus");
@@ -95,12 +121,10 @@ class Writer {
     return text;
   }
 
-  std::string latent_cache(const Heads& heads) const {
-    const bool interleaved = !given(config_["rope_interleave"]) || config_.flag("rope_interleave");
-    return fmt::format(
-        R"("k":{{"dtype":"{0}","shape":["M",1,{1}]}},"k_cache":{{{2}}},)"
-        R"("norm":{{"eps":{3},"channels":[0,{4}]}},"rope":{{"style":"{5}","channels":[{4},{1}]}})",
-        dtype_, heads.dim, cache(heads), eps(), heads.dim - heads.rotary, interleaved ? "gptj" : "neox");
+  std::string latent_cache(const Heads& heads, const Rope& rope) const {
+    return fmt::format(R"("k":{{"dtype":"{0}","shape":["M",1,{1}]}},"k_cache":{{{2}}},)"
+                       R"("norm":{{"eps":{3},"channels":[0,{4}]}},"rope":{{{5},"channels":[{4},{1}]}})",
+                       dtype_, heads.dim, cache(heads), eps(), heads.dim - rope.channels, rope_members(rope));
   }
 
   const Config& config_;
@@ -124,8 +148,8 @@ std::vector<std::string> notes_on(const Config& config, const Serving& serving) 
   if (!config.family().experts_key.empty()) left += "; the router, and the sorting of tokens by expert";
   if (config.family().latent_attention) left += "; the norm and RoPE of MLA's queries";
   if (config.size_or("num_nextn_predict_layers", 0) > 0) left += "; multi-token prediction's eh_proj";
-  if (given(config["vision_config"])) left += "; the vision tower and its projector";
-  const bool quantized = given(config["quantization_config"]);
+  if (given(config.shared("vision_config"))) left += "; the vision tower and its projector";
+  const bool quantized = given(config.shared("quantization_config"));
   if (!quantized) left += "; quantizing the weights as they are loaded";
 
   std::vector<std::string> notes = {"not covered: " + left};
@@ -134,12 +158,23 @@ std::vector<std::string> notes_on(const Config& config, const Serving& serving) 
   return notes;
 }
 
+// Empty unless a block of scales straddles two ranks, or in a checkpoint two matrices that are fused.
+std::string cut_block(const Linear& linear, const Scaling& scaling) {
+  if (linear.k_seam % scaling.block_k != 0) {
+    return fmt::format("{} has K = {} on each rank, which cuts a block of {}", linear.name, linear.k,
+                       scaling.block_k);
+  }
+  if (!scaling.stored_block || linear.n_seam % scaling.block_n == 0) return "";
+  return fmt::format("{} has a part of N = {} on each rank, which cuts a block of {}", linear.name,
+                     linear.n_seam, scaling.block_n);
+}
+
 }  // namespace
 
 ModelKernels model_kernels(const Config& config, const Serving& serving) {
   const Writer writer(config, serving);
   const std::vector<Scaling> scalings = serving.recipe.empty()
-                                            ? checkpoint_scalings(config["quantization_config"])
+                                            ? checkpoint_scalings(config.shared("quantization_config"))
                                             : std::vector{named_scaling(serving.recipe)};
   const Layers layers = layers_of(config, serving);
   ModelKernels kernels{.notes = notes_on(config, serving)};
@@ -156,14 +191,17 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
     for (const Scaling& scaling : scalings) {
       add(writer.quantize(linear, scaling), linear.rows_per_token);
       add(writer.gemm(linear, scaling), linear.rows_per_token);
-      if (serving.ranks > 1 && linear.k % scaling.tile != 0) {
-        cut.insert(
-            fmt::format("{} has K = {} on each rank, which cuts a block of {}: its weights must be quantized "
-                        "after they are split",
-                        linear.name, linear.k, scaling.tile));
+      const std::string problem = cut_block(linear, scaling);
+      if (problem.empty()) continue;
+      if (scaling.stored_block) {
+        scaling.stored_block.fail(fmt::format(
+            "with --tp {}, {}. Use fewer ranks{}, or quantize the weights again and name that --recipe",
+            serving.ranks, problem, linear.experts != 0 ? " or --expert-parallel" : ""));
       }
+      cut.insert(problem + ": its weights must be quantized after they are split");
     }
-    if (&linear == &layers.linears.front()) add(writer.kv_write(layers.heads), 1);
+    if (&linear != &layers.linears.front()) continue;
+    for (const Rope& rope : layers.heads.ropes) add(writer.kv_write(layers.heads, rope), 1);
   }
 
   kernels.notes.insert(kernels.notes.end(), cut.begin(), cut.end());

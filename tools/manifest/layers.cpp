@@ -1,5 +1,7 @@
 #include "tools/manifest/layers.hpp"
 
+#include <numeric>
+
 #include <fmt/format.h>
 
 namespace jit::tools {
@@ -27,33 +29,36 @@ class Splitter {
 
   // With fewer KV heads than ranks, several ranks keep a copy of one.
   i64 kv_heads() const {
-    const char* key = given(config_["num_key_value_heads"]) ? "num_key_value_heads" : "num_attention_heads";
+    const char* key = "num_key_value_heads";
+    const i64 queries = config_.size("num_attention_heads");
+    const bool fits = given(config_[key]) && queries % config_.size(key) == 0;
+    if (!fits && given(config_[key]) && !config_.is_default(key))
+      config_[key].fail(fmt::format("it must divide num_attention_heads, {}", queries));
+    if (!fits) key = "num_attention_heads";
     return serving_.ranks % config_.size(key) == 0 ? 1 : share(key);
   }
 
   void add(const Linear& linear) { layers_.linears.push_back(linear); }
+  i64 if_sliced(i64 extent) const { return serving_.ranks > 1 ? extent : 0; }
 
   // The ranks' results are summed, so only the first adds the bias.
   void add_summed(std::string_view name, i64 k, bool bias) {
-    if (bias) add({name, hidden_, k, true});
-    if (!bias || serving_.ranks > 1) add({name, hidden_, k});
+    if (bias) add({.name = name, .n = hidden_, .k = k, .bias = true, .k_seam = if_sliced(k)});
+    if (!bias || serving_.ranks > 1) add({.name = name, .n = hidden_, .k = k, .k_seam = if_sliced(k)});
   }
 
   void attention() {
     Heads& heads = layers_.heads = {.q = share("num_attention_heads"), .kv = kv_heads()};
     heads.dim =
         given(config_["head_dim"]) ? config_.size("head_dim") : hidden_ / config_.size("num_attention_heads");
-    const Node part = config_["partial_rotary_factor"];
-    const float factor = given(part) ? part.magnitude() : 1;
-    if (factor > 1) part.fail("expected at most 1");
-    heads.rotary = static_cast<i64>(static_cast<float>(heads.dim) * factor);
-    if (heads.rotary == 0 || heads.rotary % 2 != 0) {
-      (given(part) ? part : config_["head_dim"])
-          .fail(fmt::format("RoPE cannot pair {} channels", heads.rotary));
-    }
+    heads.ropes = ropes_of(config_, heads.dim);
     const bool always = config_.family().bias == ModelFamily::Bias::qkv;
     const bool bias = !always && config_.flag("attention_bias");
-    add({"qkv_proj", (heads.q + 2 * heads.kv) * heads.dim, hidden_, always || bias});
+    add({.name = "qkv_proj",
+         .n = (heads.q + 2 * heads.kv) * heads.dim,
+         .k = hidden_,
+         .bias = always || bias,
+         .n_seam = std::gcd(heads.q, heads.kv) * heads.dim});
     add_summed("o_proj", heads.q * heads.dim, bias);
   }
 
@@ -64,20 +69,26 @@ class Splitter {
     const i64 plain = config_.size("qk_nope_head_dim");
     const i64 rotary = config_.size("qk_rope_head_dim");
     const i64 value = config_.size("v_head_dim");
-    if (rotary % 2 != 0) config_["qk_rope_head_dim"].fail("RoPE needs an even number of channels");
-    layers_.heads = {.kv = 1, .dim = kv_rank + rotary, .rotary = rotary};
+    const bool bias = config_.flag("attention_bias");  // Of the projections from and to the hidden state.
+    layers_.heads = {.kv = 1, .dim = kv_rank + rotary, .ropes = ropes_of(config_, rotary)};
 
-    add({"qkv_a_proj", q_rank + kv_rank + rotary, hidden_});  // Whole on every rank.
-    add({"q_b_proj", heads * (plain + rotary), q_rank != 0 ? q_rank : hidden_});
-    add({"kv_b_proj", heads * (plain + value), kv_rank});
+    // Whole on every rank.
+    add({.name = "qkv_a_proj", .n = q_rank + kv_rank + rotary, .k = hidden_, .bias = bias, .n_seam = q_rank});
+    const i64 queries = heads * (plain + rotary);
+    add({.name = "q_b_proj",
+         .n = queries,
+         .k = q_rank != 0 ? q_rank : hidden_,
+         .n_seam = if_sliced(queries)});
+    const i64 expanded = heads * (plain + value);
+    add({.name = "kv_b_proj", .n = expanded, .k = kv_rank, .n_seam = if_sliced(expanded)});
     // Decoding attends in the latent space: kv_b_proj's halves take q there and the result back.
     add({.name = "kv_b_proj", .n = kv_rank, .k = plain, .heads = heads});
     add({.name = "kv_b_proj", .n = value, .k = kv_rank, .heads = heads});
-    add_summed("o_proj", heads * value, false);
+    add_summed("o_proj", heads * value, bias);
   }
 
   void mlp(std::string_view name, i64 width, bool bias) {
-    add({name, 2 * width, hidden_, bias});  // Gate and up.
+    add({.name = name, .n = 2 * width, .k = hidden_, .bias = bias, .n_seam = width});  // Gate and up.
     add_summed(name, width, bias);
   }
 
@@ -99,8 +110,18 @@ class Splitter {
     const i64 width =
         serving_.expert_parallel ? config_.size("moe_intermediate_size") : share("moe_intermediate_size");
     const i64 chosen = config_["num_experts_per_tok"].integer(1, config_.size(key));
-    add({.name = "experts", .n = 2 * width, .k = hidden_, .experts = count, .rows_per_token = chosen});
-    add({.name = "experts", .n = hidden_, .k = width, .experts = count, .rows_per_token = chosen});
+    add({.name = "experts",
+         .n = 2 * width,
+         .k = hidden_,
+         .experts = count,
+         .rows_per_token = chosen,
+         .n_seam = width});
+    add({.name = "experts",
+         .n = hidden_,
+         .k = width,
+         .experts = count,
+         .rows_per_token = chosen,
+         .k_seam = serving_.expert_parallel ? 0 : if_sliced(width)});
   }
 
   const Config& config_;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "tools/manifest/config.hpp"
+#include "tools/manifest/rope.hpp"
 #include "tools/manifest/serving.hpp"
 
 namespace jit::tools {
@@ -16,11 +17,14 @@ struct Linear {
   i64 heads = 0;    // Batched: a matrix for each head.
   i64 experts = 0;  // Grouped: a matrix for each expert.
   i64 rows_per_token = 1;
+  // The checkpoint's matrices are sliced for the ranks, or joined, at multiples of these; 0 if they are not.
+  i64 n_seam = 0, k_seam = 0;
 };
 
-// One rank's attention. Under MLA there is one head, and RoPE turns its last `rotary` channels.
+// One rank's attention. Under MLA there is one head, and RoPE turns its last channels.
 struct Heads {
-  i64 q = 0, kv = 0, dim = 0, rotary = 0;
+  i64 q = 0, kv = 0, dim = 0;
+  std::vector<Rope> ropes;
 };
 
 struct Layers {

@@ -22,7 +22,8 @@ Scaling tiled(std::string_view preset, i64 rows = 128, i64 columns = 128, bool p
                   .a_block = fmt::format("[1,{}]", columns),
                   .b_block = fmt::format("[{},{}]", rows, columns),
                   .gemm_layout = preset == "te_1x128",
-                  .tile = columns};
+                  .block_n = rows,
+                  .block_k = columns};
   if (columns != 128 || pow2) {
     scaling.recipe =
         fmt::format(R"({{"preset":{},"block":{},"pow2":{}}})", scaling.recipe, scaling.a_block, pow2);
@@ -32,7 +33,9 @@ Scaling tiled(std::string_view preset, i64 rows = 128, i64 columns = 128, bool p
 
 Scaling read_tiled(const Node& block, bool pow2) {
   const std::vector<Node> sides = block.items(2, 2);
-  return tiled("vllm_group", sides[0].integer(1, 1 << 20), sides[1].integer(1, 1 << 20), pow2);
+  Scaling scaling = tiled("vllm_group", sides[0].integer(1, 1 << 20), sides[1].integer(1, 1 << 20), pow2);
+  scaling.stored_block = block;
+  return scaling;
 }
 
 void require(const Node& node, std::string_view word) {
@@ -43,7 +46,12 @@ Scaling read_fp8(const Node& node) {
   if (given(node["fmt"])) require(node["fmt"], "e4m3");
   const Node scheme = node["activation_scheme"];
   const bool is_static = given(scheme) && scheme.word({"dynamic", "static"}) == 1;
-  if (!given(node["weight_block_size"])) return whole(is_static ? "static" : "te_current", "tensor");
+  if (!given(node["weight_block_size"])) {
+    // The weights have one scale each, but vLLM gives dynamic activations one for each token.
+    Scaling scaling = is_static ? whole("static", "tensor") : whole("mslk_row", "row");
+    scaling.b_block = R"("tensor")";
+    return scaling;
+  }
   if (is_static) require(scheme, "dynamic");
   return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
 }

@@ -14,7 +14,8 @@ struct Scaling {
   std::string a_block, b_block;
   bool gemm_layout = false;
   bool scale_ub = false;
-  i64 tile = 1;  // The weights' blocks along K, which a rank's slice must not cut.
+  i64 block_n = 1, block_k = 1;  // Of the weights. A rank's slice must not cut one.
+  Node stored_block;             // The key that gives those, if the checkpoint holds such scales.
 
   bool one_weight_scale() const { return b_block == R"("tensor")"; }
 };
