@@ -30,8 +30,9 @@ class KvFixture : public OnEachTarget {
       Tuning tuning;
       for (const RowRange rows : variants) tuning.choose(spec, target, rows, candidate.name);
       std::ofstream(scratch / "tuning.json") << tuning.json();
-      Runtime tuned({.target = GetParam(), .tuning = scratch / "tuning.json"});
-      kernels.emplace_back(candidate.name, tuned.get_kernel(spec));
+      const Options tuned{.target = GetParam(), .tuning = scratch / "tuning.json"};
+      EXPECT_EQ(Loader(tuned).variant(spec, variants[0]).plan.name, candidate.name);
+      kernels.emplace_back(candidate.name, Runtime(tuned).get_kernel(spec));
     }
     return kernels;
   }

@@ -57,6 +57,7 @@ struct Planned {
     const RowRange range = variants.at(std::ranges::count_if(variants, [&](auto v) { return v.max < rows; }));
     tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range)));
     plan = plan_for(spec, target, range, tuning);
+    EXPECT_EQ(plan.name, tuning.choice(spec, target, range));
     draw::note("plan: " + plan.name);
   }
 

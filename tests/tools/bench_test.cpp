@@ -1,9 +1,14 @@
+#include <set>
+
+#include "compiler/planner.hpp"
 #include "compiler/spec/node.hpp"
 #include "compiler/tuning.hpp"
 #include "runtime/loader.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"
+#include "tools/bench/indices.hpp"
+#include "tools/bench/workload.hpp"
 
 namespace jit::test {
 namespace {
@@ -63,6 +68,39 @@ TEST(Bench, NamedSetsGiveValidManifests) {
   EXPECT_GT(manifest_of({"--suite", "all"}).items.size(), manifest_of({"--suite", "bmm"}).items.size());
 }
 
+std::string gather(const std::string& shape, const std::string& more = "") {
+  return R"({"op": "kv_gather", "k_cache": {"dtype": "e4m3", "shape": ["blocks", 16, 2, 64]},
+      "block_table": {"shape": ["S", "C"]}, "k": {"dtype": "bf16", "shape": )" +
+         shape + '}' + more + '}';
+}
+
+// What `tune` would fill an operand with, for 16384 rows.
+std::vector<i64> drawn(const std::string& json, std::string_view name) {
+  const Spec spec = Spec::parse(json);
+  const std::vector<OperandInfo> operands = spec.operands(tools::sample_dims(spec, 16384));
+  return tools::random_indices(*std::ranges::find(operands, name, &OperandInfo::name), operands);
+}
+
+TEST(Workloads, GatherFullSequencesFromBlocksOfTheCache) {
+  const std::string padded = gather(R"(["S", "L", 2, 64])");
+  EXPECT_EQ(drawn(padded, "seq_lens"), std::vector<i64>(16, 1024));
+  const std::vector<i64> table = drawn(padded, "block_table");
+  EXPECT_EQ(std::set(table.begin(), table.end()).size(), 4096);
+  EXPECT_EQ(std::ranges::max(table), 4095);
+
+  const std::string packed = gather(R"(["T", 2, 64])", R"(, "seq_starts": {"strides": [2]})");
+  EXPECT_EQ(drawn(packed, "seq_lens"), std::vector<i64>(16, 1024));
+  EXPECT_EQ(drawn(packed, "seq_starts").at(2 * 15), 15 * 1024);
+}
+
+TEST(Workloads, SlotsStayWithinASmallCache) {
+  const std::vector<i64> slots = drawn(R"({"op": "kv_write", "k": {"dtype": "bf16", "shape": ["M", 2, 64]},
+      "k_cache": {"dtype": "e4m3", "shape": [100, 2, 64]}})",
+                                       "slots");
+  EXPECT_EQ(slots.size(), 16384);
+  EXPECT_EQ(std::ranges::max(slots), 99);
+}
+
 class GpuBench : public testing::Test {
  protected:
   void SetUp() override {
@@ -84,20 +122,33 @@ TEST_F(GpuBench, TimesListedShapesAndWritesEachReport) {
 }
 
 TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {
-  const Program kernjit;
+  Program kernjit;
   write_file(kernjit / "spec.json", kSpec);
   const std::string report =
       output_of(kernjit, {"tune", "spec.json", "--candidates", "3", "--out", "tuning.json"});
-  const std::string plan =
-      Tuning::read(kernjit / "tuning.json").choice(Spec::parse(kSpec), resolve_target("cuda"), {24, 24});
-  ASSERT_NE(plan, "");
-  EXPECT_TRUE(holds(report, plan));
+  const Spec spec = Spec::parse(kSpec);
+  const Target target = resolve_target("cuda");
+  const RowRange rows = variants_of(spec, target).at(0);
+  const std::string chosen = Tuning::read(kernjit / "tuning.json").choice(spec, target, rows);
+  ASSERT_NE(chosen, "");
+  EXPECT_TRUE(holds(report, "us with " + chosen));
 
-  Program logging;
-  logging.environment["KERNJIT_LOG"] = "1";
-  const Outcome warmed = logging({"warmup", kernjit / "spec.json", "--tuning", kernjit / "tuning.json"});
-  EXPECT_EQ(warmed.status, 0);
-  EXPECT_TRUE(holds(warmed.err, '(' + plan + ')'));
+  // The winner may be the planner's own choice, which would also be used with the file ignored.
+  const std::string runner_up = ranked_candidates(spec, target, rows).at(1).name;
+  std::string edited = read_file(kernjit / "tuning.json");
+  write_file(kernjit / "edited.json", edited.replace(edited.find(chosen), chosen.size(), runner_up));
+  kernjit.environment["KERNJIT_LOG"] = "1";
+  for (const auto& [file, plan] : {std::pair("tuning.json", chosen), {"edited.json", runner_up}}) {
+    const Outcome warmed = kernjit({"warmup", "spec.json", "--tuning", file});
+    EXPECT_EQ(warmed.status, 0);
+    EXPECT_TRUE(holds(warmed.err, '(' + plan + ')'));
+  }
+}
+
+TEST_F(GpuBench, TunesAGatherOfSequences) {
+  const Program kernjit;
+  write_file(kernjit / "spec.json", gather(R"(["S", "L", 2, 64])"));
+  EXPECT_TRUE(holds(output_of(kernjit, {"tune", "spec.json"}), "us with held="));
 }
 
 }  // namespace

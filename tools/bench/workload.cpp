@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
-#include <random>
 #include <utility>
 
 #include "compiler/spec/parsed.hpp"
+#include "tools/bench/indices.hpp"
 #include "tools/run/run.hpp"
 
 namespace jit::tools {
@@ -15,6 +15,7 @@ namespace {
 constexpr i64 kRotationBytes = 200'000'000;
 constexpr i64 kMostSets = 64;
 constexpr i64 kTypicalExtent = 4096;
+constexpr i64 kTypicalSequences = 16;
 
 size_t pitch_of(const OperandInfo& operand) {
   return round_up(static_cast<i64>(operand.bytes), std::max(operand.align, 256));
@@ -30,7 +31,7 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
   for (const OperandInfo& operand : operands_) {
     const Buffer& buffer = buffers_.emplace_back(pitch_of(operand) * sets_, true);
     if (operand.dtype >= DType::i32) {
-      set_indices(operand.name, random_indices(operand));
+      set_indices(operand.name, random_indices(operand, operands_));
     } else if (operand.name.find("scale") != std::string::npos) {
       gpu.fill(buffer, operand.dtype, 0.02F, 0.004F);
     } else {
@@ -38,25 +39,6 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
     }
   }
   gpu.synchronize();
-}
-
-std::vector<i64> Workload::random_indices(const OperandInfo& operand) const {
-  std::mt19937_64 random(operand.bytes);
-  std::vector<i64> values(operand.bytes / size_of(operand.dtype));
-  const auto extent = [&](std::string_view name, size_t axis) { return operands_[find(name)].shape[axis]; };
-  if (operand.name == "group_sizes") {
-    // Each row goes to a group at random, and the later groups draw up to three times as many.
-    std::discrete_distribution<size_t> group(values.size(), 1, 3, [](double weight) { return weight; });
-    for (i64 row = 0; !values.empty() && row < extent("a", 0); ++row) ++values[group(random)];
-  } else if (operand.name == "positions") {
-    std::ranges::generate(values, [&] { return random() % std::max<i64>(extent("cos_sin", 0), 1); });
-  } else if (operand.name == "slots") {
-    std::iota(values.begin(), values.end(), 0);
-    std::ranges::shuffle(values, random);
-  } else if (operand.name == "row_counts") {
-    std::ranges::fill(values, std::numeric_limits<std::int32_t>::max());
-  }
-  return values;
 }
 
 size_t Workload::find(std::string_view name) const {
@@ -114,6 +96,11 @@ DimValues sample_dims(const Spec& spec, i64 rows) {
   for (size_t dim = 0; dim < values.size(); ++dim) values[dim] = nearest(dim, 1);
 
   DimValues dims;
+  // First, or all the rows would go to sequences of one token each.
+  const auto table = std::ranges::find(parsed.operands, "block_table", &Operand::name);
+  if (const auto dim = table == parsed.operands.end() ? std::nullopt : table->extent(0).as_dim())
+    dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, kTypicalSequences);
+
   for (const Operand& operand : parsed.operands) {
     for (const Extent& extent : operand.shape) {
       const auto dim = extent.as_dim();

@@ -33,7 +33,6 @@ class Workload {
 
  private:
   size_t find(std::string_view name) const;
-  std::vector<i64> random_indices(const OperandInfo& operand) const;
 
   Spec spec_;
   std::vector<OperandInfo> operands_;
