@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <csignal>
 #include <cstdlib>
+#include <map>
 #include <memory>
 
 #include <fmt/format.h>
@@ -24,6 +26,27 @@ std::vector<std::string> nvrtc_names(int max_major) {
   return names;
 }
 
+// Throughout a process's first compile, NVRTC's front end answers SIGINT and SIGTERM by exiting with status
+// 0, and it then puts the program's handlers back without their flags. So the first is one that the front end
+// refuses as it reads its options.
+void spend_first_compile(const Nvrtc& nvrtc) {
+  std::map<int, struct sigaction> handlers;
+  sigset_t held;
+  sigemptyset(&held);
+  for (const int number : {SIGINT, SIGTERM, SIGXFSZ}) {
+    sigaction(number, nullptr, &handlers[number]);
+    sigaddset(&held, number);
+  }
+  sigset_t mask;
+  pthread_sigmask(SIG_BLOCK, &held, &mask);
+  try {
+    nvrtc.compile({.flags = {"--minimal", "--diag-suppress=99999999"}});
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  for (const auto& [number, handler] : handlers) sigaction(number, &handler, nullptr);
+  pthread_sigmask(SIG_SETMASK, &mask, nullptr);
+}
+
 }  // namespace
 
 Nvrtc::Nvrtc(int max_major)
@@ -36,6 +59,7 @@ Nvrtc::Nvrtc(int max_major)
   dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (major_ > max_major)
     throw Error(fmt::format("{} is too new: CUDA {} is the limit here", version(), max_major));
+  spend_first_compile(*this);
 }
 
 const Nvrtc& Nvrtc::get(int max_major) {

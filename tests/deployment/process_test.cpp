@@ -1,10 +1,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <thread>
 
 #include <jit/jit.hpp>
 
+#include "compiler/backends.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"
@@ -68,6 +70,27 @@ TEST_P(WhileCompiling, C18_AnotherThreadExits) {
     make_the_exit_slow();
     start(2, 1000).detach();
     std::thread([] { std::exit(7); }).join();
+  };
+  EXPECT_EXIT(run(), testing::ExitedWithCode(7), "");
+}
+
+TEST_P(WhileCompiling, C18_TheProgramKeepsItsSignalHandlers) {
+  const auto run = [] {
+    static std::atomic<bool> done = false;
+    struct sigaction own{};
+    own.sa_sigaction = [](int, siginfo_t*, void*) {};
+    own.sa_flags = SA_SIGINFO;
+    for (const int number : {SIGINT, SIGTERM}) sigaction(number, &own, nullptr);
+    Nvrtc::get();
+    std::thread([] {
+      compile(128);
+      done = true;
+    }).detach();
+    for (; !done; std::this_thread::sleep_for(1ms)) {
+      for (const int number : {SIGINT, SIGTERM}) std::raise(number);
+    }
+    sigaction(SIGINT, nullptr, &own);
+    _exit((own.sa_flags & (SA_SIGINFO | SA_RESTART)) == SA_SIGINFO ? 7 : 1);
   };
   EXPECT_EXIT(run(), testing::ExitedWithCode(7), "");
 }
