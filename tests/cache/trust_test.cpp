@@ -33,7 +33,8 @@ class CacheTrust : public CacheTest {
       EXPECT_TRUE(fill(store, 1) && fill(store, 2));
       EXPECT_THAT(warnings, ElementsAre(HasSubstr("owns and alone can write")));
       EXPECT_THAT(stats(directory).untrusted, ElementsAre(folder()));
-      EXPECT_EQ(export_bundle(directory, scratch / "bundle"), 0u);
+      EXPECT_THROW(export_bundle(directory, scratch / "bundle"), std::invalid_argument);
+      export_bundle(directory, scratch / "bundle", {}, Record{key(3), entry(3)});
       EXPECT_THROW(import_bundle(directory, scratch / "bundle"), std::runtime_error);
       EXPECT_EQ(gc(directory, {.max_bytes = 0}).removed, 0u);
     });
