@@ -178,6 +178,7 @@ class Planner {
     launch.enumerator("kRule", "Rule", recipe.rule_enumerator());
     launch.constant("kAmaxFloor", recipe.amax_floor);
     launch.constant("kPow2", recipe.pow2);
+    launch.constant("kInfToNan", recipe.inf_to_nan);
     launch.constant("kPerTensor", per_tensor());
     launch.constant("kPartials", scans_first() ? kPartials : 0);
     launch.constant("kTranspose", op_.outputs.size() > 1);

@@ -33,7 +33,7 @@ Recipe read_preset(const Node& node) {
 }
 
 Recipe read_fields(const Node& node) {
-  node.allow_keys({"preset", "format", "block", "rule", "amax_floor", "pow2", "scale_layout"});
+  node.allow_keys({"preset", "format", "block", "rule", "amax_floor", "pow2", "scale_layout", "inf_to_nan"});
   Recipe recipe = node["preset"] ? read_preset(node["preset"]) : Recipe();
   if (node["rule"] || !node["preset"]) recipe.rule = static_cast<Rule>(node["rule"].word(kRuleNames));
   if (!node["preset"] && !node["block"] && recipe.scales_by_amax()) {
@@ -43,6 +43,7 @@ Recipe read_fields(const Node& node) {
   if (node["format"]) recipe.format = read_dtype(node["format"], kFp8Types);
   if (node["amax_floor"]) recipe.amax_floor = node["amax_floor"].magnitude();
   recipe.pow2 = node["pow2"].flag(recipe.pow2);
+  recipe.inf_to_nan = node["inf_to_nan"].flag();
 
   if ((recipe.rule == Rule::divisor || recipe.rule == Rule::reciprocal) && recipe.amax_floor == 0) {
     node["amax_floor"].fail(fmt::format(
@@ -68,6 +69,7 @@ Recipe Recipe::read(SpecReader& spec) {
   spec.record("recipe/rule", std::string(name_of(recipe.rule)));
   if (recipe.amax_floor != 0) spec.record("recipe/amax_floor", recipe.amax_floor);
   if (recipe.pow2) spec.record("recipe/pow2", true);
+  if (recipe.inf_to_nan) spec.record("recipe/inf_to_nan", true);
   return recipe;
 }
 

@@ -14,6 +14,7 @@ struct Recipe {
   Rule rule = Rule::multiplier;
   float amax_floor = 0;
   bool pow2 = false;
+  bool inf_to_nan = false;
   DType format = DType::e4m3;
 
   // Reads the key "recipe", and records it with any preset expanded.

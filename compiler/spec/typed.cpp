@@ -70,7 +70,8 @@ json of(const RecipeSpec& recipe) {
                  {"rule", of(recipe.rule)},
                  {"amax_floor", of(recipe.amax_floor)},
                  {"pow2", of(recipe.pow2)},
-                 {"scale_layout", of(recipe.scale_layout)}});
+                 {"scale_layout", of(recipe.scale_layout)},
+                 {"inf_to_nan", of(recipe.inf_to_nan)}});
 }
 
 json of(const NormSpec& norm) {

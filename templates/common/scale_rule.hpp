@@ -20,6 +20,12 @@ KJ_FN float power_of_two_above(float value) {
   return subnormal ? rounded * 0x1p-24f : rounded;
 }
 
+// What is scaled and cast in place of x. The cast would saturate an infinity, but it keeps a NaN.
+template <class K>
+KJ_FN float value_to_cast(float x) {
+  return K::kInfToNan ? fused(x, 0, x) : x;  // Exact for every finite x, and -0 stays -0.
+}
+
 template <class K>
 KJ_FN Scaling scaling_for(const K& k, float amax) {
   if constexpr (K::kRule == Rule::given) {

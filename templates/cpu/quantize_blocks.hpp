@@ -19,7 +19,8 @@ KJ_FN void quantize_block(const K& k, const Region& block, i64 blocks_across, bo
                 scaling.scale);
   }
 
-  const auto cast = [&](float x) {
+  const auto cast = [&](float input) {
+    const float x = value_to_cast<K>(input);
     return narrow<typename K::Out>(K::kRule == Rule::divisor ? x / scaling.factor : x * scaling.factor);
   };
   for (i64 r = 0; r < block.rows_out; ++r) {

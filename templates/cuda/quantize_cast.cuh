@@ -42,7 +42,8 @@ struct Caster {
   }
 
   template <class Values>
-  KJ_FN Pack<Out> operator()(Values value) const {
+  KJ_FN Pack<Out> operator()(Values input) const {
+    const auto value = [&](int i) { return value_to_cast<K>(input(i)); };
     if (is_quick()) return quick(value);
     return {divide_four<Out>({value(0), value(1), value(2), value(3)}, factor),
             divide_four<Out>({value(4), value(5), value(6), value(7)}, factor)};

@@ -78,6 +78,19 @@ TEST_P(QuantizeHazards, K2ZerosAndSubnormalsGiveFiniteScalesAndNoNan) {
   }
 }
 
+TEST_P(QuantizeHazards, P3InfToNanChangesTheCodesOfInfinitiesAlone) {
+  std::vector<double> values = values_of(varied(bf16, {130, 136}));
+  values[3] = INFINITY;
+  values[130 * 136 - 1] = -INFINITY;
+  values[200] = -0.0;
+  for (const char* name : {"fbgemm_row", "te_1x128", "te_delayed"}) {
+    reference::Recipe recipe = preset(name);
+    recipe.preset.clear();
+    recipe.inf_to_nan = true;
+    check({{recipe, true}}, tensor_of(bf16, {130, 136}, values));
+  }
+}
+
 TEST_P(QuantizeHazards, K3NoRowsAndNullPointers) {
   const Kernel kernel = runtime().get_kernel(
       spec_for({.op = {preset("vllm_group")}, .x_keys = R"("shape": ["M", 256])"}, {{"x", {bf16}}}));

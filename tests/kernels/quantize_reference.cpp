@@ -103,7 +103,7 @@ std::pair<HostTensor, HostTensor> quantize_once(const Recipe& recipe, const Exte
 
   const bool divides = recipe.rule == "divisor";
   for (size_t i = 0; i < x.size(); ++i) {
-    const auto value = static_cast<float>(x[i]);
+    const float value = recipe.inf_to_nan && std::isinf(x[i]) ? NAN : static_cast<float>(x[i]);
     x[i] = divides ? value / scales[scale_of[i]].stored : value * scales[scale_of[i]].multiplier;
   }
   return {tensor_of(recipe.format, shape, x), tensor_of(DType::f32, scales_shape, stored)};
@@ -124,8 +124,8 @@ std::string Block::json() const {
 std::string Recipe::json() const {
   if (!preset.empty()) return '"' + preset + '"';
   return fmt::format(
-      R"({{"block": {}, "rule": "{}", "amax_floor": {}, "pow2": {}, "scale_layout": "{}", "format": "{}"}})",
-      block.json(), rule, amax_floor, pow2, gemm_layout ? "gemm" : "plain", name_of(format));
+      R"({{"block": {}, "rule": "{}", "amax_floor": {}, "pow2": {}, "scale_layout": "{}", "format": "{}", "inf_to_nan": {}}})",
+      block.json(), rule, amax_floor, pow2, gemm_layout ? "gemm" : "plain", name_of(format), inf_to_nan);
 }
 
 const std::vector<Recipe>& presets() {

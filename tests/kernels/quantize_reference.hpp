@@ -29,6 +29,7 @@ struct Recipe {
   bool gemm_layout = false;
   DType format = DType::e4m3;
   std::string preset;  // If set, the spec gets this name alone, and the reference the fields.
+  bool inf_to_nan = false;
 
   std::string json() const;
 };

@@ -71,10 +71,12 @@ reference::Block draw_block() {
 
 reference::Recipe draw_recipe() {
   if (chance(30)) return one_of(reference::presets());
-  if (chance(12)) return {.block = kTensor, .rule = one_of({"static", "delayed"}), .format = draw_fp8_type()};
+  const bool inf_to_nan = chance(25);
+  if (chance(12))
+    return {kTensor, one_of({"static", "delayed"}), 0, false, false, draw_fp8_type(), "", inf_to_nan};
   const std::string rule = one_of({"multiplier", "divisor", "reciprocal"});
   const float floor = rule == "multiplier" && chance(50) ? 0 : one_of({1e-12F, 1e-4F, 0.3F});
-  return {draw_block(), rule, floor, chance(30), chance(40), draw_fp8_type()};
+  return {draw_block(), rule, floor, chance(30), chance(40), draw_fp8_type(), "", inf_to_nan};
 }
 
 std::int64_t draw_padding(std::int64_t across) {

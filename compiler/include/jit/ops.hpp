@@ -44,6 +44,7 @@ struct RecipeSpec {
   std::optional<float> amax_floor = {};
   std::optional<bool> pow2 = {};
   std::optional<std::string> scale_layout = {};
+  bool inf_to_nan = false;
 };
 
 struct NormSpec {
