@@ -39,6 +39,7 @@ struct KvWrite final : Op {
 
   std::vector<Part> parts;  // k, and then v and q if they are there.
   Operand slots;
+  bool divides = false;  // By a cache's scale, in place of multiplying by its reciprocal.
   std::vector<Dim> dims;
 
   Extent rows() const override { return slots.extent(0); }

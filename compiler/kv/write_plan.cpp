@@ -90,6 +90,7 @@ Launch describe(const KvWrite& op, const Part& part) {
   launch.constant("kRope", part.rope.has_value());
   launch.constant("kCached", part.cache.has_value());
   launch.constant("kHasOut", part.out.has_value());
+  launch.constant("kDivides", op.divides);
   launch.view("in", part.in);
   if (part.out) launch.view("out", *part.out);
   if (part.norm) describe_norm(launch, *part.norm);

@@ -135,8 +135,8 @@ Part read_queries(SpecReader& spec, const Part& keys, bool in_place) {
 }  // namespace
 
 std::unique_ptr<Op> read_kv_write(SpecReader& spec) {
-  Words keys = {"q",         "k",     "v",        "norm",      "q_weight", "k_weight", "rope", "cos_sin",
-                "positions", "slots", "in_place", "return_kv", "q_out",    "k_out",    "v_out"};
+  Words keys = {"q",         "k",     "v",        "norm",      "q_weight", "k_weight", "rope",  "cos_sin",
+                "positions", "slots", "in_place", "return_kv", "q_out",    "k_out",    "v_out", "scale_rule"};
   keys.insert(keys.end(), KvCache::kKeys.begin(), KvCache::kKeys.end());
   spec.allow_keys(keys);
   const bool in_place = spec.flag("in_place");
@@ -153,6 +153,10 @@ std::unique_ptr<Op> read_kv_write(SpecReader& spec) {
   const std::vector<KvCache> caches = KvCache::read(spec, static_cast<bool>(spec["v"]), Access::update);
   op->parts = {cached_part(spec, k, caches[0], return_kv)};
   if (spec["v"]) op->parts.push_back(cached_part(spec, read_input(spec, "v", &k), caches[1], return_kv));
+
+  op->divides = spec["scale_rule"] && spec["scale_rule"].word({"reciprocal", "divisor"}) == 1;
+  if (op->divides && !caches[0].scale) spec["scale_rule"].fail("only an FP8 cache has scales");
+  if (op->divides) spec.record("scale_rule", std::string("divisor"));
 
   Part queries = spec["q"] ? read_queries(spec, op->parts[0], in_place) : Part();
   if (spec["norm"]) read_norm(spec, op->parts[0], queries);

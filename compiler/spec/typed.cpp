@@ -183,6 +183,7 @@ KvWriteSpec::operator Spec() const {
                 {"v_scale", of(v_scale)},
                 {"padding_slot", of(padding_slot)},
                 {"shuffle", of(shuffle)},
+                {"scale_rule", of(scale_rule)},
                 {"in_place", of(in_place)},
                 {"return_kv", of(return_kv)},
                 {"q_out", of(q_out)},

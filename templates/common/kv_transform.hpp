@@ -2,7 +2,7 @@
 
 #include "common/layers.hpp"
 
-// The arithmetic of RMSNorm and RoPE on one head of a part P: q or k.
+// The arithmetic on one head of a part P: RMSNorm and RoPE of q or k, and the scaling before an FP8 cache.
 
 template <class P>
 KJ_FN float inverse_rms(float sum_of_squares) {
@@ -32,4 +32,15 @@ KJ_FN void rotate(float& a, float& b, float cos, float sin) {
   const float first = fused(a, cos, -(b * sin));
   b = fused(b, cos, a * sin);
   a = first;
+}
+
+// A head's scale, in the form that `scaled` takes.
+template <class P>
+KJ_FN float factor_for(float scale) {
+  return P::kDivides ? scale : 1 / scale;
+}
+
+template <class P>
+KJ_FN float scaled(float value, float factor) {
+  return P::kDivides ? value / factor : value * factor;
 }

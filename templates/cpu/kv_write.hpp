@@ -23,7 +23,7 @@ void apply_rope(const P& part, i64 token, float* x) {
   }
 }
 
-// What multiplies a head before its cast.
+// What scales a head before its cast.
 template <class P>
 float cast_factor(const P& part, Slot slot, int head, const typename P::In* values) {
   if constexpr (P::kScales == Scales::computed) {
@@ -31,7 +31,7 @@ float cast_factor(const P& part, Slot slot, int head, const typename P::In* valu
     for (int c = 0; c < P::kChannels; ++c) amax = max_abs(amax, widen(values[c]));
     *scale_at(part, slot, head) = scale_for<typename P::Code>(amax);
   }
-  if constexpr (P::kScales != Scales::none) return 1 / *scale_at(part, slot, head);
+  if constexpr (P::kScales != Scales::none) return factor_for<P>(*scale_at(part, slot, head));
   return 1;
 }
 
@@ -57,7 +57,7 @@ void write_part(const P& part, i64 token) {
       if constexpr (kSame<typename P::In, typename P::Code>) {
         code = values[c];
       } else {
-        code = narrow<typename P::Code>(widen(values[c]) * factor);
+        code = narrow<typename P::Code>(scaled<P>(widen(values[c]), factor));
       }
       if constexpr (P::kCached) *cache_at(part, slot, head, c) = code;
       if constexpr (P::kHasOut) *part.out().at(token, head, c) = code;

@@ -108,7 +108,7 @@ struct Row {
     if constexpr (kSame<In, Code>) {
       return runs[r];
     } else {
-      return make_pack<Code>([&](int i) { return runs[r][i] * factor; });
+      return make_pack<Code>([&](int i) { return scaled<P>(runs[r][i], factor); });
     }
   }
 };

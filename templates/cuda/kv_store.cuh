@@ -34,7 +34,7 @@ KJ_FN void store_row(const P& part, const Row<R>& row, const Share<R>& share, i6
                      float factor, typename P::Code* tile) {
   if constexpr (P::kScales == Scales::computed) {
     const float scale = scale_for<typename P::Code>(row.amax());
-    factor = 1 / scale;
+    factor = factor_for<P>(scale);
     if (slot.live && threadIdx.x % P::kGroup == 0) *scale_at(part, slot, head) = scale;
   }
 #pragma unroll

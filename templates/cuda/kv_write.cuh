@@ -60,7 +60,7 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
     rope.load_angles(lead);
     __syncwarp();
   }
-  float factor = 1 / float_of(scale);
+  float factor = factor_for<P>(float_of(scale));
   inbox.wait();
 
   // The task is the whole warp's, so the shuffles find every lane.
@@ -74,7 +74,7 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
     }
     with_part(k, lead, warp, [&]<class Part>(const Part& part) {
       if constexpr (Part::kScales == Scales::given && !kTiled<Part>) {
-        if (index > 0 && part.scale().stride[2] != 0) factor = 1 / *scale_at(part, Slot{}, head);
+        if (index > 0 && part.scale().stride[2] != 0) factor = factor_for<P>(*scale_at(part, Slot{}, head));
       }
       const Slot slot = Part::kCached && !kTiled<Part> ? lane_slot : slot_of(part, token);
       store_row(part, row, share, token, head, slot, factor, tile_row<Part>(memory, token_in_warp(index)));

@@ -85,6 +85,10 @@ TEST(KvSpec, RefusesByName) {
       {write({{"q", tensor("bf16", R"("M", "H", 64)")}}), "$.q.shape", "heads must be a number"},
       {write({{"q", ""}, {"in_place", "true"}}), "$.in_place", "needs q"},
       {write({{"in_place", "true"}, {"q_out", "{}"}}), "$.q_out", "in_place"},
+      {write({{"k_cache", tensor("bf16", "9, 2, 64")},
+              {"v_cache", tensor("bf16", "9, 2, 64")},
+              {"scale_rule", R"("divisor")"}}),
+       "$.scale_rule", "only an FP8 cache"},
       {write({{"k_out", "{}"}}), "$.k_out", "return_kv"},
       {write({{"k_cache", cache(R"("layout": "hnd")")}, {"v_cache", ""}}), "$.v_cache", "v needs it"},
       {write({{"v", ""}}), "$.v_cache", "needs v"},
@@ -122,6 +126,7 @@ TEST(KvSpec, SpellingsOfOneMeaningShareAHash) {
                             {"k_cache", cache(R"("layout": "kv_first")")},
                             {"k_scale", R"({"per": "tensor"})"},
                             {"slots", R"({"dtype": "i64"})"},
+                            {"scale_rule", R"("reciprocal")"},
                             {"padding_slot", "-1"}}));
   EXPECT_EQ(hash({{"k_cache", cache(R"("layout": "packed")")}}),
             hash({{"k_cache", cache(R"("strides": [4096, 128, 2048, 1])")}}));

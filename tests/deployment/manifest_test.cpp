@@ -95,6 +95,11 @@ TEST(ModelManifest, Attention) {
       text_of(kMistral, {.recipe = "block", .kv_dtype = "f16", .kv_layout = "HND", .kv_block = 32});
   EXPECT_FALSE(has(mistral, "norm") || has(mistral, "bf16"));
   EXPECT_TRUE(has(mistral, R"("v_cache":{"dtype":"f16","shape":["blocks",32,8,128],"layout":"hnd"})"));
+  for (const std::string dtype : {"e5m2", "f16"}) {
+    const std::string text =
+        text_of(kMistral, {.recipe = "block", .kv_dtype = dtype, .kv_scale_rule = "divisor"});
+    EXPECT_EQ(has(text, R"("scale_rule":"divisor")"), dtype == "e5m2");
+  }
 }
 
 TEST(ModelManifest, TakesTheRecipeFromTheCheckpoint) {

@@ -124,6 +124,7 @@ std::string KvCase::write_spec() const {
         sections.empty() ? "" : fmt::format(R"(, "sections": [{}])", fmt::join(sections, ", ")),
         operand_keys(table_dtype, "P", {0, rope->end - rope->begin}, scattered), name_of(index_dtype));
   }
+  if (divides) spec += R"(, "scale_rule": "divisor")";
   return spec + '}';
 }
 
@@ -236,6 +237,7 @@ std::vector<KvCase> kv_cache_cases() {
               .shuffle = true,
               .consecutive = true}),
       stored({.v_channels = 46, .scattered = true, .shuffle = true}),
+      {.scale_per = "head", .v_scale_per = "token_head", .divides = true},
   };
 }
 

@@ -44,6 +44,7 @@ struct KvCase {
   bool shuffle = false;
   std::string scale_per = "tensor";
   std::string v_scale_per = scale_per;
+  bool divides = false;
   int padding_slot = -1;
   bool in_place = false;
   bool return_kv = false;

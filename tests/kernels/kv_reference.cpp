@@ -86,14 +86,15 @@ void expect_stored(const KvCase& c, const Values& in, const Values& out, const s
   const int size = c.channels_of(part);
   for (int head = 0; head < c.heads; ++head) {
     const std::vector<Interval> values = transformed(c, in, part, token, head);
-    float factor = 1;
+    float scale = 1;
     if (const std::string name = part + "_scale"; in.contains(name)) {
       const std::int64_t at = c.scale_index(part, slot, head);
       if (out.contains(name)) expected.at(name)[at] = computed_scale(c, values);
-      factor = 1 / static_cast<float>((out.contains(name) ? out : in).at(name)[at]);
+      scale = static_cast<float>((out.contains(name) ? out : in).at(name)[at]);
     }
     const auto code = [&](double value) {
-      return rounded_to(c.cache_dtype, static_cast<float>(value) * factor);
+      const auto y = static_cast<float>(value);
+      return rounded_to(c.cache_dtype, c.divides ? y / scale : y * (1 / scale));
     };
     for (int i = 0; i < size; ++i) {
       const std::int64_t at = c.cache_index(part, slot, head, i);

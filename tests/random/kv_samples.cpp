@@ -145,6 +145,7 @@ Sample draw_kv_write() {
     c.in_place = chance(30);
   }
   c.return_kv = chance(25);
+  c.divides = size_of(c.cache_dtype) == 1 && chance(30);
   if (chance(55)) draw_norm(c);
   if (c.channels > 1 && chance(60)) draw_rope(c);
 

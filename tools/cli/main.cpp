@@ -72,6 +72,7 @@ void add_manifest(CLI::App& parent, int& status) {
   app->add_option("--dtype", serving.dtype, "Of activations: bf16 or f16 (default: from the config)");
   app->add_option("--kv-dtype", serving.kv_dtype, "e4m3 (the default), e5m2, bf16 or f16");
   app->add_option("--kv-layout", serving.kv_layout, "kv_first (the default), blocks_first, packed or hnd");
+  app->add_option("--kv-scale-rule", serving.kv_scale_rule, "reciprocal (the default) or divisor");
   app->add_option("--kv-block", serving.kv_block, "Tokens in a block (default: 16, or 64 for MLA)")
       ->check(count);
 }

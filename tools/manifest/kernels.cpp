@@ -54,6 +54,9 @@ class Writer {
         kv_block_(serving.kv_block) {
     if (serving.constant_weights) gemm_options_ += R"(,"constant_weights":true)";
     if (serving.fast_accum) gemm_options_ += R"(,"fast_accum":true)";
+    const bool divides =
+        choose("--kv-scale-rule", serving.kv_scale_rule, {"reciprocal", "divisor"}) == "divisor";
+    if (divides && (kv_dtype_ == "e4m3" || kv_dtype_ == "e5m2")) kv_options_ = R"(,"scale_rule":"divisor")";
     if (kv_block_ == 0) kv_block_ = config.family().latent_attention ? 64 : 16;
   }
 
@@ -80,9 +83,9 @@ class Writer {
   std::string kv_write(const Heads& heads, const Rope& rope) const {
     return fmt::format(
         R"("op":"kv_write",{},"cos_sin":{{"dtype":"{}","shape":["P",{}]}},)"
-        R"("positions":{{"dtype":"i64"}},"slots":{{"dtype":"i64"}})",
+        R"("positions":{{"dtype":"i64"}},"slots":{{"dtype":"i64"}}{})",
         config_.family().latent_attention ? latent_cache(heads, rope) : paged_caches(heads, rope), dtype_,
-        rope.channels);
+        rope.channels, kv_options_);
   }
 
  private:
@@ -130,7 +133,7 @@ class Writer {
   const Config& config_;
   std::string_view dtype_, kv_dtype_, kv_layout_;
   int kv_block_;
-  std::string gemm_options_;
+  std::string gemm_options_, kv_options_;
 };
 
 std::string checked(std::string spec) {

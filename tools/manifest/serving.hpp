@@ -13,6 +13,7 @@ struct Serving {
   std::string dtype;   // Empty: the checkpoint's.
   std::string kv_dtype = "e4m3";
   std::string kv_layout = "kv_first";
+  std::string kv_scale_rule = "reciprocal";
   int kv_block = 0;  // 0: 16 tokens, or 64 for MLA.
   bool constant_weights = false;
   bool fast_accum = false;

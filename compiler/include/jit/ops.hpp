@@ -139,6 +139,7 @@ struct KvWriteSpec {
   KvCacheSpec k_cache;
   std::optional<KvCacheSpec> v_cache = {};
   std::optional<KvScaleSpec> k_scale = {}, v_scale = {};
+  std::optional<std::string> scale_rule = {};
   std::optional<std::int64_t> padding_slot = {};
   bool shuffle = false, in_place = false, return_kv = false;
   std::optional<TensorSpec> q_out = {}, k_out = {}, v_out = {};
