@@ -1,8 +1,11 @@
 #include "runtime/python/dlpack.hpp"
 
 #include <unordered_map>
+#include <utility>
 
 #include <fmt/format.h>
+
+#include "runtime/python/torch.hpp"
 
 namespace jit::python {
 
@@ -20,33 +23,52 @@ struct ExchangeApi {
 namespace {
 
 const ExchangeApi* exchange_api(nb::handle type) {
-  static std::unordered_map<PyObject*, const ExchangeApi*> known;  // The GIL guards it.
-  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
-
   const ExchangeApi* api = nullptr;
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0)
     api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (api != nullptr && api->major != 1) api = api->older;
-  if (api != nullptr && api->describe == nullptr) api = nullptr;
+  return api != nullptr && api->describe != nullptr ? api : nullptr;
+}
+
+using TypeFacts = std::pair<const ExchangeApi*, TensorKind>;
+
+TypeFacts facts_of(nb::handle type) {
+  static std::unordered_map<PyObject*, TypeFacts> known;  // The GIL guards it.
+  if (const auto found = known.find(type.ptr()); found != known.end()) return found->second;
+  const TypeFacts facts = {exchange_api(type), kind_of(type)};
   type.inc_ref();  // So that no other type gets its address.
-  return known[type.ptr()] = api;
+  return known[type.ptr()] = facts;
 }
 
 nb::object fallback(const char* function) { return nb::module_::import_("kernjit._dlpack").attr(function); }
 
 }  // namespace
 
-Borrowed::Borrowed(std::string_view name, nb::handle object)
-    : name_(name), object_(object), api_(exchange_api(object.type())) {
-  if (api_ != nullptr) {
-    if (api_->describe(object.ptr(), &raw_) == 0) return;
-    nb::python_error cause;
-    nb::raise_from(cause, PyExc_ValueError, "%s is not a dense tensor in memory", std::string(name).c_str());
+Borrowed::Borrowed(std::string_view name, nb::handle object, Gate gate) : name_(name), object_(object) {
+  const auto [api, kind] = facts_of(object.type());
+  api_ = api;
+  if (kind == TensorKind::wrapper)
+    throw NotInMemory(nb::str(fallback("wrapper_refusal")(std::string(name).c_str(), object)).c_str());
+  try {
+    describe();
+  } catch (nb::python_error& cause) {
+    nb::raise_from(
+        cause, PyExc_ValueError,
+        "%s is not a dense tensor in memory: expected a strided one, outside torch.func's transforms",
+        std::string(name).c_str());
   }
-  if (!nb::hasattr(object, "__dlpack__"))
-    throw InputError(fmt::format("{} is a {}: expected a tensor", name, nb::inst_name(object).c_str()));
-  const nb::object exported = fallback("export")(object);
+  if (kind == TensorKind::plain && gate == Gate::pending) require_in_memory(name, object, raw_);
+}
+
+void Borrowed::describe() {
+  if (api_ != nullptr) {
+    if (api_->describe(object_.ptr(), &raw_) != 0) throw nb::python_error();
+    return;
+  }
+  if (!nb::hasattr(object_, "__dlpack__"))
+    throw InputError(fmt::format("{} is a {}: expected a tensor", name_, nb::inst_name(object_).c_str()));
+  const nb::object exported = fallback("export")(object_);
   capsule_ = exported[0];
   raw_ = *static_cast<nb::dlpack::dltensor*>(nb::cast<nb::capsule>(capsule_).data("dltensor"));
   if (!exported[1].is_none()) raw_.dtype.code = nb::cast<std::uint8_t>(exported[1]);
@@ -86,5 +108,7 @@ Stream Borrowed::current_stream() const {
     throw nb::python_error();
   return static_cast<Stream>(stream);
 }
+
+bool is_torch(nb::handle tensor) { return facts_of(tensor.type()).second != TensorKind::foreign; }
 
 }  // namespace jit::python

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -16,8 +17,10 @@ struct ExchangeApi;
 // A Python tensor, seen through DLPack. It is valid while the GIL is held and the tensor is left alone.
 class Borrowed {
  public:
-  // `name` is for messages.
-  Borrowed(std::string_view name, nb::handle object);
+  enum class Gate : std::uint8_t { pending, passed };
+
+  // Every tensor enters here, and one whose value is not its memory is refused. `name` is for messages.
+  Borrowed(std::string_view name, nb::handle object, Gate gate = Gate::pending);
 
   const nb::dlpack::dltensor& raw() const { return raw_; }
   void* data() const { return static_cast<std::byte*>(raw_.data) + raw_.byte_offset; }
@@ -30,11 +33,15 @@ class Borrowed {
   static constexpr int kHost = -1;
 
  private:
+  void describe();
+
   std::string_view name_;
   nb::handle object_;
-  const ExchangeApi* api_;
+  const ExchangeApi* api_ = nullptr;
   nb::dlpack::dltensor raw_;
   nb::object capsule_;  // Owns what `raw_` points to, if there is no `api_`.
 };
+
+bool is_torch(nb::handle tensor);
 
 }  // namespace jit::python

@@ -4,8 +4,10 @@
 
 #include <fmt/format.h>
 
+#include "compiler/spec/parsed.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/dlpack.hpp"
+#include "runtime/python/torch.hpp"
 
 namespace jit::python {
 namespace {
@@ -23,16 +25,14 @@ size_t bytes_of(const nb::dlpack::dltensor& raw) {
   return raw.shape[0] * raw.dtype.bits * raw.dtype.lanes / 8;
 }
 
-}  // namespace
-
-void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::handle workspace, int max_sms,
-            bool overlap, const nb::kwargs& tensors) {
+void enqueue(const Kernel& kernel, const nb::dict& tensors, Borrowed::Gate gate,
+             std::optional<std::uintptr_t> stream, nb::handle workspace, LaunchOptions options) {
   std::vector<Argument> arguments;
   arguments.reserve(tensors.size());
   std::vector<Borrowed> held;  // An exporter may free what it lent as soon as it is handed back.
   held.reserve(tensors.size() + 1);
   const auto borrow = [&](std::string_view name, nb::handle object) -> const Borrowed& {
-    const Borrowed& borrowed = held.emplace_back(name, object);
+    const Borrowed& borrowed = held.emplace_back(name, object, gate);
     if (borrowed.device() == held[0].device()) return borrowed;
     throw InputError(fmt::format("{} is on {}, and {} is on {}", name, device_name(borrowed.device()),
                                  arguments[0].name, device_name(held[0].device())));
@@ -49,7 +49,6 @@ void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::hand
     throw InputError(fmt::format("{} is on {}, and this kernel is for the target {}", arguments[0].name,
                                  device_name(device), kernel.target()));
   }
-  LaunchOptions options{.max_sms = max_sms, .overlap = overlap};
   if (!workspace.is_none()) {
     const Borrowed& borrowed = borrow("workspace", workspace);
     options.workspace = borrowed.data();
@@ -63,6 +62,24 @@ void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::hand
   kernel.launch(arguments, queue, options);
 }
 
+}  // namespace
+
+void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::handle workspace, int max_sms,
+            bool overlap, const nb::kwargs& tensors) {
+  enqueue(kernel, tensors, Borrowed::Gate::pending, stream, workspace,
+          {.max_sms = max_sms, .overlap = overlap});
+  // Autograd relies on a tensor's version, and so does a later gemm with constant weights.
+  for (const Operand& operand : kernel.spec().parsed().operands) {
+    if (operand.access == Access::read) continue;
+    const nb::object tensor = tensors[operand.name.c_str()];
+    if (is_torch(tensor)) count_write(tensor);
+  }
+}
+
+void launch_checked(const Kernel& kernel, const nb::dict& tensors, nb::handle workspace, bool overlap) {
+  enqueue(kernel, tensors, Borrowed::Gate::passed, std::nullopt, workspace, {.overlap = overlap});
+}
+
 nb::bytes signature(const nb::dict& tensors) {
   std::vector<std::int64_t> words;
   words.reserve(16 * tensors.size());
@@ -72,11 +89,11 @@ nb::bytes signature(const nb::dict& tensors) {
       continue;
     }
     const Borrowed borrowed(text_of(key), object);
-    const Tensor tensor = borrowed.tensor();
-    words.insert(words.end(), {std::ssize(tensor.shape), borrowed.device(), static_cast<int>(tensor.dtype),
-                               static_cast<int>(reinterpret_cast<std::uintptr_t>(tensor.data) % 16)});
-    words.insert(words.end(), tensor.shape.begin(), tensor.shape.end());
-    words.insert(words.end(), tensor.strides.begin(), tensor.strides.end());
+    const nb::dlpack::dltensor& raw = borrowed.raw();  // Of any dtype: a scale may yet be converted.
+    words.insert(words.end(), {raw.ndim, borrowed.device(), raw.dtype.code, raw.dtype.bits,
+                               static_cast<int>(reinterpret_cast<std::uintptr_t>(borrowed.data()) % 16)});
+    words.insert(words.end(), raw.shape, raw.shape + raw.ndim);
+    if (raw.strides != nullptr) words.insert(words.end(), raw.strides, raw.strides + raw.ndim);
   }
   return nb::bytes(words.data(), words.size() * sizeof(std::int64_t));
 }

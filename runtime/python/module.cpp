@@ -18,6 +18,7 @@
 #include "compiler/undisturbed.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
+#include "runtime/python/torch.hpp"
 
 namespace jit::python {
 namespace {
@@ -154,10 +155,14 @@ NB_MODULE(_native, module) {
   });
   // A daemon thread that compiles for a launch then stops before it asks for the GIL again.
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(prepare_for_exit));
+  // A later translator is asked first.
+  const nb::exception<NotInMemory> not_in_memory(module, "NotInMemory", PyExc_ValueError);
   bind_results(module);
   bind_kernel(module);
   bind_runtime(module);
   module.attr("version") = KERNJIT_VERSION;
+  module.def("launch_checked", &launch_checked, "kernel"_a, "tensors"_a, "workspace"_a.none(),
+             "overlap"_a = true);
   module.def("signature", &signature, "tensors"_a);
   module.def("canonical", [](std::string_view spec) { return Spec::parse(spec).canonical(); }, "spec"_a);
   module.def(

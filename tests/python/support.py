@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+import kernjit
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16_ROUNDING = 2**-8
 
@@ -20,6 +22,18 @@ def same_bits(a, b):
     a, b = a.detach().cpu(), b.detach().cpu()
     as_bytes = [x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in (a, b)]
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(*as_bytes)
+
+
+def all_same_bits(first, second):
+    pairs = list(zip(first, second, strict=True))
+    assert pairs
+    return all(same_bits(a, b) for a, b in pairs)
+
+
+def kernels_loaded(device):
+    """Unlike the number of compiles, this also grows when the cache is warm."""
+    counters = kernjit.counters(device)
+    return counters.hits + counters.misses
 
 
 def error(actual, expected):

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernjit
 from kernjit import compat, gemm, nn, quantize
-from support import E4M3, randn, rotary_table, same_bits
+from support import E4M3, all_same_bits, randn, rotary_table, same_bits
 
 
 class Recorder(TorchDispatchMode):
@@ -86,7 +86,7 @@ def test_fullgraph_with_any_number_of_tokens(device):
     for tokens in 5, 9, 14, 23:
         x, caches = randn(device, tokens, 128), [new_cache(device), new_cache(device)]
         with torch.compiler.set_stance("fail_on_recompile" if tokens > 9 else "default"):
-            assert all(map(same_bits, compiled(x, weight, caches[0]), work(x, weight, caches[1])))
+            assert all_same_bits(compiled(x, weight, caches[0]), work(x, weight, caches[1]))
         assert same_bits(*caches)
 
 
@@ -125,7 +125,7 @@ def test_compiled_training_equals_eager(device, recipe):
             optimizer.step()
             nn.step(layer)
         results.append([x.grad, *layer.state_dict().values()])
-    assert all(map(same_bits, *results))
+    assert all_same_bits(*results)
 
 
 def test_cuda_graph_sees_new_inputs_and_weights(gpu):
@@ -147,10 +147,10 @@ def test_cuda_graph_sees_new_inputs_and_weights(gpu):
         captured = work()
     x.normal_(), layer.weight.normal_()
     graph.replay()
-    assert all(map(same_bits, captured, work()))
+    assert all_same_bits(captured, work())
 
 
-def test_an_eager_call_sees_the_steps_of_a_graph(gpu):
+def test_p1_an_eager_call_sees_the_steps_of_a_graph(gpu):
     layer, x = nn.Linear(128, 128, False, gpu, torch.bfloat16), randn(gpu, 16, 128)
     with torch.no_grad():
         before = layer(x)
@@ -182,4 +182,4 @@ def test_options_that_change_between_calls(device):
 
     compiled, x = torch.compile(work, fullgraph=True, backend="aot_eager"), randn(device, 5, 128)
     for options in (128, 1e-10), (64, 8.0), (64, 16.0):
-        assert all(map(same_bits, compiled(x, *options), work(x, *options)))
+        assert all_same_bits(compiled(x, *options), work(x, *options))

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from kernjit import nn
-from support import randn, same_bits
+from support import all_same_bits, error, randn, same_bits
 
 
 def train(rank, device, folder):
@@ -50,11 +50,16 @@ def train_sharded():
             layer.load_state_dict({**layer.state_dict(), "weight": layer.state_dict()["weight"] * 0})
             assert not layer(x).any()
 
+        # A shard that changes in place, with no optimizer and no step.
+        sharded.reshard()
+        sharded.weight.to_local().data.fill_(1)
+        assert error(sharded(x), x.sum(1, keepdim=True).expand(16, 128)) < 0.05
+
 
 def test_ranks_agree_on_scales(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train, (device, tmp_path), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert all(map(same_bits, first.values(), second.values()))
+    assert all_same_bits(first.values(), second.values())
     x_multiplier, _, dy_multiplier = first["delayed._extra_state"][:, 0].tolist()
     assert (x_multiplier, dy_multiplier) == (448 / 7, 57344 / 4)

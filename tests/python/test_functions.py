@@ -5,7 +5,7 @@ import torch
 
 import kernjit
 from kernjit import Quantized, gemm, quantize
-from support import BF16_ROUNDING, E5M2, error, randn, same_bits, values
+from support import BF16_ROUNDING, E4M3, E5M2, error, kernels_loaded, randn, rotary_table, same_bits, values
 
 GEMM_ERROR = 4e-4  # What the kernel promises before it rounds its output.
 
@@ -63,7 +63,7 @@ def test_token_count_causes_no_compile(device):
     def work(tokens):
         gemm(quantize(randn(device, tokens, 128), "te_1x128"), weight)
         quantize(randn(device, 128, tokens + 1).T)  # Its stride grows with the tokens.
-        return kernjit.counters(device).compiles
+        return kernels_loaded(device)
 
     assert work(6000) == work(6003)
 
@@ -86,20 +86,71 @@ def test_gemm_accumulates_into_a_view(device):
     assert whole._version > version
 
 
-def test_batch_invariant_with_constant_weights(device):
+def test_batch_invariant(device):
     x, b = randn(device, 300, 4096), quantize(randn(device, 64, 4096))
-    b.scale.cpu()  # Now no kernel still writes b.
     options = {"dtype": torch.float32, "batch_invariant": True, "constant_weights": True}
     assert same_bits(gemm(quantize(x[:3]), b, **options), gemm(quantize(x), b, **options)[:3])
 
 
 def test_masked_batches(device):
     a, b = quantize(randn(device, 2, 9, 64)), quantize(randn(device, 2, 16, 64))
-    out = torch.zeros(2, 9, 16, device=device, dtype=torch.bfloat16)
+    out = torch.ones(2, 9, 16, device=device, dtype=torch.bfloat16)
     gemm(a, b, out=out, row_counts=torch.tensor([9, 4], device=device))
     expected = values(a) @ values(b).mT
-    expected[1, 4:] = 0
-    assert error(out, expected) < BF16_ROUNDING
+    expected[1, 4:] = 1
+    assert out[1, 4:].eq(1).all() and error(out, expected) < BF16_ROUNDING
+
+
+def test_k15_an_output_over_an_input_is_refused_and_left_alone(device):
+    memory, b = randn(device, 8, 128), quantize(randn(device, 64, 64))
+    memory[:, :32].view(E4M3).copy_(randn(device, 8, 64))
+    a, before = Quantized(memory[:, :32].view(E4M3), torch.ones(8, device=device)), memory.clone()
+    with pytest.raises(ValueError, match="^out at .* overlaps a at .*: give out memory of its own"):
+        gemm(a, b, out=memory[:, 24:88])
+    assert same_bits(memory, before)
+    assert same_bits(gemm(a, b, out=memory[:, 32:96]), gemm(a, b))  # Its rows only interleave with a's.
+
+
+def test_k15_kv_write_takes_q_as_q_out_but_not_one_cache_twice(device):
+    (q, k, v), slots = randn(device, 4, 3, 2, 32).unbind(1), torch.arange(4, device=device)
+    caches = torch.zeros(2, 4, 2, 32, device=device, dtype=k.dtype)
+    rope = {"q": q, "cos_sin": rotary_table(device, 4, 32), "positions": slots}
+    with pytest.raises(ValueError, match="v_cache at .* overlaps k_cache"):
+        kernjit.kv_write(k, v, caches[0], caches[0], slots, **rope)
+    assert not caches.any()
+    expected = kernjit.kv_write(k, v, *caches, slots, **rope)
+    assert kernjit.kv_write(k, v, *caches, slots, q_out=q, **rope) is q and same_bits(q, expected)
+
+
+@pytest.fixture
+def new_memory_holds_nan():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def test_p6_rows_of_no_group_are_zeros(device, new_memory_holds_nan):
+    a, b = quantize(randn(device, 2, 9, 64)), quantize(randn(device, 2, 16, 64))
+    counts, product = torch.tensor([4, 2], device=device), values(a) @ values(b).mT
+    masked = gemm(a, b, row_counts=counts)
+    assert not masked[0, 4:].any() and not masked[1, 2:].any()
+    assert error(masked[1, :2], product[1, :2]) < BF16_ROUNDING
+    for stacked in (
+        gemm(Quantized(a.q[0], a.scale[0]), b, group_sizes=counts),
+        kernjit.compat.f8f8bf16_rowwise_grouped_stacked(a.q[0], b.q, a.scale[0], b.scale, counts),
+    ):
+        assert not stacked[6:].any() and error(stacked[:4], product[0, :4]) < BF16_ROUNDING
+
+
+def test_p6_padding_is_written(device, new_memory_holds_nan):
+    counts = torch.tensor([4, 0], device=device)
+    result = quantize(randn(device, 2, 9, 50), "te_1x128", row_counts=counts, pad_to=16, transpose=True)
+    for part in result, result.transposed:
+        assert not part.q[1].float().any() and part.scale.isfinite().all()
+    cache = torch.ones(2, 4, 2, 32, device=device, dtype=torch.bfloat16)
+    table, starts = torch.tensor([[0], [1]], device=device), torch.tensor([1, 7], device=device)
+    k, _ = kernjit.kv_gather(cache, None, block_table=table, seq_lens=counts, seq_starts=starts, length=9)
+    assert k[:, 0, 0].tolist() == [0, 1, 1, 1, 1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(

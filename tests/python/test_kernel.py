@@ -17,8 +17,9 @@ SPEC = {"op": "quantize", "x": {"dtype": torch.float32, "shape": ["M", 64]}, "re
 def operands(device, rows=5):
     return {
         "x": randn(device, rows, 64, dtype=torch.float32),
-        "q": torch.empty(rows, 64, dtype=E4M3, device=device),
-        "scale": torch.empty(rows, device=device),
+        # Fresh memory may still hold the right answer, from an earlier test with the same seed.
+        "q": torch.zeros(rows, 64, dtype=E4M3, device=device),
+        "scale": torch.zeros(rows, device=device),
     }
 
 
@@ -68,7 +69,7 @@ def test_kernel_describes_itself(device):
 
 def test_workspace(device):
     kernel = kernjit.get_kernel({**SPEC, "recipe": "te_current"}, device)
-    tensors = {**operands(device), "scale": torch.empty(1, device=device)}
+    tensors = {**operands(device), "scale": torch.zeros(1, device=device)}
     with pytest.raises(ValueError, match="workspace"):
         kernel(**tensors)
     kernel(**tensors, workspace=torch.empty(kernel.workspace_bytes, dtype=torch.uint8, device=device))

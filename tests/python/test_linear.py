@@ -3,13 +3,15 @@
 import copy
 import dataclasses
 import json
+import pickle
+import weakref
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from kernjit import nn
-from support import error, randn, run_program, run_python, same_bits
+from support import all_same_bits, error, randn, run_program, run_python, same_bits
 
 TRAINING = [nn.BlockScaling(), nn.CurrentScaling(), nn.DelayedScaling(history=4)]
 each_training_recipe = pytest.mark.parametrize("recipe", TRAINING, ids=lambda recipe: type(recipe).__name__)
@@ -94,39 +96,7 @@ def test_checkpointing_changes_no_bit(device, recipe, reentrant):
         nn.step(model)
         gradients = [tensor.grad for tensor in (*inputs, *model.parameters())]
         results.append([*outputs, *gradients, *model.state_dict().values()])
-    assert all(map(same_bits, *results))
-
-
-@pytest.fixture
-def quantized_weights(monkeypatch):
-    calls, original = [], nn._weights._quantize
-    monkeypatch.setattr(nn._weights, "_quantize", lambda *arguments: calls.append(1) or original(*arguments))
-    return calls
-
-
-@each_training_recipe
-@pytest.mark.parametrize("compiled", [False, True])
-def test_weight_is_quantized_once_per_update(device, recipe, compiled, quantized_weights):
-    torch.compiler.reset()
-    layer = nn.Linear(128, 128, device=device, dtype=torch.bfloat16, recipe=recipe)
-    forward = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    for update in 1, 2:
-        for _ in range(3):
-            forward(randn(device, 20, 128).requires_grad_()).sum().backward()
-        assert len(quantized_weights) == update
-        optimizer.step()
-        nn.step(layer)
-
-
-def test_a_frozen_weight_outlasts_the_steps_of_others(device, quantized_weights):
-    model = mlp(device, nn.BlockScaling())
-    model[0].requires_grad_(False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(3):
-        model(randn(device, 20, 128)).sum().backward()
-        optimizer.step()
-    assert len(quantized_weights) == 1 + 3
+    assert all_same_bits(*results)
 
 
 def step_a_master_copy(layer):
@@ -144,18 +114,131 @@ UPDATES = {
     "new data": lambda layer: setattr(layer.weight, "data", -layer.weight.data),
     "new parameter": lambda layer: setattr(layer, "weight", torch.nn.Parameter(-layer.weight)),
     "transposed data": lambda layer: setattr(layer.weight, "data", layer.weight.data.T),
-    "through .data, then step": lambda layer: (layer.weight.data.neg_(), nn.step(layer)),
+    "through .data": lambda layer: layer.weight.data.neg_(),
+    "through its storage": lambda layer: layer.weight.untyped_storage().fill_(0x3C),
 }
 
 
 @pytest.mark.parametrize("update", UPDATES)
-def test_weight_never_goes_stale(device, update):
+def test_p1_weight_never_goes_stale(device, update):
     layer, x = nn.Linear(128, 128, bias=False, device=device, dtype=torch.bfloat16), randn(device, 20, 128)
     before = layer(x)
     before.sum().backward()
     UPDATES[update](layer)
-    assert not same_bits(layer(x), before)
-    assert same_bits(layer(x), copy.deepcopy(layer)(x))
+    assert error(before, x @ layer.weight.T) > 2 * E4M3_PRODUCT
+    assert error(layer(x), x @ layer.weight.T) < E4M3_PRODUCT
+
+
+@each_training_recipe
+def test_p1_both_passes_see_a_weight_that_has_grown_since_the_step(device, recipe):
+    model, x = mlp(device, recipe)[:1], randn(device, 20, 128).requires_grad_()
+    dy = randn(device, 20, 128)
+    model(x).backward(dy)
+    nn.step(model)
+    weight = model[0].weight.data.mul_(-16)
+    y = model(x)
+    assert error(y, x @ weight.T + model[0].bias) < E4M3_PRODUCT
+    assert error(torch.autograd.grad(y, x, dy)[0], dy @ weight) < MIXED_PRODUCT
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_p1_no_copy_of_the_weight_outlives_its_product(device, compiled, monkeypatch):
+    torch.compiler.reset()
+    copies, original = [], nn._weights.quantize_weight
+
+    def watched(*arguments):
+        result = original(*arguments)
+        copies.append(weakref.ref((result.transposed or result).q.untyped_storage()))
+        return result
+
+    monkeypatch.setattr(nn._weights, "quantize_weight", watched)
+    layer = nn.Linear(128, 128, device=device, dtype=torch.bfloat16)
+    forward = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    y = forward(randn(device, 20, 128).requires_grad_())
+    assert [copy() for copy in copies] == [None]
+    y.sum().backward()
+    assert [copy() for copy in copies] == [None, None]
+
+
+@pytest.mark.parametrize("recipe", [*TRAINING, nn.Rowwise()], ids=lambda recipe: type(recipe).__name__)
+@pytest.mark.parametrize("stepped", [False, True])
+def test_p3_an_infinity_reaches_every_result_that_depends_on_it(device, recipe, stepped):
+    model, trains = mlp(device, recipe)[:1], recipe.gradient_format is not None
+    train(model, int(stepped and trains), device)
+    layer, x, dy = model[0], randn(device, 20, 128), randn(device, 20, 128)
+    overflowed = x.clone()
+    overflowed[3, 5] = -torch.inf
+    y = layer(overflowed)
+    assert not y[3].isfinite().any() and y[4:].isfinite().all()
+    if trains:
+        assert not torch.autograd.grad(y, layer.weight, dy)[0][:, 5].isfinite().any()
+        dx, dw = torch.autograd.grad(layer(x.requires_grad_()), [x, layer.weight], overflowed)
+        assert not dx[3].isfinite().any() and not dw[5].isfinite().any()
+    layer.weight.data[7, 0] = torch.inf
+    assert not layer(x)[:, 7].isfinite().any()
+
+
+@each_training_recipe
+def test_p3_loss_scaling_skips_the_step_and_recovers(device, recipe):
+    layer = nn.Linear(128, 128, bias=False, device=device, recipe=recipe)
+    x, start = randn(device, 20, 128, dtype=torch.float32), layer.weight.detach().clone()
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**17, backoff_factor=2.0**-37)
+    for skipped in True, False:
+        with torch.autocast(device, torch.float16):
+            scaler.scale(layer(x).float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        nn.step(layer)
+        assert torch.equal(layer.weight, start) == skipped
+    assert error(start - layer.weight, x.sum(0).expand(128, 128)) < MIXED_PRODUCT
+    if layer.delayed is not None:  # The infinity has not stayed in the history.
+        assert layer.delayed.multipliers[2].item() == 57344 * 2**20
+
+
+def gradients(layer, x, dy):
+    return torch.autograd.grad(layer(x.requires_grad_()), [x, layer.weight], dy)
+
+
+@pytest.mark.parametrize("start", ["new", "trained", "meta"])
+def test_p9_delayed_scaling_starts_from_a_plain_checkpoint(device, start):
+    current, delayed = mlp(device, nn.CurrentScaling())[:1], mlp(device, nn.DelayedScaling(history=4))[:1]
+    train(delayed, int(start == "trained"), device)
+    checkpoint = copy.deepcopy(current.state_dict())
+    (delayed.to("meta") if start == "meta" else delayed).load_state_dict(checkpoint, assign=start == "meta")
+    assert list(checkpoint) == ["0.weight", "0.bias"]
+    x, dy = randn(device, 20, 128) * 1e-4, randn(device, 20, 128) * 1e-7
+    for scale in 0, 1:  # A gradient of zeros, as behind a new adapter, tells nothing about the next.
+        assert all_same_bits(gradients(delayed[0], x, dy * scale), gradients(current[0], x, dy * scale))
+        nn.step(delayed)
+    # From here on the scales come from the history, and so larger gradients saturate.
+    assert error(gradients(delayed[0], x, dy * 64)[1], dy.T @ x * 64) > 0.5
+
+
+def test_p9_a_partial_load_leaves_other_layers_their_state(device):
+    model = mlp(device, nn.DelayedScaling(history=4))
+    train(model, 1, device)
+    before = model[0].delayed.get_extra_state()
+    missing = model.load_state_dict({"2.weight": model[2].weight}, strict=False).missing_keys
+    assert same_bits(model[0].delayed.get_extra_state(), before) and "0.delayed._extra_state" in missing
+
+
+def test_saved_state_keeps_its_format(device):
+    layer = nn.Linear(128, 128, bias=False, device=device, recipe=nn.DelayedScaling(history=2))
+    # For the input, the weight and the gradient: the multiplier, the amax since the step, and the history.
+    state = torch.tensor([[64.0, 3, 7, 0], [448, 0, 1, 1], [1, 0, 0, 0]], device=device)
+    layer.load_state_dict({"weight": torch.eye(128), "delayed._extra_state": state})
+    assert same_bits(layer.state_dict()["delayed._extra_state"], state)
+    assert error(layer(torch.full((4, 128), 100.0, device=device)), torch.full((4, 128), 7.0)) < 1e-6
+
+
+def test_a_model_that_an_earlier_release_pickled_keeps_its_scales(device):
+    model, x = mlp(device, nn.DelayedScaling(history=4))[:1], randn(device, 20, 128) * 9
+    train(model, 1, device)
+    expected = model(x)
+    del model[0]._frozen, model[0]._captured, model[0].delayed.known
+    assert same_bits(pickle.loads(pickle.dumps(model))(x), expected)
 
 
 def test_training_after_inference_mode(device):
@@ -194,7 +277,7 @@ def test_state_dict_round_trip(device, recipe, tmp_path):
     for each in model, resumed:
         torch.manual_seed(1)
         train(each, 2, device)
-    assert all(map(same_bits, model.state_dict().values(), resumed.state_dict().values()))
+    assert all_same_bits(model.state_dict().values(), resumed.state_dict().values())
 
 
 def test_made_on_the_meta_device(device):
@@ -246,16 +329,3 @@ def test_odd_token_count_stays_on_wgmma_with_no_compile(device, tmp_path):
         spec_file.write_text(json.dumps(spec))
         explained = run_program("explain", spec_file, "--target", "sm_90a")
         assert "wgmma" in explained and "TMA cannot" not in explained
-
-
-def test_a_stream_never_reads_a_copy_that_another_has_yet_to_write(gpu):
-    layer, x = nn.Linear(128, 128, device=gpu, recipe=nn.Rowwise()).requires_grad_(False), randn(gpu, 5, 128)
-    layer(x)
-    layer.weight.neg_()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)
-        late = layer(x)
-    early = layer(x)
-    torch.cuda.synchronize()
-    assert same_bits(early, late)

@@ -45,9 +45,15 @@ def use_tuning(file: str | os.PathLike[str] | None) -> None:
             kernels.clear()
 
 
-def to_json(value: object) -> str:
-    # A torch.dtype becomes its name, which specs accept.
-    return json.dumps(value, default=lambda other: dict(other) if isinstance(other, Mapping) else str(other))
+def _plain(value: Any) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
+    return str(value)  # A torch.dtype becomes its name, which specs accept.
+
+
+to_json = json.JSONEncoder(default=_plain).encode
 
 
 def _manifest_text(manifest: Manifest) -> str:

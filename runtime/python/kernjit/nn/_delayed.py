@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._call import Tensors, encode, mark_written, run
-from ..ops._spec import SpecBuilder
+from ..ops._call import mark_written, run
+from ..ops._options import encode
+from ..ops._spec import SpecBuilder, Tensors
 from ._recipes import DelayedScaling
 
 
@@ -21,13 +22,17 @@ class DelayedState(torch.nn.Module):
     They are not buffers, which `Module.to` would round to 16 bits and DDP would overwrite with rank 0's.
     """
 
+    # Whether each multiplier has come from an amax yet. On the host, since it decides which kernels run.
+    known: tuple[bool, ...]
+
     def __init__(self, recipe: DelayedScaling, device: torch.device) -> None:
         super().__init__()
         self.recipe = recipe
         self._reset(device)
 
     def _reset(self, device: torch.device) -> None:
-        with torch.inference_mode(False):  # The weight's copy follows its multiplier's version counter.
+        self.known = (False, False, False)
+        with torch.inference_mode(False):  # Training may follow.
             self.multipliers = [torch.ones(1, dtype=torch.float32, device=device) for _ in range(3)]
             self.amaxes = [
                 torch.zeros(1, dtype=torch.float32, device=device) for _ in range(3)
@@ -35,6 +40,12 @@ class DelayedState(torch.nn.Module):
             self.histories = [
                 torch.zeros(1, self.recipe.history, dtype=torch.float32, device=device) for _ in range(3)
             ]
+
+    def known_multipliers(self) -> list[Tensor | None]:
+        return [
+            multiplier if known else None
+            for multiplier, known in zip(self.multipliers, self.known, strict=True)
+        ]
 
     def advance(self, amaxes: Tensor) -> None:
         """Enters this step's three amaxes into the histories, and sets the next multipliers."""
@@ -58,6 +69,8 @@ class DelayedState(torch.nn.Module):
             raise ValueError(
                 f"the saved history has {state.shape[-1] - 2} steps, and the recipe {self.recipe.history}"
             )
+        if state.is_meta:
+            return
         if self.multipliers[0].is_meta:
             self._reset(state.device)
         for row, multiplier, amax, history in zip(
@@ -65,13 +78,23 @@ class DelayedState(torch.nn.Module):
         ):
             multiplier.copy_(row[0])
             amax.copy_(row[1])
-            history.copy_(row[2:])
+            history.copy_(row[2:]).nan_to_num_(posinf=0)  # As `step` keeps it.
+        self._infer_known()
+
+    def _infer_known(self) -> None:
+        known = (torch.cat(self.multipliers) != 1) | (torch.cat(self.histories) > 0).any(1)
+        self.known = (False, False, False) if known.is_meta else tuple(known.tolist())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "known" not in state:  # A whole model that an earlier release pickled.
+            self._infer_known()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DelayedState":
         device = fn(self.multipliers[0]).device
         if device != self.multipliers[0].device:
             state = self.get_extra_state()
             self._reset(device)
-            if not state.is_meta:
+            if device.type != "meta":
                 self.set_extra_state(state)
         return self

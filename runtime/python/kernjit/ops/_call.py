@@ -1,21 +1,19 @@
 """The path that every function takes: find the kernel for these tensors, allocate its outputs, launch."""
 
-import functools
 import json
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._runtime import dependents, runtime, to_json
-from ._spec import SpecBuilder
+from . import _constant_weights
+from ._gate import resolved
+from ._spec import Conversion, SpecBuilder, Tensors
 
-Tensors = dict[str, Any]  # A Tensor or None for each operand; an op always lists them in one order.
 Describe = Callable[[Tensors, dict[str, Any]], SpecBuilder]
-_Result = TypeVar("_Result")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DTYPES = {
     "f32": torch.float32,
@@ -30,8 +28,12 @@ DTYPES = {
 
 class _Call(NamedTuple):
     kernel: _native.Kernel
+    launch: Callable[[_native.Kernel, Tensors, object], None]
     device: torch.device
-    allocations: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype]]
+    conversions: list[Conversion]
+    allocations: list[tuple[str, tuple[int, ...], tuple[int, ...], torch.dtype, bool]]
+    workspace_bytes: int
+    written: list[str]
 
 
 # Keyed by exact shapes and strides, so an entry cannot go stale. Losing one costs a parse and no compile.
@@ -39,34 +41,72 @@ _calls: dict[tuple[Describe, str, bytes], _Call] = {}
 _MOST_CALLS = 1 << 15
 dependents.append(_calls)
 
+_modes_are_on = torch._C._is_torch_function_mode_enabled
+
 
 def _prepare(describe: Describe, options: str, tensors: Tensors) -> _Call:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor | None):
+            raise ValueError(f"{name} is a {type(tensor).__name__}: expected a torch.Tensor")  # noqa: TRY004
     device = next(tensor.device for tensor in tensors.values() if tensor is not None)
-    builder = describe(tensors, json.loads(options))
+    builder = describe(tensors.copy(), json.loads(options))
     index = device.index if device.type == "cuda" else -1
     target = _native.device_target(index) if index >= 0 else "cpu"
     kernel = runtime(target).get_kernel(to_json(builder.spec), index)
+    operands = kernel.operands(**builder.dims)
     allocations = [
-        (operand.name, tuple(operand.shape), tuple(operand.strides), DTYPES[operand.dtype])
-        for operand in kernel.operands(**builder.dims)
-        if operand.access == "write" and tensors.get(operand.name) is None
+        (
+            new.name,
+            tuple(new.shape),
+            tuple(new.strides),
+            DTYPES[new.dtype],
+            new.name in builder.partly_written,
+        )
+        for new in operands
+        if new.access == "write" and tensors.get(new.name) is None
     ]
-    if kernel.workspace_bytes:
-        allocations.append(("workspace", (kernel.workspace_bytes,), (1,), torch.uint8))
-    return _Call(kernel, device, allocations)
+    written = [old.name for old in operands if old.access != "read" and tensors.get(old.name) is not None]
+    launch = _constant_weights.launch if builder.spec.get("constant_weights") else _native.launch_checked
+    return _Call(kernel, launch, device, builder.conversions, allocations, kernel.workspace_bytes, written)
 
 
-def run(describe: Describe, options: str, tensors: Tensors) -> Tensors:
-    """Launches the kernel, and returns `tensors` with the outputs that were not passed."""
+def _find(describe: Describe, options: str, tensors: Tensors) -> _Call:
     key = (describe, options, _native.signature(tensors))
     call = _calls.get(key)
     if call is None:
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
         call = _calls[key] = _prepare(describe, options, tensors)
-    for name, shape, strides, dtype in call.allocations:
-        tensors[name] = torch.empty_strided(shape, strides, dtype=dtype, device=call.device)
-    call.kernel(**tensors)
+    return call
+
+
+def _run_resolved(describe: Describe, options: str, tensors: Tensors) -> Tensors:
+    plain = {name: resolved(tensor) for name, tensor in tensors.items()}
+    for name in _find(describe, options, plain).written:
+        if not hasattr(tensors[name], "trigger_wait"):
+            _native.signature({name: tensors[name]})  # Writing to a copy would not do.
+    return run(describe, options, plain)
+
+
+def run(describe: Describe, options: str, tensors: Tensors) -> Tensors:
+    """Launches the kernel, and returns the tensors that it took, with the outputs that were not passed."""
+    if _modes_are_on():  # Such as that of torch.set_default_device. It would slow every step below.
+        with torch._C.DisableTorchFunction():
+            return run(describe, options, tensors)
+    try:
+        kernel, launch, device, conversions, allocations, workspace_bytes, _ = _find(
+            describe, options, tensors
+        )
+    except _native.NotInMemory:
+        return _run_resolved(describe, options, tensors)
+    for name, convert in conversions:
+        tensors[name] = convert(tensors[name], tensors)
+    for name, shape, strides, dtype, cleared in allocations:
+        tensors[name] = new = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if cleared:
+            new.zero_()
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
+    launch(kernel, tensors, workspace)
     return tensors
 
 
@@ -75,52 +115,3 @@ def mark_written(*tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None:
             torch.autograd.graph.increment_version(tensor)
-
-
-def dispatch(function: Callable[..., _Result], op: Callable[..., Any], *arguments: Any) -> _Result:
-    """Calls a function, or its custom op if PyTorch is watching. The op costs more than the launch."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        with torch.no_grad():
-            return cast(_Result, op(*arguments))
-    return function(*arguments)
-
-
-def constant(function: _Function) -> _Function:
-    """For a pure function of options: torch.compile calls it while tracing, and keeps the result."""
-    return cast(_Function, torch.compiler.assume_constant_result(function))
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _encode_hashable(**options: Any) -> str:
-    return to_json(options)
-
-
-def _specialized(value: Any) -> Any:
-    """torch.compile may make any number symbolic, and a kernel needs an option's value."""
-    if isinstance(value, Mapping):
-        return {key: _specialized(member) for key, member in value.items()}
-    if isinstance(value, (tuple, list)):
-        return [_specialized(item) for item in value]
-    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(value)
-    return value
-
-
-@constant
-def _encode_constant(options: dict[str, Any]) -> str:
-    return to_json(options)
-
-
-def encode(**options: Any) -> str:
-    """A call's options as text, which can be both a key and an argument of a custom op."""
-    if torch.compiler.is_compiling():
-        return _encode_constant(_specialized(options))
-    try:
-        return _encode_hashable(**options)
-    except TypeError:
-        return to_json(options)
-
-
-def dtype_named(name: str) -> torch.dtype:
-    """Undoes `encode`."""
-    return cast(torch.dtype, getattr(torch, name.removeprefix("torch.")))

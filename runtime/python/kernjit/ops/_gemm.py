@@ -6,22 +6,34 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ._call import Tensors, dispatch, dtype_named, encode, mark_written, run
+from . import _scales
+from ._call import mark_written, run
+from ._custom_op import CustomOp, dispatch
+from ._options import dtype_named, encode_values
 from ._quantize import Quantized
-from ._spec import SpecBuilder
+from ._spec import SpecBuilder, Tensors
+
+
+def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
+    """From one scale for each group of a's rows."""
+    ends = tensors["group_sizes"].clamp(min=0).cumsum(0)
+    rows = torch.arange(len(tensors["a"]), device=ends.device)
+    return scales.flatten()[torch.searchsorted(ends[:-1], rows, right=True)]
 
 
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     a_block, a_layout, b_block, b_layout = options.pop("scales")
     dtype, tokens = options.pop("dtype"), options.pop("tokens")
-    builder = SpecBuilder(
-        "gemm",
-        tensors,
-        a_scale={"block": a_block, "layout": a_layout},
-        b_scale={"block": b_block, "layout": b_layout},
-        out={"dtype": dtype},
-        **options,
-    )
+    builder = SpecBuilder("gemm", tensors, out={"dtype": dtype}, **options)
+    groups = tensors["group_sizes"]
+    if groups is not None or tensors["row_counts"] is not None:
+        builder.partly_written.add("out")
+    if groups is not None and a_block == "tensor" and groups.shape == (tensors["a_scale"].numel(),) != (1,):
+        _scales.widen(builder, "a_scale")
+        builder.convert("a_scale", _for_each_row)
+        a_block = "row"
+    _scales.grid(builder, "a_scale", "a", a_block, a_layout)
+    _scales.grid(builder, "b_scale", "b", b_block, b_layout)
     if tokens == "m":
         builder.data("a", -2)
         builder.data("b")
@@ -32,7 +44,7 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.data("out")
     else:
         raise ValueError(f'tokens is {tokens!r}: expected "m" or "k"')
-    builder.small("a_scale", "b_scale", "bias", "group_sizes", "row_counts")
+    builder.small("bias", "group_sizes", "row_counts")
     if tensors["bias"] is not None:  # Batches may share one.
         builder.spec["bias"]["shape"] = tensors["bias"].shape
     return builder
@@ -67,23 +79,17 @@ def _gemm_out(*arguments: Any) -> None:
     mark_written(_gemm(*arguments))
 
 
-_INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
-_gemm_op = torch.library.custom_op(
-    "kernjit::gemm", _gemm, mutates_args=(), schema=f"({_INPUTS}, str options) -> Tensor"
-)
-_gemm_out_op = torch.library.custom_op(
-    "kernjit::gemm_out",
-    _gemm_out,
-    mutates_args=["out"],
-    schema=f"({_INPUTS}, str options, Tensor(a!) out) -> ()",
-)
-
-
-@_gemm_op.register_fake
 def _fake_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
     options = json.loads(others[-1])
     columns = b.shape[-2] // 2 if options["activation"] == "swiglu" else b.shape[-2]
     return a.new_empty((*a.shape[:-1], columns), dtype=dtype_named(options["dtype"]))
+
+
+_INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
+_gemm_op = CustomOp("gemm", f"({_INPUTS}, str options) -> Tensor", _gemm, _fake_gemm)
+_gemm_out_op = CustomOp(
+    "gemm_out", f"({_INPUTS}, str options, Tensor(a!) out) -> ()", _gemm_out, writes_views=True
+)
 
 
 def gemm(
@@ -106,6 +112,7 @@ def gemm(
 
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
     Under "swiglu" the first half of b's rows is the gate, and the result has N / 2 columns.
+    Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     """
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         raise TypeError(
@@ -115,15 +122,16 @@ def gemm(
         raise ValueError("accumulate needs an out to add to")
     if out is not None and dtype not in (None, out.dtype):
         raise ValueError(f"dtype is {dtype}, and out is {out.dtype}")
-    options = encode(
-        scales=(a.block, a.layout, b.block, b.layout),
-        dtype=dtype or torch.bfloat16,
-        accumulate=accumulate,
-        activation=activation,
-        fast_accum=fast_accum,
-        batch_invariant=batch_invariant,
-        constant_weights=constant_weights,
-        tokens=tokens,
+    options = encode_values(
+        "scales dtype accumulate activation fast_accum batch_invariant constant_weights tokens",
+        (a.block, a.layout, b.block, b.layout),
+        dtype or torch.bfloat16,
+        accumulate,
+        activation,
+        fast_accum,
+        batch_invariant,
+        constant_weights,
+        tokens,
     )
     arguments = (a.q, b.q, a.scale, b.scale, bias, group_sizes, row_counts, options)
     if out is None:

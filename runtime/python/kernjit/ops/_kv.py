@@ -1,15 +1,27 @@
 """Into and out of a paged KV cache."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ._call import Tensors, dispatch, encode, mark_written, run
-from ._spec import SpecBuilder
+from . import _scales
+from ._call import mark_written, run
+from ._custom_op import CustomOp, dispatch
+from ._options import encode
+from ._spec import SpecBuilder, Tensors
 
 _SHUFFLED_RANK = 5
+
+
+def _is_per_token(scale: Tensor, cache: Tensor | None) -> bool:
+    """Whether a scale has a value for each slot, and so is no [heads] with further axes of extent 1."""
+    if scale.dim() < 2:
+        return False
+    if sum(extent != 1 for extent in scale.shape) > 1:
+        return True
+    return cache is not None and cache.dim() != _SHUFFLED_RANK and scale.shape == cache.shape[:-1]
 
 
 def _describe_caches(builder: SpecBuilder, tensors: Tensors) -> None:
@@ -18,40 +30,41 @@ def _describe_caches(builder: SpecBuilder, tensors: Tensors) -> None:
         if tensors[cache] is not None:
             # With one head, a layout may differ from the dense one only in a stride that is never used.
             builder.data(cache, 0, "blocks", strides=tensors[cache].stride())
-        if tensors[scale] is not None:
-            builder.small(scale)
-            builder.spec[scale]["per"] = (
-                "token_head"
-                if tensors[scale].dim() > 1
-                else "head"
-                if tensors[scale].numel() > 1
-                else "tensor"
-            )
+        if tensors[scale] is None:
+            continue
+        if _is_per_token(tensors[scale], tensors[cache]):
+            per = "token_head"
+            if builder.spec["op"] == "kv_gather":  # kv_write stores these, so a copy would not do.
+                _scales.widen(builder, scale)
+        else:
+            per = "head" if tensors[scale].numel() > 1 else "tensor"
+            _scales.as_vector(builder, scale)
+        builder.small(scale)
+        builder.spec[scale]["per"] = per
 
 
-def _pitch_of_one_token(q: Tensor | None, k: Tensor, v: Tensor | None) -> int | None:
-    """PyTorch forgets the pitch of a view of one token. If q, k and v lie side by side, it is their width."""
-    if (
-        q is None
-        or v is None
-        or not all(x.dim() == 3 and len(x) == 1 and x.is_contiguous() for x in (q, k, v))
-    ):
+def _projection_pitch(q: Tensor | None, k: Tensor, v: Tensor | None) -> int | None:
+    """The width of q, k and v together, if they are the parts of one projection."""
+    if q is None or v is None or not all(x.dim() == 3 and x[:1].is_contiguous() for x in (q, k, v)):
         return None
-    if all(
-        second.storage_offset() == first.storage_offset() + first.numel()
-        for first, second in ((q, k), (k, v))
-    ):
-        return q.numel() + k.numel() + v.numel()
-    return None
+    widths = [x.shape[1] * x.shape[2] for x in (q, k, v)]
+    if len(k) == 1:  # PyTorch forgets the pitch of a view of one token.
+        parts = [k.storage_offset() - q.storage_offset(), v.storage_offset() - k.storage_offset()] == widths[
+            :2
+        ]
+    else:
+        parts = all(x.stride(0) == sum(widths) for x in (q, k, v))
+    return sum(widths) if parts else None
 
 
 def _describe_write(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
-    builder = SpecBuilder("kv_write", tensors, return_kv=tensors["k_out"] is not None, **options)
+    return_kv = tensors["k_out"] is not None or tensors["v_out"] is not None
+    builder = SpecBuilder("kv_write", tensors, return_kv=return_kv, **options)
     if tensors["k_weight"] is not None:
         builder.spec.setdefault("norm", {})
     if tensors["cos_sin"] is not None:
         builder.spec.setdefault("rope", {})
-    pitch = _pitch_of_one_token(tensors["q"], tensors["k"], tensors["v"])
+    pitch = _projection_pitch(tensors["q"], tensors["k"], tensors["v"])
     for name in "k", "v", "q":
         builder.data(name, 0, strides=(pitch, tensors[name].shape[2], 1) if pitch else None)
     for name in "q_out", "k_out", "v_out":
@@ -85,19 +98,19 @@ def _kv_write(options: str, *arguments: Tensor | None) -> None:
     mark_written(*arguments[len(_READ) :])
 
 
-_kv_write_op = torch.library.custom_op(
-    "kernjit::kv_write",
-    _kv_write,
-    mutates_args=_WRITTEN,
-    schema="(str options, {}, {}) -> ()".format(
+_kv_write_op = CustomOp(
+    "kv_write",
+    "(str options, {}, {}) -> ()".format(
         ", ".join(f"Tensor? {name}" for name in _READ),
         ", ".join(f"Tensor(a{i}!)? {name}" for i, name in enumerate(_WRITTEN)),
     ),
+    _kv_write,
+    writes_views=True,
 )
 
 
-def _read_or_written(scale: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, scale) if scale is not None and scale.dim() > 1 else (scale, None)
+def _read_or_written(scale: Tensor | None, cache: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (None, scale) if isinstance(scale, Tensor) and _is_per_token(scale, cache) else (scale, None)
 
 
 def kv_write(
@@ -121,6 +134,7 @@ def kv_write(
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
     v_out: Tensor | None = None,
+    scale_rule: Literal["reciprocal", "divisor"] | None = None,
 ) -> Tensor | None:
     """Normalizes and rotates q and k, stores k and v in their slots, and returns the new q, if there is one.
 
@@ -128,9 +142,9 @@ def kv_write(
     The caches' strides give their layout, and the scales' shapes say what they are per.
     """
     if q is not None and q_out is None and not in_place:
-        q_out = q.new_empty(q.shape)
-    k_scale, written_k_scale = _read_or_written(k_scale)
-    v_scale, written_v_scale = _read_or_written(v_scale)
+        q_out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    k_scale, written_k_scale = _read_or_written(k_scale, k_cache)
+    v_scale, written_v_scale = _read_or_written(v_scale, v_cache)
     read = (k, v, None if in_place else q, slots, k_scale, v_scale, q_weight, k_weight, cos_sin, positions)
     written = (
         k_cache,
@@ -142,7 +156,9 @@ def kv_write(
         written_k_scale,
         written_v_scale,
     )
-    options = encode(norm=norm, rope=rope, padding_slot=padding_slot, in_place=in_place)
+    options = encode(
+        norm=norm, rope=rope, padding_slot=padding_slot, in_place=in_place, scale_rule=scale_rule
+    )
     dispatch(_kv_write, _kv_write_op, options, *read, *written)
     return q if in_place else q_out
 
@@ -164,10 +180,10 @@ def _describe_gather(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
 
 
 def _gathered(cache: Tensor, keys: bool, rows: list[int], dtype: torch.dtype) -> Tensor:
-    if cache.dim() != _SHUFFLED_RANK:
-        return cache.new_empty((*rows, *cache.shape[-2:]), dtype=dtype)
-    channels = cache.shape[2] * cache.shape[4] if keys else cache.shape[3]
-    return cache.new_empty((*rows, cache.shape[1], channels), dtype=dtype)
+    token = tuple(cache.shape[-2:])
+    if cache.dim() == _SHUFFLED_RANK:
+        token = (cache.shape[1], cache.shape[2] * cache.shape[4] if keys else cache.shape[3])
+    return torch.empty((*rows, *token), dtype=dtype, device=cache.device)
 
 
 def _kv_gather(
@@ -188,7 +204,12 @@ def _kv_gather(
     run(_describe_gather, options, {**caches, **lookup, "k": k, "v": v})
 
 
-_kv_gather_op = torch.library.custom_op("kernjit::kv_gather", _kv_gather, mutates_args=["k", "v"])
+_kv_gather_op = CustomOp(
+    "kv_gather",
+    "(Tensor k_cache, Tensor? v_cache, Tensor? k_scale, Tensor? v_scale, Tensor? slots, Tensor? block_table, "
+    "Tensor? seq_lens, Tensor? seq_starts, Tensor(a!) k, Tensor(b!)? v, str options) -> ()",
+    _kv_gather,
+)
 
 
 def kv_gather(

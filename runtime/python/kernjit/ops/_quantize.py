@@ -10,8 +10,11 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import to_json
-from ._call import DTYPES, Tensors, constant, dispatch, dtype_named, encode, mark_written, run
-from ._spec import SpecBuilder
+from . import _scales
+from ._call import DTYPES, mark_written, run
+from ._custom_op import CustomOp, dispatch
+from ._options import constant, dtype_named, encode, encode_values
+from ._spec import SpecBuilder, Tensors
 
 Block = str | tuple[int, int]
 
@@ -52,6 +55,8 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     builder.data("x", -2)
     builder.data("residual", -2)
     builder.data("weight")
+    for name in "scale", "scale_ub", "multiplier", "amax":
+        _scales.as_vector(builder, name)
     builder.small("scale", "scale_ub", "row_counts", "multiplier", "amax")
     rule = _expanded(options["recipe"])["rule"]
     # Either would be taken for an output, and overwritten.
@@ -71,38 +76,12 @@ def _quantize(options: str, *arguments: Tensor | None) -> list[Tensor]:
     inputs = dict(zip((*_INPUTS, "residual"), arguments, strict=False))
     tensors = run(_describe_quantize, options, inputs.copy())
     mark_written(inputs.get("residual"))
-    return [tensors[name] for name in _OUTPUTS if tensors.get(name) is not inputs.get(name)]
+    return [tensors[name] for name in _OUTPUTS if inputs.get(name) is None and tensors.get(name) is not None]
 
 
 def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
     """torch.compile refuses an op that both writes an argument and returns a list."""
     return (*outputs, *(outputs[0].new_empty(0, dtype=torch.float32) for _ in range(3 - len(outputs))))
-
-
-_SCHEMA = ", ".join(["str options", *(f"Tensor? {name}" for name in _INPUTS)])
-_quantize_op = torch.library.custom_op(
-    "kernjit::quantize", _quantize, mutates_args=(), schema=f"({_SCHEMA}) -> Tensor[]"
-)
-_quantize_residual_op = torch.library.custom_op(
-    "kernjit::quantize_residual",
-    lambda *arguments: _as_three(_quantize(*arguments)),
-    mutates_args=["residual"],
-    schema=f"({_SCHEMA}, Tensor(a!) residual) -> (Tensor, Tensor, Tensor)",
-)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return (value + multiple - 1) // multiple * multiple
-
-
-def _scale_shape(shape: list[int], block: Block, layout: str) -> list[int]:
-    if isinstance(block, str):
-        return shape[:-1] if block == "row" and len(shape) > 1 else [1]
-    *batches, rows, columns = shape if len(shape) > 1 else [1, *shape]
-    down, across = (rows + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1]
-    if layout == "plain":
-        return [*batches, down, across]
-    return [*batches, across, _round_up(down, 4)] if block[0] == 1 else [*batches, down, _round_up(across, 4)]
 
 
 def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tensor]:
@@ -111,13 +90,13 @@ def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tens
     members = json.loads(options)
     padded = list(x.shape)
     columns = padded[-1] // 2 if members["activation"] == "swiglu" else padded[-1]
-    padded[-1] = _round_up(columns, members["pad_to"])
+    padded[-1] = _scales.round_up(columns, members["pad_to"])
     if x.dim() > 1:
-        padded[-2] = _round_up(padded[-2], members["pad_rows_to"])
+        padded[-2] = _scales.round_up(padded[-2], members["pad_rows_to"])
     outputs = []
     for shape in [padded, [*padded[:-2], padded[-1], padded[-2]]] if members["transpose"] else [padded]:
         outputs.append(x.new_empty(shape, dtype=dtype))
-        outputs.append(x.new_empty(_scale_shape(shape, block, layout), dtype=torch.float32))
+        outputs.append(x.new_empty(_scales.scale_shape(shape, block, layout), dtype=torch.float32))
     if scale is not None:
         del outputs[1]
     if multiplier is not None:
@@ -125,8 +104,15 @@ def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tens
     return outputs
 
 
-_quantize_op.register_fake(_fake_quantize)
-_quantize_residual_op.register_fake(lambda *arguments: _as_three(_fake_quantize(*arguments)))
+_SCHEMA = ", ".join(["str options", *(f"Tensor? {name}" for name in _INPUTS)])
+_quantize_op = CustomOp("quantize", f"({_SCHEMA}) -> Tensor[]", _quantize, _fake_quantize)
+_quantize_residual_op = CustomOp(
+    "quantize_residual",
+    f"({_SCHEMA}, Tensor(a!) residual) -> (Tensor, Tensor, Tensor)",
+    lambda *arguments: _as_three(_quantize(*arguments)),
+    lambda *arguments: _as_three(_fake_quantize(*arguments)),
+    writes_views=True,
+)
 
 
 def quantize(
@@ -152,13 +138,14 @@ def quantize(
     `weight` switches RMSNorm on, and `norm` holds its further fields. `residual` is updated in place to
     x + residual, which is then what the norm takes.
     """
-    options = encode(
-        recipe=recipe,
-        pad_to=pad_to,
-        pad_rows_to=pad_rows_to,
-        transpose=transpose,
-        activation=activation,
-        norm=norm,
+    options = encode_values(
+        "recipe pad_to pad_rows_to transpose activation norm",
+        recipe,
+        pad_to,
+        pad_rows_to,
+        transpose,
+        activation,
+        norm,
     )
     _, block, layout = _recipe(options)
     arguments = (options, x, scale, scale_ub, row_counts, multiplier, amax, weight)
@@ -173,10 +160,9 @@ def quantize(
 
 
 def _describe_dequantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
-    dtype = options.pop("dtype")
-    builder = SpecBuilder("dequantize", tensors, scale=options, out={"dtype": dtype})
+    builder = SpecBuilder("dequantize", tensors, out={"dtype": options["dtype"]})
     builder.data("q", -2)
-    builder.small("scale")
+    _scales.grid(builder, "scale", "q", options["block"], options["layout"])
     return builder
 
 
@@ -185,9 +171,11 @@ def _dequantize(q: Tensor, scale: Tensor, options: str) -> Tensor:
     return out
 
 
-_dequantize_op = torch.library.custom_op("kernjit::dequantize", _dequantize, mutates_args=())
-_dequantize_op.register_fake(
-    lambda q, scale, options: q.new_empty(q.shape, dtype=dtype_named(json.loads(options)["dtype"]))
+_dequantize_op = CustomOp(
+    "dequantize",
+    "(Tensor q, Tensor scale, str options) -> Tensor",
+    _dequantize,
+    lambda q, scale, options: q.new_empty(q.shape, dtype=dtype_named(json.loads(options)["dtype"])),
 )
 
 
@@ -208,8 +196,7 @@ def _amax(x: Tensor) -> Tensor:
     return out
 
 
-_amax_op = torch.library.custom_op("kernjit::amax", _amax, mutates_args=())
-_amax_op.register_fake(lambda x: x.new_empty(1, dtype=torch.float32))
+_amax_op = CustomOp("amax", "(Tensor x) -> Tensor", _amax, lambda x: x.new_empty(1, dtype=torch.float32))
 
 
 def amax(x: Tensor) -> Tensor:

@@ -1,9 +1,14 @@
 """Describes tensors in a spec, such that one spec serves every number of tokens."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+
+Tensors = dict[str, Any]  # A Tensor or None for each operand; an op always lists them in one order.
+Convert = Callable[[Tensor, Tensors], Tensor]  # It gets an operand, and all of them.
+Conversion = tuple[str, Convert]
 
 _VECTOR_BYTES = 16
 
@@ -14,10 +19,17 @@ class SpecBuilder:
     Each method passes over a tensor that is None, and leaves all checks to the C++ parser.
     """
 
-    def __init__(self, op: str, tensors: Mapping[str, Tensor | None], **members: Any) -> None:
+    def __init__(self, op: str, tensors: Tensors, **members: Any) -> None:
         self.spec: dict[str, Any] = {"op": op, **{k: v for k, v in members.items() if v is not None}}
         self.dims: dict[str, int] = {}
-        self._tensors = tensors
+        self.tensors = tensors
+        self.conversions: list[Conversion] = []
+        self.partly_written: set[str] = set()  # Outputs that start as zeros if the call allocates them.
+
+    def convert(self, operand: str, convert: Convert) -> None:
+        """Replaces an input, here and in every call like this one. `convert` must hold on to no tensor."""
+        self.conversions.append((operand, convert))
+        self.tensors[operand] = convert(self.tensors[operand], self.tensors)
 
     def name(self, name: str, value: int, multiple_of: int = 1) -> str:
         """Binds a name, and promises `multiple_of` if the value keeps that promise."""
@@ -35,46 +47,67 @@ class SpecBuilder:
         multiple_of: int = 1,
         strides: Sequence[int] | None = None,
     ) -> None:
-        """An operand whose extent along `axis` is bound at launch. `strides` are stated even if they are dense."""
-        tensor = self._tensors.get(operand)
+        """An operand whose extent along `axis` is bound at launch.
+
+        `strides` are known to be a layout's own: they are stated even if they are dense, and compiled in.
+        """
+        tensor = self.tensors.get(operand)
         if tensor is None:
             return
         shape: list[int | str] = list(tensor.shape)
         entry = self._entry(operand, tensor)
         entry["shape"] = shape
-        if (address := tensor.data_ptr()) % _VECTOR_BYTES:
-            entry["align"] = address & -address
-        if axis is not None and not -len(shape) <= axis < len(shape):
-            axis = None
+        axis = axis % len(shape) if axis is not None and -len(shape) <= axis < len(shape) else None
         if axis is not None:
             shape[axis] = self.name(name, tensor.shape[axis], multiple_of)
-        if strides is None and tensor.is_contiguous():
-            return
-        strides = strides or tensor.stride()
-        # A stride that steps over the whole named axis grows with it.
-        pitch = 0 if axis is None else strides[axis]
-        entry["strides"] = [
-            self._stride(operand, tensor, i) if 0 < pitch < stride and shape[i] != 1 else stride
-            for i, stride in enumerate(strides)
-        ]
+        grain = _VECTOR_BYTES
+        if strides is not None or not tensor.is_contiguous():
+            entry["strides"], grain = self._strides(operand, tensor, axis, strides)
+        if (align := math.gcd(tensor.data_ptr(), grain)) < _VECTOR_BYTES:
+            entry["align"] = align
 
     def small(self, *operands: str) -> None:
         """Scales, weights and indices: their shapes follow from the rest, and any alignment will do."""
         for operand in operands:
-            tensor = self._tensors.get(operand)
+            tensor = self.tensors.get(operand)
             if tensor is None:
                 continue
             entry = self._entry(operand, tensor)
-            if not tensor.is_contiguous():
-                entry["strides"] = [
-                    stride if stride <= 1 else self._stride(operand, tensor, i)
-                    for i, stride in enumerate(tensor.stride())
-                ]
+            if tensor.is_contiguous():
+                continue
+            axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+            # Only runs of floats are read as vectors. Elsewhere a promise would just make a second spec.
+            in_runs = tensor.is_floating_point() and any(n > 1 and stride == 1 for n, stride in axes)
+            grain = _VECTOR_BYTES // tensor.itemsize if in_runs else 1
+            entry["strides"] = [
+                stride if stride <= 1 else self.name(f"{operand}_stride{i}", stride, grain)
+                for i, (_, stride) in enumerate(axes)
+            ]
 
     def _entry(self, operand: str, tensor: Tensor) -> dict[str, Any]:
         entry: dict[str, Any] = self.spec.setdefault(operand, {})
         entry["dtype"] = tensor.dtype
         return entry
 
-    def _stride(self, operand: str, tensor: Tensor, axis: int) -> str:
-        return self.name(f"{operand}_stride{axis}", tensor.stride(axis), _VECTOR_BYTES // tensor.itemsize)
+    def _strides(
+        self, operand: str, tensor: Tensor, axis: int | None, layout: Sequence[int] | None
+    ) -> tuple[list[int | str], int]:
+        """Names the strides that may follow a length. Also gives the alignment that holds at any length.
+
+        Those are the strides that step over the named axis, and those that leave room for a second run of
+        the axes within, as x[:, -1] does. A smaller gap is padding.
+        """
+        strides = layout or tensor.stride()
+        stated: list[int | str] = list(strides)
+        span, varies, grain = 1, False, _VECTOR_BYTES
+        for i in sorted(range(len(strides)), key=lambda i: (strides[i], i == axis)):
+            stride, skips = strides[i], layout is None and strides[i] >= 2 * span
+            if tensor.shape[i] == 1 and i != axis:  # Never stepped along.
+                stated[i] = 0 if layout is None and (varies or skips) else stride
+            elif stride > 0:
+                if skips and not varies and stride % span == 0:
+                    grain = math.gcd(span * tensor.itemsize, grain)
+                if varies or skips:
+                    stated[i] = self.name(f"{operand}_stride{i}", stride, grain // tensor.itemsize)
+                span, varies = max(stride * tensor.shape[i], 1), varies or skips or i == axis
+        return stated, grain

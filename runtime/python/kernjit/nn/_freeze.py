@@ -1,0 +1,50 @@
+"""FP8 copies of weights, kept for those who ask."""
+
+from typing import TypeVar
+
+import torch
+
+from ..ops import Quantized
+from ..ops._gate import admit
+from ._linear import Linear
+from ._weights import quantize_weight
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def _refreshed(old: Quantized | None, new: Quantized) -> Quantized:
+    """Keeps the old memory where it fits, since CUDA graphs hold its address."""
+    if old is None or (old.q.shape, old.q.device) != (new.q.shape, new.q.device):
+        return new
+    old.q.copy_(new.q)
+    old.scale.copy_(new.scale)
+    return old._replace(transposed=new.transposed and _refreshed(old.transposed, new.transposed))
+
+
+def freeze(model: _Model) -> _Model:
+    """Quantizes the weights of a model's FP8 layers now. They use these copies until `unfreeze`.
+
+    A frozen layer does not see changes to its weight. Call `freeze` again: CUDA graphs then follow too.
+    """
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
+    # Inference tensors could be neither refreshed outside that mode nor saved for a backward pass.
+    with torch.inference_mode(False), torch.no_grad():
+        for name, layer in layers.items():  # So that a refusal changes no layer.
+            admit(**{f"{name}.weight".lstrip("."): layer.weight})
+        for layer in layers.values():
+            old, recipe = layer._frozen or layer._captured, layer.recipe
+            transpose = layer.training and recipe.gradient_format is not None
+            transpose |= old is not None and old.transposed is not None
+            multiplier = None if layer.delayed is None else layer.delayed.known_multipliers()[1]
+            layer._frozen = _refreshed(
+                old, quantize_weight(layer.weight, recipe.weights, multiplier, transpose)
+            )
+    return model
+
+
+def unfreeze(model: _Model) -> _Model:
+    """Drops the copies, so that each pass quantizes the weight that it sees again."""
+    for layer in model.modules():
+        if isinstance(layer, Linear):
+            layer._frozen = None
+    return model

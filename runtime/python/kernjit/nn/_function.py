@@ -1,0 +1,94 @@
+"""The three products of a linear layer, under autograd."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ..ops import Quantized, gemm
+from ._cast import cast
+from ._weights import product, transposed
+
+
+class Settings(NamedTuple):
+    activations: str
+    weights: str
+    gradient_format: str | None
+    dtype: torch.dtype
+    wants_weight_gradient: bool
+
+
+def _note_amax(x: Quantized, seen: Tensor | None) -> None:
+    if seen is not None:
+        seen.clamp_(min=x.amax)  # A maximum, so that a recomputed forward changes nothing.
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        settings: Settings,
+        frozen: Quantized | None,
+        x_multiplier: Tensor | None,
+        weight_multiplier: Tensor | None,
+        dy_multiplier: Tensor | None,
+        x_amax: Tensor | None,
+        dy_amax: Tensor | None,
+    ) -> Tensor:
+        # Tokens are padded with or without autograd, so that a checkpoint's two forwards take the same kernel.
+        pad, transpose = settings.gradient_format is not None, settings.wants_weight_gradient
+        a = cast(x, settings.activations, "e4m3", x_multiplier, pad_rows=pad, transpose=transpose)
+        _note_amax(a, x_amax)
+        x_t = (None, None) if a.transposed is None else (a.transposed.q, a.transposed.scale)
+        ctx.settings, ctx.dy_amax, ctx.x_dtype = settings, dy_amax, x.dtype
+        ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
+        if frozen is None:
+            ctx.frozen = None
+            ctx.save_for_backward(*x_t, dy_multiplier, weight, weight_multiplier)
+            y = product(a, weight, bias, weight_multiplier, settings.weights, settings.dtype)
+        else:
+            kept = frozen if frozen.transposed is None else frozen.transposed
+            ctx.frozen = (kept.block, kept.layout, frozen.transposed is not None)
+            ctx.save_for_backward(*x_t, dy_multiplier, kept.q, kept.scale)
+            y = gemm(a, frozen, bias, dtype=settings.dtype)
+        return y[: x.shape[0]].detach()  # Autograd would forbid changing a view in place.
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        settings: Settings = ctx.settings
+        # If the layer was frozen, the weight is its codes and the scaling their scales.
+        x_t, x_t_scale, dy_multiplier, weight, scaling = ctx.saved_tensors
+        format, (rows, columns) = settings.gradient_format, ctx.weight_shape
+        if format is None:
+            raise RuntimeError(
+                "Rowwise is for inference: train with BlockScaling, CurrentScaling or DelayedScaling"
+            )
+        g = cast(
+            dy.contiguous(),
+            settings.activations,
+            format,
+            dy_multiplier,
+            pad_rows=True,
+            transpose=x_t is not None,
+        )
+        _note_amax(g, ctx.dy_amax)
+        dx = dw = db = None
+        if ctx.needs_input_grad[0]:
+            if ctx.frozen is None:
+                dx = product(g, weight, None, scaling, settings.weights, ctx.x_dtype, backward=True)
+            else:
+                block, layout, is_transposed = ctx.frozen
+                b = Quantized(weight, scaling, block, layout)
+                dx = gemm(g, b if is_transposed else transposed(b, columns), dtype=ctx.x_dtype)
+            dx = dx[: dy.shape[0]]
+        if g.transposed is not None:
+            x = Quantized(x_t, x_t_scale, g.block, g.layout)
+            dw = gemm(g.transposed, x, dtype=ctx.weight_dtype, tokens="k")[:rows, :columns]
+        if ctx.needs_input_grad[2]:
+            db = dy.sum(0, dtype=torch.float32)
+        return dx, dw, db, None, None, None, None, None, None, None

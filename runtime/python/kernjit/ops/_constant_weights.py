@@ -1,0 +1,31 @@
+"""Makes `constant_weights` safe on weights that were just written.
+
+Such a GEMM loads its weights while earlier kernels still run. So the first one on new weights is launched
+without overlap: it starts after their writer has finished, and no later kernel can start before it does.
+"""
+
+from typing import Any
+
+import torch
+
+from .. import _native
+
+# An attribute of a storage: its version at such a launch. A weak dictionary would double the check's time.
+_SETTLED = "_kernjit_settled_version"
+
+
+def launch(kernel: _native.Kernel, tensors: dict[str, Any], workspace: object) -> None:
+    b, scale = tensors["b"], tensors["b_scale"]
+    if b.is_inference() or scale.is_inference():  # It has no version, so any call may have written it.
+        _native.launch_checked(kernel, tensors, workspace, False)
+        return
+    settled = (
+        getattr(b.untyped_storage(), _SETTLED, None) == b._version
+        and getattr(scale.untyped_storage(), _SETTLED, None) == scale._version
+    )
+    _native.launch_checked(kernel, tensors, workspace, settled)
+    # An empty product launches nothing, and a captured one has not run.
+    if settled or tensors["out"].numel() == 0 or (b.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    for tensor in b, scale:
+        setattr(tensor.untyped_storage(), _SETTLED, tensor._version)

@@ -1,0 +1,111 @@
+"""Scales as checkpoints and engines hold them, brought to the float32 and the shapes that kernels take.
+
+A change of shape is a view. A change of dtype is a copy on every call, since no kept one is sure to be fresh.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ._spec import SpecBuilder
+
+_NARROW = ("torch.bfloat16", "torch.float16", "torch.float8_e8m0fnu")
+
+
+def round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
+
+
+def scale_shape(shape: list[int], block: str | Sequence[int], layout: str) -> list[int]:
+    if isinstance(block, str):
+        return shape[:-1] if block == "row" and len(shape) > 1 else [1]
+    *batches, rows, columns = shape if len(shape) > 1 else [1, *shape]
+    down, across = (rows + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1]
+    if layout == "plain":
+        return [*batches, down, across]
+    return [*batches, across, round_up(down, 4)] if block[0] == 1 else [*batches, down, round_up(across, 4)]
+
+
+def widen(builder: SpecBuilder, operand: str) -> None:
+    dtype = builder.tensors[operand].dtype
+    if dtype == torch.uint8:  # As files hold e8m0.
+        builder.convert(operand, lambda scale, _: scale.view(torch.float8_e8m0fnu).float())
+    elif str(dtype) in _NARROW:
+        builder.convert(operand, lambda scale, _: scale.float())
+
+
+def as_vector(builder: SpecBuilder, operand: str) -> None:
+    """Drops the axes of extent 1 from a scale that has at most one other."""
+    scale = builder.tensors[operand]
+    if scale is None:
+        return
+    widen(builder, operand)
+    if scale.dim() != 1 and sum(extent != 1 for extent in scale.shape) <= 1:
+        builder.convert(operand, lambda scale, _: scale.view(-1))
+
+
+def broadcast_shape(name: str, scale: Sequence[int], codes: Sequence[int], block: str) -> list[int]:
+    """The shape in which a "row" or "tensor" scale broadcasts to the rows of its codes."""
+    scale, rows = list(scale), list(codes[:-1]) or [1]
+    found = f"{name} has shape {scale}"
+    if math.prod(scale) == 1:
+        return [1] * len(rows)
+    shape = scale
+    if len(scale) == len(codes) > 1 and scale[-1] == 1:
+        shape = scale[:-1]
+    elif len(scale) == len(codes) > 1 and scale[-2] == 1:
+        shape = [*scale[:-2], scale[-1]]
+    elif len(scale) == len(rows) - 1:
+        shape = [*scale, 1]
+    fits = len(shape) == len(rows) and all(n in (1, wanted) for n, wanted in zip(shape, rows, strict=True))
+    if not fits or (block == "tensor" and shape[-1] != 1):
+        each = f"{rows} for each row, " if block == "row" else ""
+        each += f"{[*rows[:-1], 1, 1]} for each matrix, " if len(rows) > 1 else ""
+        raise ValueError(
+            f'{found}: with the block "{block}", expected {each}{"or " if each else ""}one value. '
+            "For blocks of scales, give the Quantized its block=(rows, columns)"
+        )
+    if block == "row" and shape != rows and shape[-1] == 1 and len(scale) < len(codes):
+        if math.prod(shape) == rows[-1]:
+            raise ValueError(
+                f"{found}, which could be one value for each matrix or for each row: give it the shape "
+                f"{[*shape, 1]} or {[*[1] * (len(rows) - 1), rows[-1], 1]}"
+            )
+    elif scale != rows and len(scale) > 1 and scale[-2] == 1 and scale[-1] == codes[-1] != 1:
+        raise ValueError(
+            f"{found}, which could be one value for each row or for each column: for rows, give it the shape "
+            f"{[*shape, 1]}"
+        )
+    return shape
+
+
+def grid(builder: SpecBuilder, operand: str, codes: str, block: Any, layout: str) -> None:
+    """Describes the scale of a Quantized."""
+    widen(builder, operand)
+    found, data = tuple(builder.tensors[operand].shape), builder.tensors[codes].shape
+    rows = tuple(data[:-1]) or (1,)
+    if block in ("row", "tensor") and found != (rows if block == "row" else (1,)):
+        shape = broadcast_shape(operand, found, data, block)
+        # A single token keeps the kernel that more of them have.
+        if math.prod(shape) == 1 and (block == "tensor" or math.prod(rows) != 1):
+            block, shape, rows = "tensor", [1], (1,)
+        else:
+            block = "row"
+        if tuple(shape) != found:
+            builder.convert(operand, lambda scale, _: scale.view(shape))
+        if tuple(shape) != rows:
+            builder.convert(operand, lambda scale, _: scale.expand(rows))
+    elif (
+        isinstance(block, list)
+        and len(block) == 2
+        and all(isinstance(n, int) and n > 0 for n in block)
+        and data
+    ):
+        shape = scale_shape(list(data), block, layout)
+        # Such as [rows, 1, columns, 1], which broadcasts over the codes when they are viewed as blocks.
+        if len(found) != len(shape) and [n for n in found if n != 1] == [n for n in shape if n != 1]:
+            builder.convert(operand, lambda scale, _: scale.view(shape))
+    builder.spec[operand] = {"block": block, "layout": layout}
+    builder.small(operand)
