@@ -41,8 +41,6 @@ def test_readme(device, monkeypatch):
 def test_python_page(device, monkeypatch):
     w, batch = torch.randn(2, SIZE, SIZE, device=device)
     weight = kernjit.quantize(w, "deepgemm_128x128")
-    model = Model(device)
-    before = model.layer.weight.clone()
     after = run_page(
         "docs/python.md",
         device,
@@ -55,12 +53,17 @@ def test_python_page(device, monkeypatch):
         down=kernjit.quantize(w),
         q=torch.empty_like(weight.q),
         scale=torch.empty(SIZE, device=device),
-        model=model,
-        batches=[batch],
-        optimizer=torch.optim.SGD(model.parameters(), lr=1),
     )
     normed = torch.nn.functional.rms_norm(after.x.float(), [SIZE])
     assert error(after.y, (torch.nn.functional.silu(normed @ w.T) * (normed @ batch.T)) @ w.T) < 0.1
     assert error(after.q.float() * after.scale[:, None], after.x) < 0.05
+
+
+def test_linear_page(device, monkeypatch):
+    model, batch = Model(device), torch.randn(SIZE, SIZE, device=device)
+    before, optimizer = model.layer.weight.clone(), torch.optim.SGD(model.parameters(), lr=1)
+    names = {"torch": torch, "kernjit": kernjit, "model": model, "batches": [batch], "optimizer": optimizer}
+    after = run_page("docs/linear.md", device, monkeypatch, **names)
     assert isinstance(model.layer, kernjit.nn.Linear)
     assert not torch.equal(model.layer.weight, before)
+    assert after.served == model(batch).loss
