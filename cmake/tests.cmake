@@ -20,8 +20,8 @@ set_property(SOURCE tests/deployment/format1_test.cpp PROPERTY
   COMPILE_DEFINITIONS KERNJIT_FORMAT1_FOLDER="${PROJECT_SOURCE_DIR}/tests/deployment/format1")
 # Tests run the program and open the LLVM module.
 add_dependencies(kernjit_tests kernjit_product)
-set_property(SOURCE tests/docs/manual_test.cpp tests/tools/scripts_test.cpp PROPERTY
-  COMPILE_DEFINITIONS KERNJIT_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+set_property(SOURCE tests/docs/manual_test.cpp tests/tools/calibrate_test.cpp tests/tools/scripts_test.cpp
+  PROPERTY COMPILE_DEFINITIONS KERNJIT_SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
 
 enable_testing()
 include(GoogleTest)

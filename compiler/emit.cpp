@@ -44,6 +44,7 @@ void check_limits(const Launch& launch) {
 std::string arguments_struct(const Spec::Parsed& spec, const Launch& launch, size_t number) {
   std::string text = fmt::format("\nstruct Launch{} {{\n", number);
   for (const TensorMap& map : launch.maps) text += fmt::format("  TensorMap {};\n", map.name);
+  if (launch.has_counter) text += "  u64* counter;\n";
   text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", spec.operands.size());
   if (!spec.dims.empty()) text += fmt::format("  i64 dim[{}];\n", spec.dims.size());
   text += fmt::format("\n  static constexpr int kThreads = {};\n", launch.threads);
@@ -90,7 +91,10 @@ Source emit(const Spec& spec, const Plan& plan, Target target, std::span<const S
   for (const Launch& launch : plan.launches) {
     const size_t number = source.symbols.size();
     const std::string function = std::filesystem::path(launch.file).stem();
-    source.symbols.push_back(fmt::format("kernjit_{}_{}", function, number));
+    std::string label = launch.label.empty() ? "" : launch.label + ' ';
+    std::erase(label, '=');
+    std::ranges::replace(label, ' ', '_');
+    source.symbols.push_back(fmt::format("kernjit_{}_{}{}", function, label, number));
     source.text += arguments_struct(spec.parsed(), launch, number);
     source.text += entry_point(launch, number, function, source.symbols.back(), target);
   }

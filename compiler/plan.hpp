@@ -15,11 +15,14 @@ struct TensorMap {
   Operand view;
   std::vector<int>
       box;  // Elements along each axis. Those of the last make the swizzle span: 32, 64 or 128 bytes.
+  // The box is for the last rows alone, where they do not fill `box`. TMA is slow at rows past the end.
+  bool for_last_rows = false;
 };
 
 // One call of a template. The template gets a struct with the members declared here (see emit.cpp).
 struct Launch {
-  std::string file;  // In templates/. It defines a function named as the file is.
+  std::string file;   // In templates/. It defines a function named as the file is.
+  std::string label;  // Joins the kernel's name, to tell it from others in a profile.
 
   // The template loops over `work` items with a stride of the grid, which is only fixed at launch.
   Extent work;
@@ -29,6 +32,9 @@ struct Launch {
   int blocks_per_sm = 0;    // That registers must leave room for; 0 leaves it to the compiler.
   bool persistent = false;  // Launch no more than `blocks_per_sm` on each SM.
   int shared_bytes = 0;     // Dynamic.
+  // Its struct has a `counter` in device memory, by which blocks hand out the items as they become free. That
+  // is null where each has one item at most. See Context::counter_for.
+  bool has_counter = false;
 
   std::vector<TensorMap> maps;
   std::vector<std::string> members;

@@ -5,7 +5,7 @@
 namespace jit {
 
 // The launch path encodes a launch's tensor maps on the stack. `emit` refuses a plan that would not fit.
-inline constexpr size_t kMaxTensorMaps = 4;
+inline constexpr size_t kMaxTensorMaps = 5;
 inline constexpr int kMaxMapRank = 5;
 
 }  // namespace jit

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <tuple>
+#include <vector>
 
 #include <jit/spec.hpp>
 
@@ -19,20 +19,31 @@ class Tuning {
   static Tuning read(const std::filesystem::path& file);
   static Tuning parse(std::string_view text, const std::string& source);
   std::string json() const;
-  size_t size() const { return choices_.size(); }
+  size_t size() const;
 
-  // Empty if there is none.
+  // The rows at which a choice for this spec ends, or after which one begins.
+  std::vector<i64> row_limits(const Spec& spec, Target target) const;
+  // For a range that lies between two of those. Empty if there is none.
   std::string choice(const Spec& spec, Target target, RowRange rows) const;
   void choose(const Spec& spec, Target target, RowRange rows, std::string plan);
-  // Takes those of the other's choices for which it has none.
-  void fill_from(Tuning other) { choices_.merge(other.choices_); }
+  // Takes the other's choices for the rows where it has none.
+  void fill_from(Tuning other);
   void forget(const std::string& hash, Target target);
 
  private:
   static Tuning from(const Node& root);
 
-  // The spec's hash, the target and the first row of the range.
-  std::map<std::tuple<std::string, Target, i64>, std::string> choices_;
+  using Key = std::pair<std::string, Target>;  // With the spec's hash.
+  struct Choice {
+    i64 first_row = 0;
+    std::optional<i64> last_row;  // Left out, it is that of the op's range. Format 1 has no other.
+    std::string plan;
+  };
+
+  void put(const Key& key, Choice choice);
+  std::span<const Choice> choices_for(const Spec& spec, Target target) const;
+
+  std::map<Key, std::vector<Choice>> choices_;  // Where they overlap, the later one holds.
 };
 
 }  // namespace jit

@@ -7,7 +7,6 @@
 
 #include <fmt/format.h>
 
-#include "compiler/planner.hpp"
 #include "runtime/parallel.hpp"
 
 namespace jit {
@@ -29,9 +28,12 @@ struct Task {
 };
 
 std::vector<Task> plan_all(const Loader& loader, const Manifest& manifest, size_t threads) {
+  std::vector<std::vector<RowRange>> ranges(manifest.items.size());
+  parallel_for(ranges.size(), threads,
+               [&](size_t index) { ranges[index] = loader.distinct_ranges(manifest.items[index].spec); });
   std::vector<Task> tasks;
-  for (const Manifest::Item& item : manifest.items) {
-    for (const RowRange rows : variants_of(item.spec, loader.target())) tasks.push_back({&item, rows});
+  for (size_t index = 0; index < ranges.size(); ++index) {
+    for (const RowRange rows : ranges[index]) tasks.push_back({&manifest.items[index], rows});
   }
   parallel_for(tasks.size(), threads, [&](size_t index) {
     Task& task = tasks[index];

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <mutex>
 
 #include <fmt/format.h>
 
 #include "compiler/plan_limits.hpp"
+#include "runtime/context.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/module.hpp"
 
@@ -13,19 +15,6 @@ namespace {
 
 constexpr int kMaxDevices = 64;
 constexpr i64 kMaxGrid = (i64{1} << 31) - 1;
-
-// Loading is no stream work, but while a graph is captured the default mode forbids calls that may allocate.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { KJ_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
-  ~RelaxedCapture() { restore_(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  decltype(&cuThreadExchangeStreamCaptureMode) restore_ = KJ_DRIVER(cuThreadExchangeStreamCaptureMode);
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) {
   const Operand& view = map.view;
@@ -43,20 +32,22 @@ void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) 
     }
     if (extents[axis] == 1) strides[axis] = 16;
   }
+  if (map.for_last_rows) box[1] = (extents[1] - 1) % box[1] + 1;
   const cuuint32_t steps[kMaxMapRank] = {1, 1, 1, 1, 1};
   const int span = map.box.back() * bytes;
   const auto swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : span == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                     : CU_TENSOR_MAP_SWIZZLE_32B;
-  KJ_CUDA(cuTensorMapEncodeTiled, &encoded,
-          bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, view.rank(),
-          const_cast<void*>(binding.data(view.index)), extents, strides + 1, box, steps,
-          CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                    : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+  KJ_CUDA(cuTensorMapEncodeTiled, &encoded, type, view.rank(), const_cast<void*>(binding.data(view.index)),
+          extents, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
 struct LaunchConfig : CUlaunchConfig {
-  CUlaunchAttribute storage[2] = {};
+  CUlaunchAttribute storage[3] = {};
 
   LaunchConfig(const Launch& launch, i64 items, Stream stream, bool overlap)
       : CUlaunchConfig{.gridDimX = static_cast<unsigned>(items * launch.cluster),
@@ -71,6 +62,10 @@ struct LaunchConfig : CUlaunchConfig {
     if (launch.cluster > 1) {
       storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
       storage[numAttrs++].value.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+      // By default a cluster's blocks go to different SMs, and wait for them if other work holds some.
+      storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
+      storage[numAttrs++].value.clusterSchedulingPolicyPreference =
+          CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING;
     }
     if (overlap) {
       storage[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -85,7 +80,7 @@ class CudaModule final : public Module {
   CudaModule(Plan plan, const Source& source, const std::string& cubin)
       : plan_(std::move(plan)), target_(source.target), kernels_(source.symbols.size()) {
     cuda::current_context();
-    const RelaxedCapture relaxed;
+    const cuda::RelaxedCapture relaxed;
     CUlibrary library = nullptr;
     KJ_CUDA(cuLibraryLoadData, &library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr, 0);
     for (size_t i = 0; i < kernels_.size(); ++i) {
@@ -100,16 +95,26 @@ class CudaModule final : public Module {
   void launch(const Binding& binding, Stream stream, const LaunchOptions& options) const override {
     for (size_t i = 0; i < kernels_.size(); ++i) {
       const Launch& launch = plan_.launches[i];
-      i64 items = work_of(launch, binding);
-      if (items == 0) continue;
+      const i64 work = work_of(launch, binding);
+      if (work == 0) continue;
       const CUdevice device = cuda::current_device(stream);
-      const i64 capacity = kernels_[i].capacity.at(device).load(std::memory_order_acquire);
-      items = std::min(items, capacity != 0 ? capacity : prepare(i, device));
+      cuda::Context* context = launch.persistent ? &cuda::Context::of(stream) : nullptr;
+      const Prepared& prepared = kernels_[i].on_device.at(device);
+      if (prepared.sms < (context != nullptr ? context->sms() : 1)) prepare(i, device);
+      i64 items = std::min<i64>(work, prepared.capacity);
+      if (context != nullptr)
+        items = std::min<i64>(items, std::max(context->sms() * launch.blocks_per_sm / launch.cluster, 1));
       if (options.max_sms > 0) items = std::min<i64>(items, std::max(options.max_sms / launch.cluster, 1));
 
       // The driver copies the struct's whole size, padding included.
-      CUtensorMap arguments[kMaxTensorMaps + ceil_div(Binding::kMaxBytes, sizeof(CUtensorMap))];
-      binding.write(reinterpret_cast<std::byte*>(arguments + launch.maps.size()));
+      CUtensorMap
+          arguments[kMaxTensorMaps + ceil_div(sizeof(CUdeviceptr) + Binding::kMaxBytes, sizeof(CUtensorMap))];
+      void* rest = arguments + launch.maps.size();
+      if (launch.has_counter) {
+        const CUdeviceptr counter = context != nullptr && work > items ? context->counter_for(stream) : 0;
+        rest = mempcpy(rest, &counter, sizeof counter);
+      }
+      binding.write(static_cast<std::byte*>(rest));
       for (size_t map = 0; map < launch.maps.size(); ++map) encode(launch.maps[map], binding, arguments[map]);
       void* parameters[] = {arguments};
       const LaunchConfig config(launch, items, stream, options.overlap && has_dependent_launch(target_));
@@ -119,21 +124,26 @@ class CudaModule final : public Module {
   }
 
  private:
-  struct Loaded {
-    CUkernel handle = nullptr;
-    // For each device, the most work items that a grid takes at once; 0 until it is prepared.
-    mutable std::array<std::atomic<i64>, kMaxDevices> capacity = {};
+  struct Prepared {
+    std::atomic<i64> capacity = 0;  // The most work items that a grid takes at once.
+    std::atomic<int> sms = 0;       // Of the largest context that it was found in: a green one has few.
   };
 
-  i64 prepare(size_t i, CUdevice device) const {
+  struct Loaded {
+    CUkernel handle = nullptr;
+    mutable std::array<Prepared, kMaxDevices> on_device = {};
+  };
+
+  void prepare(size_t i, CUdevice device) const {
     if (const Target found = cuda::target_of(device); found != target_) {
       throw Error(fmt::format("this kernel is for {}, and the current device is {}", name_of(target_),
                               name_of(found)));
     }
     const Launch& launch = plan_.launches[i];
     const std::scoped_lock lock(prepare_mutex_);
-    const RelaxedCapture relaxed;
-    if (launch.shared_bytes != 0 && kernels_[i].capacity.at(device) == 0) {
+    const cuda::RelaxedCapture relaxed;
+    Prepared& prepared = kernels_[i].on_device.at(device);
+    if (launch.shared_bytes != 0 && prepared.sms == 0) {
       KJ_CUDA(cuKernelSetAttribute, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes,
               kernels_[i].handle, device);
     }
@@ -141,18 +151,14 @@ class CudaModule final : public Module {
     KJ_CUDA(cuKernelGetFunction, &function, kernels_[i].handle);
 
     i64 capacity = kMaxGrid / launch.cluster;
-    if (launch.persistent) {
-      capacity = cuda::attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) * launch.blocks_per_sm /
-                 launch.cluster;
-    }
     if (launch.persistent && launch.cluster > 1) {  // A cluster needs its SMs in one GPC, which strands some.
       const LaunchConfig config(launch, 1, nullptr, false);
       int clusters = 0;
       KJ_CUDA(cuOccupancyMaxActiveClusters, &clusters, function, &config);
-      capacity = std::max<i64>(std::min<i64>(capacity, clusters), 1);
+      capacity = std::max(clusters, 1);
     }
-    kernels_[i].capacity.at(device).store(capacity, std::memory_order_release);
-    return capacity;
+    prepared.capacity = std::max<i64>(prepared.capacity, capacity);
+    prepared.sms = std::max<int>(prepared.sms, launch.persistent ? cuda::Context::of(nullptr).sms() : 1);
   }
 
   Plan plan_;

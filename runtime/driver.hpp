@@ -34,4 +34,17 @@ int attribute(CUdevice device, CUdevice_attribute which);
 std::string device_name(CUdevice device);
 Target target_of(CUdevice device);
 
+// Loading is no stream work, but while a graph is captured the default mode forbids calls that may allocate.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { KJ_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
+  ~RelaxedCapture() { restore_(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  decltype(&cuThreadExchangeStreamCaptureMode) restore_ = KJ_DRIVER(cuThreadExchangeStreamCaptureMode);
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 }  // namespace jit::cuda

@@ -1,6 +1,5 @@
 #include <jit/kernel.hpp>
 
-#include "compiler/planner.hpp"
 #include "runtime/family.hpp"
 
 namespace jit {
@@ -9,11 +8,11 @@ Kernel::Family::Family(Spec spec, std::shared_ptr<Loader> loader)
     : spec_(std::move(spec)),
       loader_(std::move(loader)),
       rows_(spec_.parsed().op->rows()),
-      ranges_(variants_of(spec_, loader_->target())),
+      ranges_(loader_->ranges(spec_)),
       modules_(ranges_.size()) {}
 
 const Module& Kernel::Family::module(size_t variant) {
-  const Module* module = modules_[variant].load(std::memory_order_acquire);
+  const Module* module = modules_.at(variant).load(std::memory_order_acquire);
   if (module == nullptr) {
     bool compiled = false;
     module = &loader_->load(loader_->variant(spec_, ranges_[variant]), compiled);
@@ -26,9 +25,8 @@ void Kernel::Family::launch(std::span<const Argument> arguments, Stream stream,
                             const LaunchOptions& options) {
   const Binding binding(spec_.parsed(), arguments, options);
   const i64 rows = rows_.evaluate(binding.dims());
-  size_t variant = 0;
-  while (rows > ranges_.at(variant).max) ++variant;
-  module(variant).launch(binding, stream, options);
+  module(std::ranges::lower_bound(ranges_, rows, {}, &RowRange::max) - ranges_.begin())
+      .launch(binding, stream, options);
 }
 
 const Spec& Kernel::spec() const { return family_->spec(); }

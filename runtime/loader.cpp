@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -82,6 +83,19 @@ Counters Loader::counters() const {
   const Undisturbed scope(Undisturbed::fork);
   const std::scoped_lock lock(mutex_);
   return counters_;
+}
+
+std::vector<RowRange> Loader::ranges(const Spec& spec) const { return variants_of(spec, target_, tuning_); }
+
+std::vector<RowRange> Loader::distinct_ranges(const Spec& spec) const {
+  std::vector<RowRange> distinct = ranges(spec);
+  std::set<std::string> seen;
+  std::erase_if(distinct, [&](RowRange rows) {
+    const TableEntry* entry = table_entry(spec, target_, rows);
+    return entry != nullptr && tuning_.choice(spec, target_, rows).empty() &&
+           !seen.insert(entry->plan).second;
+  });
+  return distinct;
 }
 
 Variant Loader::variant(const Spec& spec, RowRange rows) const {

@@ -32,6 +32,9 @@ class Loader {
   Target target() const { return target_; }
   Counters counters() const;
 
+  std::vector<RowRange> ranges(const Spec& spec) const;
+  // Less those that are sure to have the binary of an earlier one.
+  std::vector<RowRange> distinct_ranges(const Spec& spec) const;
   Variant variant(const Spec& spec, RowRange rows) const;
   Variant variant(const Spec& spec, Plan plan) const;
 

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include <fmt/format.h>
 
@@ -11,61 +10,36 @@ namespace {
 
 constexpr int kSharedPerSm = 228 << 10;  // Of which each block leaves 1 KB to the system.
 constexpr int kMostStages = 24;
+constexpr int kLargestCluster = 8;
 
-// Shapes of a block's work, before clusters and shared memory.
-std::vector<GemmTile> shapes(const Gemm& op, const GemmProblem& problem) {
-  std::vector<GemmTile> result;
-  constexpr GemmTile kArrangements[] = {
-      {}, {.warpgroups = 2}, {.slabs = 2, .warpgroups = 2}, {.teams = 2}, {.slabs = 2, .teams = 2}};
-  for (GemmTile tile : kArrangements) {
-    for (const int right : {16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256}) {
-      tile.right = right;
-      tile.pieces = !op.fast_accum && right >= 160 ? 2 : 1;
-      if (problem.m > 16 && tile.left() < std::max<i64>(2 * problem.m, 65) && right < problem.n + 16)
-        result.push_back(tile);
-    }
-    tile.swap = true;
-    tile.pieces = 1;
-    tile.right = static_cast<int>(std::bit_ceil<size_t>(std::max<i64>(problem.m, 8)));
-    if (tile.right <= 128 && tile.left() < problem.n + 64) result.push_back(tile);
-  }
-  return result;
+// TMA needs rows of 32 bytes. It adds in float32 only, where it flushes subnormals as no other plan would.
+bool stores_by_tma(const Gemm& op, const GemmTile& tile) {
+  const int bytes = size_of(op.out.dtype);
+  if (op.out.vector_width(op.dims) * bytes != 16 || tile.panel_columns(op) * bytes < 32) return false;
+  if (bytes == 4 && tile.swap) return false;
+  return !op.accumulate || (bytes == 4 && op.groups == Gemm::Groups::none && !op.batch_invariant);
 }
 
-std::vector<GemmTile> in_clusters(const Gemm& op, const GemmProblem& problem, const GemmTile& shape) {
-  std::vector<GemmTile> result = {shape};
-  const auto add = [&](int GemmTile::* count, int value) { result.emplace_back(shape).*count = value; };
-  // A slice of a multicast tile must be whole groups of eight columns.
-  if (problem.m > shape.m() && shape.columns(op) % 16 == 0) add(&GemmTile::cluster_m, 2);
-  if (problem.n > shape.n() && shape.m() >= 64) add(&GemmTile::cluster_n, 2);
-
-  // The order of a split sum depends on the plan, and so on M.
-  if (op.batch_invariant || !op.k().constant() || shape.teams > 1) return result;
-  const i64 tiles = problem.batches * ceil_div(problem.m, shape.m()) * ceil_div(problem.n, shape.n());
-  for (const int split : {2, 3, 4, 5, 6, 7, 8}) {
-    if (2 * i64{split} <= problem.steps() && tiles * split <= 2 * i64{kPlannedSms})
-      add(&GemmTile::split, split);
-  }
-  return result;
-}
-
-std::vector<GemmTile> with_stores(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
-  const bool by_tma = !tile.swap && !op.accumulate && size_of(op.out.dtype) == 2 &&
-                      op.out.vector_width(op.dims) == 8 && tile.panel_columns(op) >= 16;
-  // Stores from registers are unrolled: past this they spill, and take over a second to compile.
-  if (!by_tma) return tile.slabs * tile.right > 192 ? std::vector<GemmTile>() : std::vector{tile};
-
+// From the most panels to none.
+std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
   std::vector<GemmTile> result;
-  const int whole_tile = tile.slabs * tile.columns(op) / tile.panel_columns(op);
-  const bool several_waves = problem.clusters(tile) * tile.cluster() > kPlannedSms * tile.resident;
+  const int whole_tile = tile.panels_in_tile(op);
   // Each round is a wait, which narrow tiles cannot afford.
-  for (int rounds = 1; rounds <= 5 && tile.slabs * tile.right >= 32 * rounds - 16; ++rounds) {
-    result.emplace_back(tile).panels = static_cast<int>(ceil_div(whole_tile, rounds));
-    // A deferred round leaves from within the next mainloop, which must have a step.
-    result.back().defer = result.back().panels < whole_tile && several_waves && op.fast_accum &&
-                          op.k().constant().value_or(0) > 0 && tile.teams == 1 && tile.split == 1;
+  for (int rounds = 1; stores_by_tma(op, tile) && rounds <= 5 && tile.slabs * tile.right >= 32 * rounds - 16;
+       ++rounds) {
+    const auto panels = static_cast<int>(ceil_div(whole_tile, rounds));
+    if (result.empty() || result.back().panels != panels) result.emplace_back(tile).panels = panels;
   }
+  // Stores from registers are unrolled: past this they spill, and take over a second to compile.
+  if (tile.slabs * tile.right <= 192) result.push_back(tile);
   return result;
+}
+
+// A deferred round leaves from within the next mainloop, which must have a step.
+bool can_defer(const Gemm& op, const GemmTile& tile) {
+  const bool has_steps = op.k().constant().value_or(0) > 0;  // A name's bounds must not change a plan.
+  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && has_steps && tile.teams == 1 &&
+         tile.split == 1;
 }
 
 // Gives the tile all the stages that fit, and says whether that is enough.
@@ -108,24 +82,62 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
   return obstacles;
 }
 
-std::vector<GemmTile> wgmma_tiles(const Gemm& op, const GemmProblem& problem) {
-  std::vector<GemmTile> tiles;
-  for (const GemmTile& shape : shapes(op, problem)) {
-    for (GemmTile tile : in_clusters(op, problem, shape)) {
-      for (const int resident : {1, 2}) {
-        tile.resident = resident;
-        int most_stages = 0;  // Fewer panels must earn one more, and past eight that is worth nothing.
-        for (GemmTile whole : with_stores(op, problem, tile)) {
-          if (!whole.has_registers(op)) whole.defer = false;
-          if (!whole.has_registers(op) || !fill_with_stages(op, whole) || whole.stages <= most_stages)
-            continue;
-          tiles.push_back(whole);
-          most_stages = whole.stages < 8 ? whole.stages : kMostStages;
-        }
+std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
+  constexpr GemmTile kArrangements[] = {
+      {}, {.warpgroups = 2}, {.slabs = 2, .warpgroups = 2}, {.teams = 2}, {.slabs = 2, .teams = 2}};
+  std::vector<GemmTile> result;
+  for (GemmTile tile : kArrangements) {
+    for (const bool swap : {false, true}) {
+      tile.swap = swap;
+      const int grain = swap ? 8 : 16;  // Stores need 16 columns.
+      for (tile.right = grain; tile.right <= 256; tile.right += grain) {
+        result.push_back(tile);
+        if (!op.fast_accum && tile.right % 16 == 0 && tile.right >= 64) result.emplace_back(tile).pieces = 2;
       }
     }
   }
-  return tiles;
+  std::erase_if(result, [&](const GemmTile& tile) { return !tile.has_registers(op); });
+  return result;
+}
+
+std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
+  // The order of a split sum depends on the plan, and so on M.
+  const int most_parts = op.batch_invariant || tile.teams > 1 ? 1 : kLargestCluster;
+  std::vector<GemmTile> result;
+  for (tile.split = 1; tile.split <= most_parts; ++tile.split) {
+    result.push_back(tile);
+    if (tile.split > 2) continue;
+    result.emplace_back(tile).cluster_m = 2;
+    result.emplace_back(tile).cluster_n = 2;
+    if (tile.split == 1) result.emplace_back(tile).cluster_n = 4;
+  }
+  return result;
+}
+
+std::vector<GemmTile> completions(const Gemm& op, GemmTile tile) {
+  std::vector<GemmTile> result;
+  for (tile.resident = 1; tile.resident <= 2 && tile.has_registers(op); ++tile.resident) {
+    for (GemmTile whole : with_stores(op, tile)) {
+      if (!fill_with_stages(op, whole)) continue;
+      GemmTile deferred = whole;
+      deferred.defer = true;
+      if (can_defer(op, whole) && deferred.has_registers(op)) result.push_back(deferred);
+      result.push_back(whole);
+    }
+  }
+  return result;
+}
+
+std::optional<GemmTile> wgmma_tile_named(const Gemm& op, std::string_view name) {
+  for (const GemmTile& shape : wgmma_shapes(op)) {
+    if (!name.starts_with(fmt::format("{}x{} ", shape.m(), shape.n()))) continue;
+    for (const GemmTile& tile : in_clusters(op, shape)) {
+      for (const GemmTile& whole : completions(op, tile)) {
+        if (whole.name() == name) return whole;
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 // Two of either fit in the 100 KB of an sm_89 or sm_120.

@@ -18,6 +18,7 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   launch.type("Bias", op.bias ? op.bias->dtype : DType::f32);
   launch.constant("kTileM", tile_m);
   launch.constant("kTileN", tile_n);
+  launch.constant("kParts", op.parts());
   launch.constant("kHasBias", op.bias.has_value());
   launch.constant("kSwiglu", op.swiglu);
   launch.constant("kAccumulate", op.accumulate);
@@ -25,8 +26,8 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
     launch.constant(fmt::format("kScaleRows{}", letter),
                     factor->grid.block == ScaleGrid::Block::tensor ? 0 : factor->grid.rows);
-    launch.constant(fmt::format("kScaleSteps{}", letter),
-                    factor->block_scaled() ? factor->grid.cols / Gemm::kDepth : 0);
+    launch.constant(fmt::format("kScaleParts{}", letter),
+                    factor->block_scaled() ? factor->grid.cols * op.parts() / Gemm::kDepth : 0);
     launch.view(factor->codes.name, factor->codes);
     launch.view(factor->scales.name, factor->scales);
   }
@@ -43,8 +44,33 @@ Launch cpu_launch(const Gemm& op) {
   return launch;
 }
 
+// Such as "n4096 k7168 1x128 128x128 bf16". Of the names that the user gave, none gets in.
+std::string label_of(const Gemm& op) {
+  std::vector<std::string> words;
+  const auto add_extent = [&](char letter, const Extent& extent) {
+    if (const auto value = extent.constant()) words.push_back(fmt::format("{}{}", letter, *value));
+  };
+  if (op.batches() != 1) add_extent(op.counts ? 'g' : 'b', op.batches());
+  add_extent('m', op.rows());
+  add_extent('n', op.n());
+  add_extent('k', op.k());
+  for (const ScaleGrid& grid : {op.a.grid, op.b.grid}) {
+    words.push_back(grid.block == ScaleGrid::Block::tile  ? fmt::format("{}x{}", grid.rows, grid.cols)
+                    : grid.block == ScaleGrid::Block::row ? "row"
+                                                          : "tensor");
+  }
+  for (const auto& [word, present] : {std::pair{"fast", op.fast_accum},
+                                      {"bias", op.bias.has_value()},
+                                      {"swiglu", op.swiglu},
+                                      {"add", op.accumulate}}) {
+    if (present) words.emplace_back(word);
+  }
+  return fmt::format("{} {}", fmt::join(words, " "), name_of(op.out.dtype));
+}
+
 Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
   Launch launch = begin(op, std::move(file), tile.m(), tile.n());
+  launch.label = label_of(op) + ' ' + tile.name();
   // With groups this is an upper bound, and the kernel counts the tiles itself.
   launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
                 ceil_div(op.n(), i64{tile.n()} * tile.cluster_n);
@@ -120,14 +146,31 @@ TensorMap weights_map(const Gemm& op, int box_rows) {
   return map;
 }
 
-Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& tile) {
+}  // namespace
+
+Plan cpu_plan(const Gemm& op) { return {.launches = {cpu_launch(op)}}; }
+
+Plan mma_plan(const Gemm& op, const GemmTile& tile) { return {.launches = {mma_launch(op, tile)}}; }
+
+Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   Launch launch = gpu_launch(op, "cuda/gemm_wgmma.cuh", tile);
-  launch.threads =
-      128 * tile.consumers() + (tile.moves_registers(op) ? 128 : 64);  // Only a whole warpgroup can.
+  launch.has_counter = tile.deals_tiles();
+  const int other_warps = tile.moves_registers(op) ? 4
+                          : launch.has_counter     ? 3
+                                                   : 2;  // Only a warpgroup moves.
+  launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  launch.maps = {tensor_map(op.a.codes, tile.m() / tile.cluster_n, Gemm::kDepth),
-                 weights_map(op, tile.n() / tile.cluster_m)};
-  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, 16, tile.panel_columns(op)));
+  launch.maps = {tensor_map(op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
+  // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
+  const auto add_edge = [&](std::string_view constant, TensorMap map, bool in_place) {
+    const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+    launch.constant(constant, ragged);
+    if (ragged) launch.maps.push_back({map.view.name + "_edge", map.view, map.box, true});
+  };
+  add_edge("kEdgeA", launch.maps[0], op.groups != Groups::stacked);
+  add_edge("kEdgeB", launch.maps[1], !op.swiglu);
+  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
+  launch.constant("kDeals", launch.has_counter);
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);
@@ -135,48 +178,16 @@ Launch wgmma_launch(const Gemm& op, const GemmProblem& problem, const GemmTile& 
   launch.constant("kMoveRegisters", tile.moves_registers(op));
   launch.constant("kPromote", !op.fast_accum);
   launch.constant("kPanels", tile.panels);
-  launch.constant("kPanel", tile.panel_columns(op));
+  launch.constant("kPanelWarps", tile.panel_warps());
+  launch.constant("kPanelRows", tile.panel_rows());
+  launch.constant("kPanelColumns", tile.panel_columns(op));
   launch.constant("kDeferStore", tile.defer);
   launch.constant("kConstantWeights", op.constant_weights);
-  // Started at once, a successor would take the free half of each SM and crowd the one after it onto few.
-  launch.constant("kLateSuccessor",
-                  tile.resident > 1 && problem.clusters(tile) * tile.cluster() <= kPlannedSms);
-  launch.constant("kWeightsReadOnce", problem.m <= i64{tile.m()} * tile.cluster_m &&
-                                          (problem.batches == 1 || op.b.codes.stride(0) != 0));
+  launch.constant("kResident", tile.resident);
+  launch.constant("kPlannedSms", kPlannedSms);
+  launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
   launch.members.push_back(wgmma_function(op, tile));
-  return launch;
-}
-
-}  // namespace
-
-std::vector<i64> Gemm::row_limits(Target target) const {
-  if (target == Target::cpu) return {};
-  std::vector<i64> limits = {16, 32, 64};
-  if (target == Target::sm_90a && tma_obstacles(*this).empty())
-    limits = {8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
-  // What counts is the rows of one group.
-  const i64 factor = groups == Groups::stacked ? std::max<i64>(batches().constant().value_or(2) / 2, 1) : 1;
-  for (i64& limit : limits) limit *= factor;
-  return limits;
-}
-
-std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
-  if (target == Target::cpu) return {{"tiles", 0, [this] { return Plan{.launches = {cpu_launch(*this)}}; }}};
-
-  const GemmProblem problem(*this, rows);
-  const auto obstacles = target == Target::sm_90a ? tma_obstacles(*this)
-                                                  : std::vector<std::string>{"wgmma exists on sm_90a alone"};
-  if (!obstacles.empty()) {
-    const GemmTile tile = mma_tile(*this, problem);
-    return {{"mma " + tile.name(), 0,
-             [=, this] { return Plan{.launches = {mma_launch(*this, tile)}, .slow_because = obstacles}; }}};
-  }
-  std::vector<Candidate> result;
-  for (const GemmTile& tile : wgmma_tiles(*this, problem)) {
-    result.push_back({"wgmma " + tile.name(), wgmma_cost(*this, problem, tile),
-                      [=, this] { return Plan{.launches = {wgmma_launch(*this, problem, tile)}}; }});
-  }
-  return result;
+  return {.launches = {launch}};
 }
 
 }  // namespace jit

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include <fmt/format.h>
 
 #include "compiler/gemm/gemm.hpp"
@@ -34,8 +36,8 @@ void check_shapes(SpecReader& spec, const Operand& a, const Operand& b) {
 Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
   const std::string name = codes.name + "_scale";
   const auto [grid, scales] = ScaleInput::read(spec, name, codes);
-  if (grid.block == ScaleGrid::Block::tile && grid.cols % Gemm::kDepth != 0) {
-    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth));
+  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
+    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
   }
   return {codes.with_rank(3), grid.view(scales, 3), grid};
 }
@@ -52,11 +54,29 @@ std::optional<Operand> read_bias(SpecReader& spec, const Operand& b) {
   return bias->with_rank(2);
 }
 
+// Rounded up to a multiple of 8 with three significant bits, so that a hint that drifts asks for few kernels.
+std::optional<i64> read_expected_rows(SpecReader& spec, bool grouped) {
+  const Node node = spec["expected_rows"];
+  if (!node) return std::nullopt;
+  if (!grouped) node.fail("this is a hint for groups, and needs group_sizes or row_counts");
+  const i64 given = std::max<i64>(node.integer(0, kLargestExtent), 1);
+  const i64 rows = round_up(given, std::max<i64>(static_cast<i64>(std::bit_floor<size_t>(given)) / 4, 8));
+  spec.record("expected_rows", rows);
+  return rows;
+}
+
 }  // namespace
+
+int Gemm::parts() const {
+  const auto halves = [](const Factor& factor) {
+    return factor.block_scaled() && factor.grid.cols % kDepth != 0;
+  };
+  return halves(a) || halves(b) ? 2 : 1;
+}
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   spec.allow_keys({"a", "b", "a_scale", "b_scale", "bias", "out", "group_sizes", "row_counts", "accumulate",
-                   "fast_accum", "batch_invariant", "constant_weights", "activation"});
+                   "fast_accum", "batch_invariant", "constant_weights", "activation", "expected_rows"});
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   check_shapes(spec, a, b);
@@ -71,6 +91,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
         spec.optional_operand(spec["group_sizes"] ? "group_sizes" : "row_counts",
                               {.dtypes = kIndexTypes, .shape = Shape{b.extent(0)}, .element_aligned = true});
   }
+  op->expected_rows = read_expected_rows(spec, op->counts.has_value());
 
   op->accumulate = spec.flag("accumulate");
   Shape out = a.shape;

@@ -1,6 +1,7 @@
 #include "compiler/gemm/tile.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -9,6 +10,7 @@ namespace jit {
 namespace {
 
 constexpr int kRegistersAfterMove = 232;
+constexpr double kFlopsOfLongProduct = 1.4e11;
 constexpr i64 kTypicalBatches = 16;
 constexpr i64 kTypicalExtent = 4096;
 
@@ -20,11 +22,15 @@ int even_share_of_registers(const GemmTile& tile) {
 
 }  // namespace
 
-int GemmTile::panel_columns(const Gemm& op) const { return std::gcd(columns(op), 64); }
-
-int GemmTile::rounds(const Gemm& op) const {
-  return static_cast<int>(ceil_div(slabs * columns(op) / panel_columns(op), panels));
+int GemmTile::panel_columns(const Gemm& op) const {
+  return swap ? 16 * panel_warps() * columns(op) / n() : std::gcd(columns(op), 128 / size_of(op.out.dtype));
 }
+
+int GemmTile::panels_in_tile(const Gemm& op) const {
+  return slabs * (swap ? right / panel_rows() : columns(op) / panel_columns(op));
+}
+
+int GemmTile::rounds(const Gemm& op) const { return static_cast<int>(ceil_div(panels_in_tile(op), panels)); }
 
 int GemmTile::inbox_bytes() const {
   return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * slabs * right * 4;
@@ -51,11 +57,11 @@ int GemmTile::scale_registers(const Gemm& op) const {
 }
 
 int GemmTile::registers(const Gemm& op) const {
-  constexpr int kBookkeeping = 34;
+  const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  return kBookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0) +
-         (defer ? panels * panel_columns(op) / 4 + 4 : 0);
+  return bookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0) +
+         (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }
 
 bool GemmTile::moves_registers(const Gemm& op) const {
@@ -69,9 +75,9 @@ bool GemmTile::has_registers(const Gemm& op) const {
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
-    return round_up(i64{4} * (scales(op, of_b) + shift), 16);
+    return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
-  const i64 staging = i64{4} * consumers() * panels * 16 * panel_columns(op) * 2;
+  const i64 staging = i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
@@ -97,15 +103,25 @@ std::string GemmTile::name() const {
   return text;
 }
 
-GemmProblem::GemmProblem(const Gemm& op, RowRange rows)
+GemmProblem::GemmProblem(const Gemm& op, i64 rows)
     : batches(std::max<i64>(op.batches().constant().value_or(kTypicalBatches), 1)),
-      m(std::max<i64>(rows.typical(), 1)),
+      m(std::max<i64>(rows, 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
       k(op.k().constant().value_or(kTypicalExtent)) {
-  if (op.groups != Gemm::Groups::stacked || batches == 1) return;
+  const bool stacked = op.groups == Gemm::Groups::stacked;
+  if (!op.expected_rows && (!stacked || batches == 1)) return;
+  mean_group = static_cast<double>(m) / static_cast<double>(stacked ? batches : 1);
+  if (op.expected_rows) mean_group = std::min(mean_group, static_cast<double>(*op.expected_rows));
   // Groups are uneven, so the typical one that a row falls in is larger than the mean.
-  mean_group = static_cast<double>(m) / static_cast<double>(batches);
-  m = ceil_div(m * 3, batches * 2);
+  m = std::min(m, static_cast<i64>(std::ceil(1.5 * mean_group)));
+}
+
+double GemmProblem::tokens() const {
+  return static_cast<double>(batches) * (mean_group != 0 ? mean_group : static_cast<double>(m));
+}
+
+bool GemmProblem::is_long() const {
+  return 2 * tokens() * static_cast<double>(n) * static_cast<double>(k) > kFlopsOfLongProduct;
 }
 
 double GemmProblem::clusters(const GemmTile& tile) const {

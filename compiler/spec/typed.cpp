@@ -161,6 +161,7 @@ GemmSpec::operator Spec() const {
                 {"fast_accum", fast_accum},
                 {"batch_invariant", batch_invariant},
                 {"constant_weights", constant_weights},
+                {"expected_rows", of(expected_rows)},
                 {"activation", of(activation)},
                 {"dims", of(dims)}});
 }

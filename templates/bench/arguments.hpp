@@ -10,6 +10,11 @@ struct Numbers {
   int dtype;
 };
 
+struct Hold {
+  int released, gave_up;
+  int holding[256];  // By block.
+};
+
 struct Sums {
   double error_squared, want_squared;
   unsigned worst_excess;  // The bits of the largest |error| - rtol * |want|; NaN's if there is one.

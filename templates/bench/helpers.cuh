@@ -35,6 +35,17 @@ struct Overlapping {
 
 KJ_KERNEL nothing() {}
 
+// Keeps its SM, by the shared memory that it is launched with, until the host lets go or its patience ends.
+KJ_KERNEL hold(volatile bench::Hold* state, i64 most_clocks) {
+  if (threadIdx.x != 0) return;
+  state->holding[blockIdx.x] = 1;
+  for (const i64 start = clock64(); !state->released; __nanosleep(2000)) {
+    if (clock64() - start < most_clocks) continue;
+    state->gave_up = 1;
+    return;
+  }
+}
+
 // Nearly normal: the sum of four uniform numbers from a hash of the index.
 KJ_KERNEL fill(bench::Numbers to, i64 count, u64 seed, float mean, float deviation) {
   for (i64 i = thread_index(); i < count; i += i64(gridDim.x) * 256) {

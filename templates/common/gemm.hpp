@@ -5,7 +5,9 @@
 // What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
 // which a and out have stride 0.
 
-constexpr int kDepth = 128;  // Of K, between two moves of the sum to float32.
+// Of K, in one step. The sum moves to float32 after each of its K::kParts parts: one, unless block scales
+// change within a step.
+constexpr int kDepth = 128;
 
 enum class Groups { none, stacked, masked };
 
@@ -19,10 +21,10 @@ struct Factor {
   static constexpr bool kIsB = kB;
   static constexpr bool kGated = kB && K::kSwiglu;
   static constexpr int kTile = kB ? K::kTileN : K::kTileM;
-  // Rows that share a scale, and steps of kDepth that do; 0 means all of them.
+  // Rows that share a scale, and parts of steps that do; 0 means all of them.
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
-  static constexpr int kScaleSteps = kB ? K::kScaleStepsB : K::kScaleStepsA;
-  static constexpr bool kBlockScaled = kScaleSteps != 0;
+  static constexpr int kScaleParts = kB ? K::kScalePartsB : K::kScalePartsA;
+  static constexpr bool kBlockScaled = kScaleParts != 0;
 
   KJ_FN static auto codes(const K& k) {
     if constexpr (kB) {
@@ -34,9 +36,11 @@ struct Factor {
 
   KJ_FN static View<const f32, 3> scales(const K& k) { return kB ? k.b_scale() : k.a_scale(); }
 
-  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 step) {
+  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part) {
+    // The last step's second half may lie past K, where there is no scale.
+    if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
     return scales(k).at(batch, row / greater(kScaleRows, 1),
-                        kBlockScaled ? step / greater(kScaleSteps, 1) : 0);
+                        kBlockScaled ? part / greater(kScaleParts, 1) : 0);
   }
 };
 

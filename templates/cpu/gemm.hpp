@@ -8,15 +8,15 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   using A = Factor<K, false>;
   using B = Factor<K, true>;
   constexpr int kTerms = K::kTileN / kTileColumns<K>;  // Rows of b for each column, side by side in the tile.
+  constexpr int kPart = kDepth / K::kParts;
   const i64 depth = k.a().shape[2], width = k.out().shape[2];
   const i64 cols = lesser<i64>((width - n) * kTerms, K::kTileN);
   const auto b_row = [&](i64 c) { return n + c / kTerms + c % kTerms * width; };
   float sums[K::kTileM][K::kTileN] = {};
-  float b[kDepth][K::kTileN] =
-      {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
+  float b[kPart][K::kTileN] = {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
 
-  for (i64 step = 0; step * kDepth < depth; ++step) {
-    const i64 first = step * kDepth, count = lesser<i64>(depth - first, kDepth);
+  for (i64 part = 0; part * kPart < depth; ++part) {
+    const i64 first = part * kPart, count = lesser<i64>(depth - first, kPart);
     for (i64 c = 0; c < cols; ++c) {
       for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
     }
@@ -26,10 +26,10 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
         const float a = widen(*k.a().at(batch, row, first + i));
         for (int c = 0; c < K::kTileN; ++c) partial[c] += a * b[i][c];
       }
-      const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, step) : 1;
+      const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;
       for (i64 c = 0; c < cols; ++c) {
         sums[row - m][c] +=
-            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), step) : 1));
+            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), part) : 1));
       }
     }
   }

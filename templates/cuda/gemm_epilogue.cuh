@@ -27,14 +27,14 @@ class OuterTerms {
   // For the whole warpgroup, ahead of apply.
   KJ_FN void share(Exchange& exchange) const {
     if constexpr (kScaleByColumn || kBiasByColumn) {
-      sync_threads(1 + threadIdx.x / 128, 128);  // The last tile's have been read.
+      sync_warpgroup();  // The last tile's have been read.
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
         const int column = threadIdx.x % 128 + 128 * i;
         if (kScaleByColumn && column < kColumns) exchange.scale[column] = right_[i].scale;
         if (kBiasByColumn && column < kColumns) exchange.bias[column] = widen(right_[i].bias);
       }
-      sync_threads(1 + threadIdx.x / 128, 128);
+      sync_warpgroup();
     }
   }
 
@@ -60,7 +60,7 @@ class OuterTerms {
     if constexpr (!Side::kBlockScaled) terms.scale = *Side::scale(k, tile.batch, tile.row<Side>(offset), 0);
     if constexpr (Side::kIsB && K::kHasBias) {
       // Of the blocks that split K, one adds it.
-      if (TileWalk<K>::rank() % K::kSplit == 0) terms.bias = *k.bias().at(tile.batch, tile.row<Side>(offset));
+      if (Cluster<K>::part() == 0) terms.bias = *k.bias().at(tile.batch, tile.row<Side>(offset));
     }
     return terms;
   }

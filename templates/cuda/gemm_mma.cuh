@@ -10,8 +10,8 @@ struct MmaShared {
   struct {
     u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
   } stages[K::kStages];
-  StagedScales<K, Left<K>> left_scales[K::kStages];
-  StagedScales<K, Right<K>> right_scales[K::kStages];
+  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
+  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
   typename OuterTerms<K>::Exchange exchange;
 };
 
@@ -49,10 +49,10 @@ KJ_FN void load_matrices(u32 (&to)[4], const u8* tile, int row, int col) {
 }
 
 template <class K>
-KJ_FN void multiply_stage(const u8* left, const u8* right, Sums<K>& partial) {
+KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& partial) {
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int col = 0; col < kDepth; col += 64) {
+  for (int col = part * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
     u32 lefts[K::kSlabs][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * K::kSlabs; ++i) {
@@ -74,9 +74,10 @@ template <class K>
 KJ_FN void gemm_mma(const K& k) {
   auto& shared = shared_as<MmaShared<K>, K::kSharedBytes>();
   begin_after_predecessor(k);
-  TileWalk<K> walk;
-  const int steps = walk.end_step(k);
-  for (Tile tile; walk.next(k, tile);) {
+  TileOrder<K> order;
+  const int steps = Cluster<K>::steps(k);
+  Tile tile;
+  for (u32 index = blockIdx.x; order.find(k, index, tile); index += gridDim.x) {
     const OuterTerms<K> terms(k, tile);
     Sums<K> sums;
     sums.clear();
@@ -90,19 +91,22 @@ KJ_FN void gemm_mma(const K& k) {
         const int stage = ahead % K::kStages;
         fetch_tile<K, Left<K>>(k, tile, ahead, shared.stages[stage].left);
         fetch_tile<K, Right<K>>(k, tile, ahead, shared.stages[stage].right);
-        if (Left<K>::kBlockScaled) shared.left_scales[stage].template fetch<K::kThreads>(k, tile, ahead);
-        if (Right<K>::kBlockScaled) shared.right_scales[stage].template fetch<K::kThreads>(k, tile, ahead);
+        if (Left<K>::kBlockScaled) fetch_scales<K::kThreads>(k, tile, ahead, shared.left_scales[stage]);
+        if (Right<K>::kBlockScaled) fetch_scales<K::kThreads>(k, tile, ahead, shared.right_scales[stage]);
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
       if (step < 0) continue;
 
       const int stage = step % K::kStages;
-      Sums<K> partial;
-      partial.clear();
-      multiply_stage(shared.stages[stage].left, shared.stages[stage].right, partial);
-      const StepScales<K> scales(tile, shared.left_scales[stage], shared.right_scales[stage]);
+#pragma unroll 1
+      for (int part = 0; part < K::kParts; ++part) {
+        Sums<K> partial;
+        partial.clear();
+        multiply_part(shared.stages[stage].left, shared.stages[stage].right, part, partial);
+        const StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
 #pragma unroll
-      for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
+        for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
+      }
     }
     terms.share(shared.exchange);
     terms.apply(sums, shared.exchange);

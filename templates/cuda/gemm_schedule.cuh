@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/gemm.hpp"
+#include "cuda/gemm_cluster.cuh"
 #include "cuda/grid.cuh"
 
 // One block's piece of the output. In a cluster it may lie wholly outside the matrix: the block must still
@@ -9,6 +9,7 @@ struct Tile {
   u32 batch;
   int m, n;
   int m_end, n_end;  // Of its group's rows, and of the output's columns.
+  int group_rows;
 
   template <class Side>
   KJ_FN int first() const {
@@ -27,23 +28,14 @@ struct Tile {
   }
 };
 
-// The tiles of one block, in order. Each warp walks them for itself, with all of its lanes.
-// A cluster takes kClusterM by kClusterN neighbouring tiles, or one tile with K split kSplit ways.
+// Numbers the clusters' pieces of work. Each warp looks up its block's tiles for itself, with all of its
+// lanes.
 template <class K>
-class TileWalk {
+class TileOrder {
  public:
-  static constexpr int kCluster = K::kClusterM * K::kClusterN * K::kSplit;
-
-  KJ_FN static u32 rank() { return blockIdx.x % kCluster; }
-
-  // The steps of K that this block sums.
-  KJ_FN static int first_step(const K& k) { return step_boundary(k, rank() % K::kSplit); }
-  KJ_FN static int end_step(const K& k) { return step_boundary(k, rank() % K::kSplit + 1); }
-
-  KJ_FN bool next(const K& k, Tile& tile) {
+  // False past the last one. `index` may never be less than in the call before.
+  KJ_FN bool find(const K& k, u32 index, Tile& tile) {
     const u32 across = ceil_div(k.out().shape[2], kCols);
-    u32 index = index_;
-    index_ += gridDim.x / kCluster;
     tile = {0, 0, 0, int(k.a().shape[1]), int(k.out().shape[2])};
     if constexpr (K::kGroups == Groups::none) {
       const u32 per_batch = u32(ceil_div(tile.m_end, kRows)) * across;
@@ -54,22 +46,20 @@ class TileWalk {
     }
 
     // Down a band of rows first, so that the tiles in flight share what L2 holds.
-    const u32 down = u32(tile.m_end - tile.m + kRows - 1) / kRows;
+    tile.group_rows = tile.m_end - tile.m;
+    const u32 down = u32(tile.group_rows + kRows - 1) / kRows;
     const u32 top = index / (kBand * across) * kBand, height = min(down - top, kBand);
     index -= top * across;
     const u32 column = height == 1 ? index : index / height;
-    tile.m += (top + index - column * height) * kRows + rank() % K::kClusterM * K::kTileM;
-    tile.n = column * kCols + rank() % K::kClusterN * kTileColumns<K>;
+    tile.m += (top + index - column * height) * kRows + Cluster<K>::row() * K::kTileM;
+    tile.n = column * kCols + Cluster<K>::column() * kTileColumns<K>;
     return true;
   }
 
  private:
   static constexpr int kRows = K::kTileM * K::kClusterM, kCols = kTileColumns<K> * K::kClusterN;
-  static constexpr u32 kBand = 2048 / kRows;
-
-  KJ_FN static int step_boundary(const K& k, u32 part) {
-    return u32(ceil_div(k.a().shape[2], kDepth)) * part / K::kSplit;
-  }
+  // The tiles in flight then form about a square.
+  static constexpr u32 kBand = (K::kTileM * K::kTileN > 128 * 128 ? 2048 : 1024) / kRows;
 
   // A running total over the lanes that stops at `most`.
   KJ_FN static u32 running_total(u32 value, u32 most) {
@@ -108,6 +98,5 @@ class TileWalk {
     return false;
   }
 
-  u32 index_ = blockIdx.x / kCluster;
   u32 group_ = 0, row_ = 0, tile_ = 0;  // Where the current 32 groups begin.
 };

@@ -3,8 +3,8 @@
 #include "cuda/gemm_schedule.cuh"
 #include "cuda/shared_memory.cuh"
 
-// The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8. With
-// few tokens K::kSwap puts the weights on the left, so that no rows are wasted.
+// The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8.
+// K::kSwap puts the weights on the left, so that a tile can fit the number of tokens closely.
 template <class K>
 using Left = Factor<K, K::kSwap>;
 template <class K>
@@ -38,9 +38,9 @@ struct Sums {
   }
 };
 
-// One side's scales for one step of K, in shared memory: one for each kSpan rows of the tile. The planner
-// picks a span that no block's edge can fall within, and it is 1 or a multiple of 8. Gate and up have one
-// each.
+// One side's scales for one part of a step, in shared memory: one for each kSpan rows of the tile. The
+// planner picks a span that no block's edge can fall within, and it is 1 or a multiple of 8. Gate and up have
+// one each.
 template <class K, class Side>
 struct alignas(16) StagedScales {
   static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
@@ -52,26 +52,33 @@ struct alignas(16) StagedScales {
 
   KJ_FN static int shift(const Tile& tile) { return kShifted ? tile.m & 3 : 0; }
   KJ_FN static u32 index_of(u32 row) { return row / kSpan * kKinds + row / 8 % kKinds; }
-
-  // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
-  template <int kThreads>
-  KJ_FN void fetch(const K& k, const Tile& tile, int step) {
-#pragma unroll
-    for (int first = 0; first < kCount; first += kThreads) {
-      const u32 i = first + threadIdx.x % kThreads;
-      if (i < kCount)
-        copy_async<4>(shared_address(&value[shift(tile) + i]),
-                      Side::scale(k, tile.batch, tile.row<Side>(i / kKinds * kSpan + i % kKinds * 8), step));
-    }
-  }
 };
 
-// The scales of one step that a thread needs, in registers, so that their stage can be released early.
+// By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
+template <int kThreads, class K, class Side>
+KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, Side> (&parts)[K::kParts]) {
+  using Scales = StagedScales<K, Side>;
+#pragma unroll
+  for (int part = 0; part < K::kParts; ++part) {
+#pragma unroll
+    for (int first = 0; first < Scales::kCount; first += kThreads) {
+      const u32 i = first + threadIdx.x % kThreads;
+      if (i >= Scales::kCount) continue;
+      const int row = tile.row<Side>(i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8);
+      copy_async<4>(shared_address(&parts[part].value[Scales::shift(tile) + i]),
+                    Side::scale(k, tile.batch, row, step * K::kParts + part));
+    }
+  }
+}
+
+// The scales of one part that a thread needs, in registers, so that their stage can be released early.
 template <class K>
 struct StepScales {
   using Lefts = StagedScales<K, Left<K>>;
   using Rights = StagedScales<K, Right<K>>;
   static constexpr bool kByColumn = Rights::kSpan == 1;
+  // A thread's two rows then have one scale, and the compiler halves the products of scales.
+  static constexpr bool kRowsAlike = Lefts::kSpan % 16 == 0 && Lefts::kKinds == 1;
   float left[K::kSlabs][2];
   float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
 
@@ -80,7 +87,8 @@ struct StepScales {
     const float* rights = staged_rights.value + Rights::shift(tile);
 #pragma unroll
     for (int i = 0; i < 2 * K::kSlabs; ++i) {
-      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(Sums<K>::left(i / 2, i * 2))] : 1;
+      const int row = Sums<K>::left(i / 2, kRowsAlike ? 0 : i * 2);
+      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(row)] : 1;
     }
 #pragma unroll
     for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
@@ -88,7 +96,7 @@ struct StepScales {
     }
   }
 
-  // The tensor cores keep about 14 bits of a sum, so each step's moves to float32 here.
+  // The tensor cores keep about 14 bits of a sum, so each part's moves to float32 here.
   template <int kCount>
   KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[kCount], int first = 0) const {
 #pragma unroll

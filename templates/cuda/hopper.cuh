@@ -44,6 +44,22 @@ KJ_FN void send_to_peer(u32 to, const float* v, u32 barrier) {
       : "memory");
 }
 
+// A word that is its own signal: it orders no other access. kInCluster sends it to the block of that rank.
+template <bool kInCluster>
+KJ_FN void post_word(u32 address, u32 rank, u32 word) {
+  if constexpr (kInCluster) {
+    asm volatile("st.relaxed.cluster.shared::cluster.u32 [%0], %1;" ::"r"(in_peer(address, rank)), "r"(word));
+  } else {
+    asm volatile("st.relaxed.cta.shared::cta.u32 [%0], %1;" ::"r"(address), "r"(word));
+  }
+}
+
+KJ_FN u32 load_posted(u32 address) {
+  u32 word;
+  asm volatile("ld.relaxed.cluster.shared::cta.u32 %0, [%1];" : "=r"(word) : "r"(address));
+  return word;
+}
+
 // Among the threads that have not exited. It publishes no stores: the default would wait for all global ones.
 KJ_FN void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 KJ_FN void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
@@ -103,23 +119,31 @@ KJ_FN void prefetch_map(const TensorMap& map) {
 // Between ordinary accesses to shared memory and those of TMA or the tensor cores.
 KJ_FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-#define KJ_LOAD_BOX(rank, coordinates, multicast, mask)                                                      \
+// Where a box begins. A map of rank 5 has two more axes before its columns, which the box covers whole.
+struct Box {
+  const TensorMap& map;
+  int column, row, batch;
+};
+
+#define KJ_LOAD_BOX(multicast, ranks_operand, rank, coordinates)                                             \
   asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" multicast \
-               ".L2::cache_hint [%0], [%1, " coordinates "], [%5], " mask "%6;" ::"r"(to),                   \
-               "l"(&map), "r"(col), "r"(row), "r"(batch), "r"(barrier), "l"(policy),                         \
-               "h"(u16((1 << kRecipients) - 1)), "r"(0)                                                      \
+               ".L2::cache_hint [%0], [%1, {" coordinates "}], [%5], " ranks_operand "%7;" ::"r"(to),        \
+               "l"(&box.map), "r"(box.column), "r"(box.row), "r"(box.batch), "r"(barrier), "h"(ranks),       \
+               "l"(policy), "r"(0)                                                                           \
                : "memory")
 
-// With several recipients, data and completion reach the same offsets in the cluster's first kRecipients
-// blocks. A map of rank 5 has two more axes before its columns, which the box covers whole.
-template <int kRank, int kRecipients>
-KJ_FN void load_box(u32 to, const TensorMap& map, int col, int row, int batch, u32 barrier, u64 policy) {
-  if constexpr (kRank == 3 && kRecipients == 1) KJ_LOAD_BOX("3d", "{%2, %3, %4}", "", "");
-  if constexpr (kRank == 3 && kRecipients > 1)
-    KJ_LOAD_BOX("3d", "{%2, %3, %4}", ".multicast::cluster", "%7, ");
-  if constexpr (kRank == 5 && kRecipients == 1) KJ_LOAD_BOX("5d", "{%2, %8, %8, %3, %4}", "", "");
-  if constexpr (kRank == 5 && kRecipients > 1)
-    KJ_LOAD_BOX("5d", "{%2, %8, %8, %3, %4}", ".multicast::cluster", "%7, ");
+// In a multicast, data and completion reach the same offsets in each block whose rank has a bit in `ranks`.
+template <int kRank, bool kMulticast>
+KJ_FN void load_box(u32 to, const Box& box, u32 barrier, u16 ranks, u64 policy) {
+  if constexpr (kMulticast && kRank == 3) {
+    KJ_LOAD_BOX(".multicast::cluster", "%6, ", "3d", "%2, %3, %4");
+  } else if constexpr (kMulticast) {
+    KJ_LOAD_BOX(".multicast::cluster", "%6, ", "5d", "%2, %8, %8, %3, %4");
+  } else if constexpr (kRank == 3) {
+    KJ_LOAD_BOX("", "", "3d", "%2, %3, %4");
+  } else {
+    KJ_LOAD_BOX("", "", "5d", "%2, %8, %8, %3, %4");
+  }
 }
 
 // Both addresses and the size are multiples of 16.
@@ -130,10 +154,21 @@ KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
       : "memory");
 }
 
-KJ_FN void store_box(const TensorMap& map, int col, int row, int batch, u32 from) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
-               "r"(col), "r"(row), "r"(batch), "r"(from)
-               : "memory");
+// kAdd adds to what is there, in the map's type.
+template <bool kAdd>
+KJ_FN void store_box(const Box& box, u32 from) {
+  if constexpr (kAdd) {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &box.map),
+        "r"(box.column), "r"(box.row), "r"(box.batch), "r"(from)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&box.map),
+        "r"(box.column), "r"(box.row), "r"(box.batch), "r"(from)
+        : "memory");
+  }
 }
 
 KJ_FN void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
@@ -145,6 +180,23 @@ KJ_FN void store_matrices(u32 address, const u32* words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
+}
+
+// One or two matrices of 8 by 8. Each of their first lanes names where a column goes, as a row.
+template <int kCount>
+KJ_FN void store_transposed(u32 address, const u32* words) {
+  if constexpr (kCount == 1) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address), "r"(words[0])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),
+                 "r"(words[0]), "r"(words[1])
+                 : "memory");
+  }
+}
+
+KJ_FN void store_pair(u32 address, const u32* words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
 }
 
 // Warpgroup MMA. The instruction itself is generated, for its register list.

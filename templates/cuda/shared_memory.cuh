@@ -35,6 +35,7 @@ KJ_FN void copy_async(u32 to, const void* from, u32 wanted = kBytes) {
 KJ_FN void sync_threads(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+KJ_FN void sync_warpgroup() { sync_threads(1 + threadIdx.x / 128, 128); }
 KJ_FN void signal_threads(u32 barrier, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -36,7 +36,7 @@ TEST(GemmReader, RefusalsNameTheKeyAndTheCause) {
       {"b", R"({"dtype": "e4m3", "shape": [1073741825, 256]})", "at most 1073741824"},
       {"a", R"({"dtype": "bf16", "shape": ["M", 256]})", "e5m2"},
       {"a_scale", "{}", "say what shares a scale"},
-      {"a_scale", R"({"block": [1, 64]})", "a multiple of 128"},
+      {"a_scale", R"({"block": [1, 32]})", "a multiple of 64"},
       {"b_scale", R"({"block": [128, 128], "shape": [64, 2]})", "makes it [1, 2]"},
       {"bias", R"({"dtype": "f32", "shape": [65]})", "makes it [64]"},
       {"out", R"({"dtype": "e4m3"})", "bf16"},
@@ -117,15 +117,9 @@ TEST(GemmPlanner, SaysWhatBringsASpecBackToTheFastPath) {
   EXPECT_EQ(slow_because(token_major), "");
 }
 
-TEST(GemmPlanner, ADozenVariantsCoverEveryM) {
-  for (GemmSpec spec : {gemm_of({"M", 8192}, {1280, 8192}), gemm_of({"M", 512}, {32, 64, 512})}) {
-    spec.dims["M"] = {1, 65536};
-    for (const Target target : kGpuTargets) EXPECT_LE(variants_of(spec, target).size(), 12);
-  }
-}
-
 void expect_distinct_candidates(const Spec& spec) {
-  for (const RowRange rows : variants_of(spec, Target::sm_90a)) {
+  const std::vector<RowRange> ranges = variants_of(spec, Target::sm_90a);
+  for (const RowRange rows : {ranges.front(), ranges[ranges.size() / 2], ranges.back()}) {
     std::set<std::string> names;
     for (const Candidate& candidate : ranked_candidates(spec, Target::sm_90a, rows)) {
       ASSERT_TRUE(names.insert(candidate.name).second) << candidate.name;

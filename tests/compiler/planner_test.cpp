@@ -138,18 +138,38 @@ TEST(Tunings, OverrideOneVariantOfOneTargetWhileTheirPlanIsLegal) {
   EXPECT_EQ(tuning.choice(spec, Target::sm_89, ranges[0]), "");
 }
 
+TEST(Tunings, NeedFormat2OnlyForAPartOfARange) {
+  const Spec spec = rows_within("{}");
+  const RowRange whole = variants_of(spec, kHopper).at(0);
+  Tuning tuning;
+  tuning.choose(spec, kHopper, whole, "whole");
+  EXPECT_TRUE(holds(tuning.json(), R"("format": 1)"));
+  tuning.choose(spec, kHopper, {3, 5}, "part");
+  EXPECT_TRUE(holds(tuning.json(), R"("format": 2)"));
+
+  const Tuning read = Tuning::parse(tuning.json(), "text");
+  std::vector<std::pair<i64, std::string>> choices;
+  for (const RowRange rows : variants_of(spec, kHopper, read)) {
+    if (rows.max <= whole.max) choices.emplace_back(rows.max, read.choice(spec, kHopper, rows));
+  }
+  EXPECT_EQ(choices, (decltype(choices){{2, "whole"}, {5, "part"}, {whole.max, "whole"}}));
+}
+
 TEST(Tunings, BadFilesAreRefused) {
   const Scratch scratch;
   const auto reading = [&](const std::string& text) {
     write_file(scratch / "tuning.json", text);
     return [&] { Tuning::read(scratch / "tuning.json"); };
   };
-  EXPECT_TRUE(refuses(reading(R"({"format": 2, "new": 1})"), "tuning.json: $.format is 2"));
+  EXPECT_TRUE(refuses(reading(R"({"format": 3, "new": 1})"), "tuning.json: $.format is 3"));
   EXPECT_TRUE(refuses(reading(R"({"format": 1})"), "$.choices is missing"));
   EXPECT_TRUE(refuses(reading(R"({"format": 1, "choices": [{"target": "sm_90"}]})"), R"(mean "sm_90a"?)"));
   EXPECT_TRUE(refuses(
       reading(R"({"format": 1, "choices": [{"hash": "0", "target": "cpu", "first_row": 0, "plan": "\""}]})"),
       "$.choices[0].plan"));
+  EXPECT_TRUE(refuses(reading(R"({"format": 2, "choices": [
+      {"hash": "0", "target": "cpu", "first_row": 9, "last_row": 8, "plan": "p"}]})"),
+                      "$.choices[0].last_row"));
 }
 
 TEST(Keys, C7OneByteOfATemplateChangesThoseOfTheKernelsThatUseIt) {

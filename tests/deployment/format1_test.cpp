@@ -2,10 +2,12 @@
 
 #include "cache/store.hpp"
 #include "compiler/planner.hpp"
+#include "compiler/spec/node.hpp"
 #include "runtime/bundles.hpp"
 #include "tests/deployment/fixture.hpp"
 
 // format1/ is what release 0.1 made of its manifest.json and tuning.json for sm_90a: a cache and a bundle.
+// gemm_tuning.json names plans that it offered for gemm_manifest.json, one for each of its ranges.
 // Every later release must read them, so never make them again. A new format gets a folder of its own.
 namespace jit::test::deployment {
 namespace {
@@ -77,6 +79,27 @@ TEST_F(Format1, ABundleIsImportedWithItsTuning) {
 }
 
 TEST_F(Format1, ATuningFileIsFollowed) { expect_followed(Tuning::read(kFolder / "tuning.json")); }
+
+TEST_F(Format1, AGemmFollowsEachChoiceOverTheWholeOfItsRange) {
+  const Tuning tuning = Tuning::read(kFolder / "gemm_tuning.json");
+  std::map<std::string, std::map<i64, std::string>> plans;  // By hash and first row.
+  const Node file = Node::read(kFolder / "gemm_tuning.json");
+  for (const Node& choice : file["choices"].items(1, 100))
+    plans[choice["hash"].string()][choice["first_row"].integer(0, kMaxElements)] = choice["plan"].string();
+
+  const Manifest gemms = Manifest::read(kFolder / "gemm_manifest.json");
+  ASSERT_EQ(gemms.items.size(), plans.size());
+  for (const Manifest::Item& item : gemms.items) {
+    const auto& by_row = plans.at(item.spec.hash());
+    for (const RowRange rows : variants_of(item.spec, Target::sm_90a, tuning)) {
+      for (const i64 row : {rows.min, rows.max}) {
+        EXPECT_EQ(plan_for(item.spec, Target::sm_90a, rows, tuning).name,
+                  std::prev(by_row.upper_bound(row))->second)
+            << item.place << ", row " << row;
+      }
+    }
+  }
+}
 
 }  // namespace
 }  // namespace jit::test::deployment

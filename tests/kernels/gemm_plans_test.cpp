@@ -2,6 +2,7 @@
 #include <random>
 #include <set>
 
+#include "compiler/gemm/tile.hpp"
 #include "compiler/planner.hpp"
 #include "runtime/loader.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
@@ -12,16 +13,19 @@ namespace jit::test {
 namespace {
 
 using enum DType;
-using Features = std::vector<std::string>;
+using Feature = std::function<bool(const GemmTile&)>;
+using Features = std::vector<Feature>;
 
-// A plan's name, such as "wgmma 128x96 teams=2", with words added for what its tile implies.
-std::string described(const std::string& name) {
-  if (!name.starts_with("wgmma")) return name;
-  int left = std::stoi(name.substr(name.find(' ')));
-  int right = std::stoi(name.substr(name.find('x') + 1));
-  if (name.find("swapped") != std::string::npos) std::swap(left, right);
-  const int warpgroups = name.find("warpgroups") != std::string::npos ? 2 : 1;
-  return name + (left > 64 * warpgroups ? " slabs" : "") + (128 % right != 0 ? " uneven" : "");
+#define WITH(condition) [](const GemmTile& tile) { return condition; }
+
+std::vector<GemmTile> legal_tiles(const Spec& spec) {
+  const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
+  std::vector<GemmTile> tiles;
+  for (const GemmTile& shape : wgmma_shapes(op)) {
+    for (const GemmTile& tile : in_clusters(op, shape))
+      std::ranges::copy(completions(op, tile), std::back_inserter(tiles));
+  }
+  return tiles;
 }
 
 class GemmPlans : public GemmFixture {
@@ -30,28 +34,26 @@ class GemmPlans : public GemmFixture {
   static RowRange rows_of(const Spec& spec) { return variants_of(spec, target()).at(0); }
 
   // One for each feature that any has. They are drawn by lot, so that features meet in many combinations.
+  // Other targets have one plan.
   static std::set<std::string> plans_with(const Spec& spec, const Features& features) {
-    std::vector<std::string> names;
-    for (const Candidate& candidate : ranked_candidates(spec, target(), rows_of(spec)))
-      names.push_back(candidate.name);
-    if (target() != Target::sm_90a) return {names.at(0)};
-    std::ranges::sort(names);
+    std::vector<GemmTile> tiles = legal_tiles(spec);
     std::seed_seq seed(spec.hash().begin(), spec.hash().end());
     std::mt19937 generator(seed);
     std::set<std::string> plans;
-    for (const std::string& feature : features) {
-      std::ranges::shuffle(names, generator);
-      const auto found = std::ranges::find_if(
-          names, [&](const std::string& name) { return described(name).find(feature) != std::string::npos; });
-      if (found != names.end()) plans.insert(*found);
+    for (const Feature& feature : features) {
+      std::ranges::shuffle(tiles, generator);
+      const auto found = std::ranges::find_if(tiles, feature);
+      if (found != tiles.end()) plans.insert("wgmma " + found->name());
     }
-    EXPECT_FALSE(plans.empty()) << spec.canonical();
-    return plans;
+    EXPECT_GT(2 * plans.size(), features.size()) << spec.canonical();
+    return target() == Target::sm_90a ? plans
+                                      : std::set{chosen_candidate(spec, target(), rows_of(spec)).name};
   }
 
   static Runtime runtime_with(const Spec& spec, const std::string& plan) {
     Tuning tuning;
     tuning.choose(spec, target(), rows_of(spec), plan);
+    EXPECT_EQ(chosen_candidate(spec, target(), rows_of(spec), tuning).name, plan);
     const Scratch folder;
     write_file(folder / "tuning.json", tuning.json());
     return Runtime({.target = GetParam(), .tuning = folder / "tuning.json"});
@@ -60,25 +62,37 @@ class GemmPlans : public GemmFixture {
   // Each plan is exact on small integers. On data that rounds, batch_invariant makes them agree in every bit.
   static void check_plans(const GemmSpec& spec, const Features& features,
                           const std::vector<double>& counts = {}) {
+    const std::set<std::string> plans = plans_with(spec, features);
     const HostTensors rounding = make_inputs(spec, {.counts = counts, .data = Data::normal});
     std::optional<HostTensor> first;
-    for (const std::string& plan : plans_with(spec, features)) {
+    for (const std::string& plan : plans) {
       SCOPED_TRACE(plan);
       Runtime tuned = runtime_with(spec, plan);
       check(spec, {.counts = counts}, tuned);
+      if (!spec.batch_invariant || plans.size() == 1) continue;
       const HostTensor out = multiply(spec, rounding, tuned);
-      if (!first) first = out;
-      EXPECT_TRUE(!spec.batch_invariant || out == *first) << "the bits differ from the first plan's";
+      if (first) {
+        EXPECT_TRUE(out == *first) << "the bits differ from the last plan's";
+      }
+      first = out;
     }
   }
 
   static void check_families(GemmSpec spec, const std::vector<double>& counts = {}) {
-    if (target() == Target::sm_90a) check_plans(spec, {"split"}, counts);
+    if (target() == Target::sm_90a) {
+      check_plans(spec,
+                  {WITH(tile.split > 2), WITH(tile.split > 1 && tile.swap),
+                   WITH(tile.split > 1 && !tile.swap), WITH(tile.split > 1 && tile.cluster() > tile.split)},
+                  counts);
+    }
     spec.batch_invariant = true;
-    check_plans(spec,
-                {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "resident", "panels", "slabs",
-                 "pieces", "uneven"},
-                counts);
+    check_plans(
+        spec,
+        {WITH(tile.swap && tile.panels > 0), WITH(tile.swap && tile.right > 128), WITH(tile.panels == 0),
+         WITH(!tile.swap && tile.warpgroups > 1), WITH(tile.teams > 1), WITH(tile.cluster_m > 1),
+         WITH(tile.cluster_n > 1), WITH(tile.resident > 1), WITH(!tile.swap && tile.panels > 1),
+         WITH(tile.slabs > 1), WITH(tile.pieces > 1 || tile.defer)},
+        counts);
   }
 
   // Odd numbers of tiles leave a block of a cluster with none. K is seven steps, the last a short one.
@@ -133,26 +147,39 @@ TEST_P(GemmPlans, SwigluWithManyRows) { check_families(gated(fast_rowwise(kMany)
 TEST_P(GemmPlans, SwigluOfBlocksWithFewRows) { check_families(gated(blockwise(kFew, 128), 256)); }
 TEST_P(GemmPlans, SwigluOfBlocksWithManyRows) { check_families(gated(blockwise(kMany, 128), 192)); }
 
-// Only a plan with several tiles for each SM defers.
+TEST_P(GemmPlans, BlocksOf64AlongK) {
+  check_families(gemm_of({kMany, kK}, {kN, kK}, per_block(1, 64, "gemm"), per_block(64, 64)));
+}
+TEST_P(GemmPlans, BlocksOf64BesideBlocksOf128) {
+  check_families(gemm_of({kFew, kK}, {kN, kK}, per_block(1), per_block(128, 64)));
+}
+
+// TMA adds the panels to the output.
+TEST_P(GemmPlans, WeightGradient) {
+  GemmSpec spec = gemm_of({kMany, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(1, 128, "gemm"), f32);
+  spec.accumulate = true;
+  check_plans(spec, {WITH(tile.panels > 0 && tile.split == 1), WITH(tile.panels > 0 && tile.split > 1),
+                     WITH(tile.panels > 0 && tile.slabs > 1), WITH(tile.panels == 0)});
+}
+
+// A round is deferred only where a block has several tiles.
 TEST_P(GemmPlans, DeferredStores) {
   GemmSpec spec = gemm_of({2100, 144}, {2312, 144});
   spec.fast_accum = true;
-  for (const std::string& plan : plans_with(spec, {"deferred"})) {
-    Runtime tuned = runtime_with(spec, plan);
-    check(spec, {}, tuned);
-  }
+  check_plans(spec, {WITH(tile.defer && tile.swap), WITH(tile.defer && !tile.swap)});
 }
 
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
   GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());
   spec.bias = {f32};
   spec.accumulate = spec.constant_weights = true;
-  check_plans(spec, {"split=5", "split=7", "split=8"});
+  check_plans(spec, {WITH(tile.split == 5), WITH(tile.split == 7), WITH(tile.split == 8)});
 }
 
 // A thread's eight columns straddle two scales, although the tile's width is a multiple of the block's.
 TEST_P(GemmPlans, BlocksOfTwelveRows) {
-  check_plans(gemm_of({kMany, 272}, {kN, 272}, per_block(12), per_block(12)), {"x48 ", "x96 "});
+  check_plans(gemm_of({kMany, 272}, {kN, 272}, per_block(12), per_block(12)),
+              {WITH(tile.n() == 48), WITH(tile.n() == 96), WITH(tile.swap && tile.m() == 48)});
 }
 
 KJ_TEST_ON_EACH_TARGET(GemmPlans);

@@ -41,6 +41,11 @@ TEST_P(GemmKernel, MixedScaleModes) {
   check_scales(per_block(64), per_block(64, 256));
 }
 
+TEST_P(GemmKernel, BlocksOf64AlongK) {
+  check_scales(per_block(1, 64), per_block(64, 64));
+  check_scales(per_block(1, 192), per_block(128));
+}
+
 TEST_P(GemmKernel, BroadcastAndStridedScalesAreReadInPlace) {
   check(gemm_of({3, kFew, kK}, {3, kN, kK}, {"row", {}, {1, 0}}, {"row", {}, {0, 3}}));
   GemmSpec spec = gemm_of({kMany, kK}, {kN, kK}, per_block(1), per_block(1));

@@ -101,6 +101,17 @@ def test_masked_batches(device):
     assert out[1, 4:].eq(1).all() and error(out, expected) < BF16_ROUNDING
 
 
+def test_expected_rows_is_only_a_hint(device):
+    a, b = quantize(randn(device, 2, 300, 64)), quantize(randn(device, 2, 16, 64))
+    options = {"row_counts": torch.tensor([300, 4], device=device), "batch_invariant": True}
+    plain = gemm(a, b, **options)
+    assert same_bits(gemm(a, b, expected_rows=3, **options), plain)
+    loaded = kernels_loaded(device)
+    assert same_bits(gemm(a, b, expected_rows=5, **options), plain) and kernels_loaded(device) == loaded
+    with pytest.raises(ValueError, match="expected_rows.*needs group_sizes or row_counts"):
+        gemm(a, b, expected_rows=3)
+
+
 def test_k15_an_output_over_an_input_is_refused_and_left_alone(device):
     memory, b = randn(device, 8, 128), quantize(randn(device, 64, 64))
     memory[:, :32].view(E4M3).copy_(randn(device, 8, 64))

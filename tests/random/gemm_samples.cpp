@@ -16,7 +16,7 @@ constexpr i64 kMostElements = 400'000;  // Of one operand.
 ScaleSpec draw_scale(bool in_blocks) {
   if (!in_blocks) return one_of({per_row(), per_row(), per_tensor()});
   const i64 rows = chance(20) ? draw::size(300) : one_of({1, 128});
-  const i64 cols = one_of({128, 128, 128, 256, 384});
+  const i64 cols = one_of({128, 128, 128, 128, 64, 192, 256, 384});
   return per_block(rows, cols, one_of({"plain", "gemm"}));
 }
 
@@ -61,6 +61,7 @@ Sample draw_gemm() {
     (form == masked ? spec.row_counts : spec.group_sizes) = {index};
     const i64 rows = wanted.dims["M"];
     wanted.counts = draw_counts(batches, form == masked ? rows : 2 * rows / (batches + 1) + 1, index);
+    if (chance(30)) spec.expected_rows = draw::extent(300);
   }
   // Stores are deferred only if there are many tiles for each SM, as the planner assumes of a named N.
   const bool wide = form == plain && !in_blocks && chance(35);

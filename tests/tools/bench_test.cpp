@@ -1,3 +1,4 @@
+#include <numeric>
 #include <set>
 
 #include "compiler/planner.hpp"
@@ -68,6 +69,27 @@ TEST(Bench, NamedSetsGiveValidManifests) {
   EXPECT_GT(manifest_of({"--suite", "all"}).items.size(), manifest_of({"--suite", "bmm"}).items.size());
 }
 
+std::vector<std::string> specs_of(const Manifest& manifest) {
+  std::vector<std::string> specs;
+  for (const Manifest::Item& item : manifest.items) specs.push_back(item.spec.canonical());
+  return specs;
+}
+
+TEST(Bench, ASweepFollowsItsSeedAndTimesTheDefaultSpec) {
+  const Manifest sweep = manifest_of({"--suite", "sweep-rowwise", "--seed", "7"});
+  EXPECT_GE(sweep.items.size(), 200);
+  EXPECT_EQ(specs_of(sweep), specs_of(manifest_of({"--suite", "sweep-rowwise", "--seed", "7"})));
+  EXPECT_NE(specs_of(sweep), specs_of(manifest_of({"--suite", "sweep-rowwise", "--seed", "8"})));
+  int up_to_128 = 0;
+  for (const Manifest::Item& item : sweep.items) {
+    EXPECT_FALSE(item.spec.parsed().op->rows().constant());
+    EXPECT_FALSE(holds(item.spec.canonical(), R"("constant_weights":true)"));
+    up_to_128 += item.spec.parsed().dims.at(0).max <= 128 ? 1 : 0;
+  }
+  EXPECT_NEAR(up_to_128, static_cast<double>(sweep.items.size()) / 2, 2);  // Log-uniform.
+  EXPECT_EQ(manifest_of({"--suite", "wgrad"}).items.size(), 3);
+}
+
 std::string gather(const std::string& shape, const std::string& more = "") {
   return R"({"op": "kv_gather", "k_cache": {"dtype": "e4m3", "shape": ["blocks", 16, 2, 64]},
       "block_table": {"shape": ["S", "C"]}, "k": {"dtype": "bf16", "shape": )" +
@@ -78,7 +100,7 @@ std::string gather(const std::string& shape, const std::string& more = "") {
 std::vector<i64> drawn(const std::string& json, std::string_view name) {
   const Spec spec = Spec::parse(json);
   const std::vector<OperandInfo> operands = spec.operands(tools::sample_dims(spec, 16384));
-  return tools::random_indices(*std::ranges::find(operands, name, &OperandInfo::name), operands);
+  return tools::random_indices(spec, *std::ranges::find(operands, name, &OperandInfo::name), operands);
 }
 
 TEST(Workloads, GatherFullSequencesFromBlocksOfTheCache) {
@@ -99,6 +121,18 @@ TEST(Workloads, SlotsStayWithinASmallCache) {
                                        "slots");
   EXPECT_EQ(slots.size(), 16384);
   EXPECT_EQ(std::ranges::max(slots), 99);
+}
+
+TEST(Workloads, GroupsHoldTheExpectedRows) {
+  const auto grouped = [](const std::string& shape, const std::string& key) {
+    return R"({"op": "gemm", "a": {"dtype": "e4m3", "shape": )" + shape + R"(}, "expected_rows": 16, ")" +
+           key +
+           R"(": {"dtype": "i32"}, "b": {"dtype": "e4m3", "shape": [4, 64, 128]}, "a_scale": {"block": "row"},
+           "b_scale": {"block": "row"}, "out": {"dtype": "bf16"}})";
+  };
+  EXPECT_EQ(drawn(grouped("[4, 4096, 128]", "row_counts"), "row_counts"), std::vector<i64>(4, 16));
+  const std::vector<i64> sizes = drawn(grouped("[4096, 128]", "group_sizes"), "group_sizes");
+  EXPECT_EQ(std::reduce(sizes.begin(), sizes.end()), 4 * 16);
 }
 
 class GpuBench : public testing::Test {
@@ -143,6 +177,25 @@ TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {
     EXPECT_EQ(warmed.status, 0);
     EXPECT_TRUE(holds(warmed.err, '(' + plan + ')'));
   }
+}
+
+TEST_F(GpuBench, TuningKeepsAGemmWithinItsBinaries) {
+  const Program kernjit;
+  std::string named(kSpec);
+  named.replace(named.find("24"), 2, R"("M")");
+  for (const std::string bounds : {"[0, 256]", "[257, 1000000]"}) {
+    write_file(kernjit / "spec.json", R"({"dims": {"M": )" + bounds + "}, " + named.substr(1));
+    output_of(kernjit, {"tune", "spec.json", "--candidates", "3", "--out", "tuning.json"});
+  }
+  const Spec spec = Spec::parse(named);
+  const Target target = resolve_target("cuda");
+  const Tuning tuning = Tuning::read(kernjit / "tuning.json");
+  std::set<std::string> plans;
+  for (const RowRange rows : variants_of(spec, target, tuning)) {
+    EXPECT_NE(tuning.choice(spec, target, rows), "") << rows.min;
+    plans.insert(chosen_candidate(spec, target, rows, tuning).name);
+  }
+  EXPECT_LE(plans.size(), kMostBinaries);
 }
 
 TEST_F(GpuBench, TunesAGatherOfSequences) {

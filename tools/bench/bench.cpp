@@ -13,28 +13,29 @@
 namespace jit::tools {
 namespace {
 
-std::vector<Suite> known_suites() {
+std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
-  for (const auto family : {quantize_suites, gemm_suites, kv_suites, mlp_suites})
-    std::ranges::move(family(), std::back_inserter(suites));
+  for (const auto& family : {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites()})
+    std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }
 
 struct Selection {
   std::vector<Suite> suites;
-  bool host = false;
+  bool host = false, shared = false;
 };
 
-Selection select(const std::vector<std::string>& asked) {
-  const std::vector<Suite> known = known_suites();
+Selection select(const std::vector<std::string>& asked, std::uint64_t seed) {
+  const std::vector<Suite> known = known_suites(seed);
   Words names;
   for (const Suite& suite : known) names.push_back(suite.name);
-  names.insert(names.end(), {"host", "all"});
+  names.insert(names.end(), {"host", "shared", "all"});
   Selection selection;
   for (const std::string& typed : asked) {
     const auto index = find_word(typed, names);
     if (!index) throw InputError(fmt::format("--suite {}: {}", typed, suggest(typed, names)));
     selection.host |= names[*index] == "host";
+    selection.shared |= names[*index] == "shared";
     std::ranges::copy_if(known, std::back_inserter(selection.suites), [&](const Suite& suite) {
       return suite.name == names[*index] || (suite.in_all && names[*index] == "all");
     });
@@ -74,10 +75,10 @@ void write_text(const std::filesystem::path& file, const std::string& text) {
 }
 
 int BenchCommand::operator()(const Options& options) const {
-  Selection selection = select(suites);
+  Selection selection = select(suites, seed);
   if (Suite listed = listed_gemms(gemms); !listed.cases.empty())
     selection.suites.push_back(std::move(listed));
-  if (selection.suites.empty() && !selection.host)
+  if (selection.suites.empty() && !selection.host && !selection.shared)
     throw InputError("give --suite, --shapes, or --M, --N and --K");
   const std::string specs = manifest_of(selection.suites);
   if (manifest) {
@@ -109,7 +110,8 @@ int BenchCommand::operator()(const Options& options) const {
       }
     }
   }
-  if (selection.host) std::ranges::for_each(measure_host(gpu, select({"all"}).suites), add);
+  if (selection.shared) std::ranges::for_each(measure_shared(runtime, gpu), add);
+  if (selection.host) std::ranges::for_each(measure_host(gpu, select({"all"}, seed).suites), add);
 
   fmt::print("{}", summary(rows));
   write_text(json, json_of(device, copy_speed, rows));

@@ -10,6 +10,7 @@ namespace jit::tools {
 
 struct BenchCommand {
   std::vector<std::string> suites;
+  std::uint64_t seed = 1;
   GemmList gemms;
   std::filesystem::path json, csv, chart;
   bool manifest = false;
@@ -21,6 +22,13 @@ struct TuneCommand {
   std::filesystem::path out;
   size_t candidates = 12;
   bool verbose = false;
+  int operator()(const Options& options) const;
+};
+
+struct CalibrateCommand {
+  std::filesystem::path timings, costs;
+  std::uint64_t seed = 0;
+  bool refit = false;
   int operator()(const Options& options) const;
 };
 

@@ -4,31 +4,13 @@
 
 #include "compiler/gemm/gemm.hpp"
 #include "compiler/spec/parsed.hpp"
-#include "tools/bench/cublaslt.hpp"
+#include "tools/bench/products.hpp"
 #include "tools/bench/suite.hpp"
 
 namespace jit::tools {
 namespace {
 
-struct Recipe {
-  std::string_view name;
-  LtScale a, b;
-  bool fast_accum;
-  std::string_view preset;  // That quantizes the activations.
-};
-
-constexpr Recipe kRowwise{"rowwise", LtScale::row, LtScale::row, true, "fbgemm_row"};
-constexpr Recipe kTensor{"tensor", LtScale::tensor, LtScale::tensor, true, "te_current"};
-constexpr Recipe kBlock{"block", LtScale::block_1x128, LtScale::block_128x128, false, "te_1x128"};
-constexpr Recipe kRecipes[] = {kRowwise,
-                               {"rowwise-precise", LtScale::row, LtScale::row, false, "fbgemm_row"},
-                               kTensor,
-                               kBlock,
-                               {"block-1d1d", LtScale::block_1x128, LtScale::block_1x128, false, "te_1x128"}};
-
-constexpr std::string_view kScaleKeys[] = {R"("block": "tensor")", R"("block": "row")",
-                                           R"("block": [1, 128], "layout": "gemm")",
-                                           R"("block": [128, 128], "layout": "gemm")"};
+constexpr int kSweepRows = 210;
 
 struct Weights {
   i64 n, k;
@@ -54,7 +36,14 @@ bench::Factor reference_factor(const Workload& workload, const Gemm::Factor& fac
 }
 
 // Every element against float32. Rounding to bf16 alone gives 1.7e-3 in norm.
-double check_product(const Trial& trial, i64 batches, i64 m, Weights weights) {
+double check_product(const Trial& trial, const Product& product) {
+  const i64 batches = product.stacked ? 1 : std::max<i64>(product.batches, 1);
+  const i64 m = product.m;
+  const Weights weights{product.n, product.k};
+  if (product.weight_gradient) {
+    trial.gpu.fill(trial.workload.buffer("out"), DType::f32, 0, 0);
+    trial.runtime.get_kernel(trial.workload.spec()).launch(trial.workload.arguments(0), trial.gpu.stream());
+  }
   const auto& op = dynamic_cast<const Gemm&>(*trial.workload.spec().parsed().op);
   const i64 count = batches * m * weights.n;
   const Buffer want(count * sizeof(float), true);
@@ -94,41 +83,63 @@ Step quantize_activations(const Trial& trial, const std::string& shape, std::str
   };
 }
 
-// `batches` is 0 for a plain matrix.
-Case gemm_case(i64 batches, i64 m, Weights weights, const Recipe& recipe, bool with_quantize = false) {
-  const std::string batch = batches == 0 ? "" : fmt::format("{}, ", batches);
-  const std::string a_shape = fmt::format(R"([{}"M", {}])", batch, weights.k);
-  const i64 matrices = std::max<i64>(batches, 1);
-  Case which{
-      .shape =
-          fmt::format("{}{}x{}x{}", batches == 0 ? "" : fmt::format("{}x", batches), m, weights.n, weights.k),
-      .spec = fmt::format(
-          R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": {0}}}, )"
-          R"("b": {{"dtype": "e4m3", "shape": [{1}{2}, {3}]}}, "a_scale": {{{4}}}, "b_scale": {{{5}}}, )"
-          R"("out": {{"dtype": "bf16"}}, "fast_accum": {6}, "constant_weights": true, "dims": {{"M": [{7}, {7}]}}}})",
-          a_shape, batch, weights.n, weights.k, kScaleKeys[static_cast<int>(recipe.a)],
-          kScaleKeys[static_cast<int>(recipe.b)], recipe.fast_accum, m),
-      .flops = 2 * static_cast<double>(matrices * m) * static_cast<double>(weights.n * weights.k),
-      .check = [=](const Trial& trial) { return check_product(trial, matrices, m, weights); },
-      .rivals =
-          [=](const Trial& trial) {
-            const LtOperands operands = [&workload = trial.workload](auto name, size_t set) {
-              return workload.tensor(name, set);
-            };
-            auto rivals = cublaslt_rivals(trial.gpu, operands, recipe.a, recipe.b, recipe.fast_accum);
-            if (recipe.a != LtScale::row) return rivals;
-            // Per-tensor scaling does less, and is often much faster: it counts too.
-            std::ranges::move(
-                cublaslt_rivals(trial.gpu, operands, LtScale::tensor, LtScale::tensor, recipe.fast_accum),
-                std::back_inserter(rivals));
-            return rivals;
-          }};
-  if (with_quantize) {
-    which.lead_in = [=](const Trial& trial, Lead lead) {
-      return quantize_activations(trial, a_shape, recipe.preset, lead != Lead::serial);
+// With row scales, per-tensor scaling counts too: it does less, and is often much faster.
+std::vector<Step> rivals_with(const Trial& trial, const LtOperands& operands, const Recipe& recipe) {
+  auto rivals = cublaslt_rivals(trial.gpu, operands, recipe.a, recipe.b, recipe.fast_accum);
+  if (recipe.a != LtScale::row) return rivals;
+  std::ranges::move(cublaslt_rivals(trial.gpu, operands, LtScale::tensor, LtScale::tensor, recipe.fast_accum),
+                    std::back_inserter(rivals));
+  return rivals;
+}
+
+Case gemm_case(const Product& product) {
+  const std::string batch = product.batches == 0 ? "" : fmt::format("{}x", product.batches);
+  return {.shape = fmt::format("{}{}x{}x{}", batch, product.m, product.n, product.k),
+          .spec = product.spec(),
+          .flops = product.flops(),
+          .check = [=](const Trial& trial) { return check_product(trial, product); },
+          .rivals =
+              [=](const Trial& trial) {
+                const auto operands = [&workload = trial.workload](auto name, size_t set) {
+                  return workload.tensor(name, set);
+                };
+                return rivals_with(trial, operands, find_recipe(product.recipe));
+              }};
+}
+
+Case with_constant_weights(std::string recipe, i64 m, Weights weights, i64 batches = 0) {
+  return gemm_case({std::move(recipe), m, weights.n, weights.k, batches, false, true});
+}
+
+// Whatever our scales, the rival is cuBLASLt at its fastest.
+Suite sweep(const std::string& recipe, std::uint64_t seed) {
+  Suite suite{.name = "sweep-" + recipe, .in_all = false};
+  for (const Product& product : LayerDraw(seed).products({recipe}, kSweepRows, 1, 16384)) {
+    Case& which = suite.cases.emplace_back(gemm_case(product));
+    which.tokens = product.m;
+    which.rivals = [=](const Trial& trial) {
+      const Buffer scales(std::max(product.m, product.n) * sizeof(float), true);
+      trial.gpu.fill(scales, DType::f32, 0.02F, 0.004F);
+      const auto operands = [scales, &workload = trial.workload](std::string_view name, size_t set) {
+        return name.ends_with("scale") ? Tensor{scales.data(), DType::f32} : workload.tensor(name, set);
+      };
+      return rivals_with(trial, operands, find_recipe("rowwise"));
     };
   }
-  return which;
+  return suite;
+}
+
+// The rival's times are DeepGEMM's on an H100.
+Suite weight_gradients() {
+  Suite suite{.name = "wgrad", .in_all = false};
+  for (const auto& [m, n, k, us] :
+       {std::tuple{4096, 7168, 4096, 276}, {14336, 4096, 8192, 953}, {2048, 2048, 16384, 193}}) {
+    Case& which = suite.cases.emplace_back(
+        gemm_case({.recipe = "block-1d1d", .m = m, .n = n, .k = k, .weight_gradient = true}));
+    which.rivals = [](const Trial&) { return std::vector<Step>(); };
+    which.rival_us = us;
+  }
+  return suite;
 }
 
 // A call for each expert, by a caller who knows the sizes on the host. Block scaling needs rows in fours, so
@@ -148,7 +159,8 @@ std::vector<Step> loop_over_experts(const Trial& trial, Weights weights) {
           advanced(whole.data, offset), whole.dtype, {name == "b" ? weights.n : rows, columns}, {columns, 1}};
     };
     if (size > 0) {
-      const std::vector<Step> algorithms = cublaslt_rivals(trial.gpu, operands, kBlock.a, kBlock.b, false);
+      const std::vector<Step> algorithms =
+          cublaslt_rivals(trial.gpu, operands, LtScale::block_1x128, LtScale::block_128x128, false);
       if (algorithms.empty()) return {};
       calls.push_back(algorithms.front());
     }
@@ -161,47 +173,33 @@ std::vector<Step> loop_over_experts(const Trial& trial, Weights weights) {
 }
 
 Case grouped_case(i64 experts, i64 rows_each, Weights weights) {
-  const i64 m = experts * rows_each;
-  return {
-      .shape = fmt::format("{} groups of {}x{}x{}", experts, rows_each, weights.n, weights.k),
-      .spec = fmt::format(
-          R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": ["M", {0}]}}, )"
-          R"("b": {{"dtype": "e4m3", "shape": [{1}, {2}, {0}]}}, "a_scale": {{{3}}}, "b_scale": {{{4}}}, )"
-          R"("group_sizes": {{"dtype": "i32"}}, "out": {{"dtype": "bf16"}}, "dims": {{"M": [{5}, {5}]}}}})",
-          weights.k, experts, weights.n, kScaleKeys[static_cast<int>(kBlock.a)],
-          kScaleKeys[static_cast<int>(kBlock.b)], m),
-      .flops = 2 * static_cast<double>(m * weights.n * weights.k),
-      .check = [=](const Trial& trial) { return check_product(trial, 1, m, weights); },
-      .rivals = [=](const Trial& trial) { return loop_over_experts(trial, weights); }};
+  Case which = gemm_case({"block", experts * rows_each, weights.n, weights.k, experts, true});
+  which.shape = fmt::format("{} groups of {}x{}x{}", experts, rows_each, weights.n, weights.k);
+  which.rivals = [=](const Trial& trial) { return loop_over_experts(trial, weights); };
+  return which;
 }
 
 Suite grid(std::string name, const std::vector<Weights>& layers, const std::vector<i64>& tokens,
-           const Recipe& recipe) {
+           const std::string& recipe) {
   Suite suite{std::move(name)};
   for (const Weights weights : layers) {
-    for (const i64 m : tokens) suite.cases.push_back(gemm_case(0, m, weights, recipe));
+    for (const i64 m : tokens) suite.cases.push_back(with_constant_weights(recipe, m, weights));
   }
   return suite;
 }
 
-const Recipe& find_recipe(const std::string& typed) {
-  Words names;
-  for (const Recipe& recipe : kRecipes) names.push_back(recipe.name);
-  if (const auto index = find_word(typed, names)) return kRecipes[*index];
-  throw InputError(fmt::format("--recipe {}: {}", typed, suggest(typed, names)));
-}
-
 }  // namespace
 
-Case rowwise_gemm(i64 m, i64 n, i64 k) { return gemm_case(0, m, {n, k}, kRowwise); }
+Case rowwise_gemm(i64 m, i64 n, i64 k) { return with_constant_weights("rowwise", m, {n, k}); }
 
-std::vector<Suite> gemm_suites() {
-  Suite prefill = grid("rowwise-prefill", kLlama70B, {1024, 4096, 16384}, kRowwise);
-  prefill.cases.push_back(gemm_case(0, 8192, {8192, 8192}, kRowwise));
+std::vector<Suite> gemm_suites(std::uint64_t seed) {
+  Suite prefill = grid("rowwise-prefill", kLlama70B, {1024, 4096, 16384}, "rowwise");
+  prefill.cases.push_back(rowwise_gemm(8192, 8192, 8192));
   Suite bmm{"bmm"};
   for (const Weights weights : {Weights{512, 128}, {128, 512}}) {
     for (const i64 batches : {16, 128}) {
-      for (const i64 m : {1, 16, 128, 1024}) bmm.cases.push_back(gemm_case(batches, m, weights, kTensor));
+      for (const i64 m : {1, 16, 128, 1024})
+        bmm.cases.push_back(with_constant_weights("tensor", m, weights, batches));
     }
   }
   Suite grouped{.name = "grouped", .in_all = false};
@@ -209,12 +207,15 @@ std::vector<Suite> gemm_suites() {
     for (const Weights weights : {Weights{4096, 7168}, {7168, 2048}})
       grouped.cases.push_back(grouped_case(32, rows_each, weights));
   }
-  return {grid("rowwise-decode", kLlama70B, {1, 16, 64, 128}, kRowwise),
+  return {grid("rowwise-decode", kLlama70B, {1, 16, 64, 128}, "rowwise"),
           prefill,
-          grid("block-decode", kDeepSeekV3, {4, 64, 128}, kBlock),
-          grid("block-prefill", kDeepSeekV3, {4096}, kBlock),
+          grid("block-decode", kDeepSeekV3, {4, 64, 128}, "block"),
+          grid("block-prefill", kDeepSeekV3, {4096}, "block"),
           bmm,
-          grouped};
+          grouped,
+          sweep("rowwise", seed),
+          sweep("block", seed),
+          weight_gradients()};
 }
 
 Suite listed_gemms(const GemmList& list) {
@@ -241,9 +242,15 @@ Suite listed_gemms(const GemmList& list) {
     for (const i64 batches : list.batches.empty() ? std::vector<i64>{1} : list.batches) {
       for (const Weights weights : layers) {
         for (const i64 m : tokens) {
-          suite.cases.push_back(
-              gemm_case(batches == 1 ? 0 : batches, m, weights, recipe, list.with_quantize));
-          suite.cases.back().shape += fmt::format(" {}", recipe.name);
+          Case& which =
+              suite.cases.emplace_back(with_constant_weights(name, m, weights, batches == 1 ? 0 : batches));
+          which.shape += fmt::format(" {}", recipe.name);
+          if (!list.with_quantize) continue;
+          const std::string shape =
+              fmt::format(R"([{}"M", {}])", batches == 1 ? "" : fmt::format("{}, ", batches), weights.k);
+          which.lead_in = [=](const Trial& trial, Lead lead) {
+            return quantize_activations(trial, shape, recipe.preset, lead != Lead::serial);
+          };
         }
       }
     }

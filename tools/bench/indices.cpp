@@ -6,23 +6,30 @@
 #include <random>
 #include <stdexcept>
 
+#include "compiler/gemm/gemm.hpp"
+#include "compiler/spec/parsed.hpp"
+
 namespace jit::tools {
 namespace {
 
 class Drawer {
  public:
-  Drawer(const OperandInfo& operand, std::span<const OperandInfo> all)
-      : all_(all), name_(operand.name), random_(operand.bytes) {}
+  Drawer(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all)
+      : all_(all), name_(operand.name), random_(operand.bytes) {
+    if (const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get()))
+      group_rows_ = gemm->expected_rows.value_or(group_rows_);
+  }
 
   void fill(std::vector<i64>& values) {
     if (name_ == "group_sizes") {
       // Each row goes to a group at random, and the later groups draw up to three times as many.
       std::discrete_distribution<size_t> group(values.size(), 1, 3, [](double weight) { return weight; });
-      for (i64 row = 0; row < shape("a")[0]; ++row) ++values[group(random_)];
+      const i64 rows = std::min(shape("a")[0], group_rows_ * std::ssize(values));
+      for (i64 row = 0; row < rows; ++row) ++values[group(random_)];
     } else if (name_ == "positions") {
       std::ranges::generate(values, [&] { return random_() % std::max<i64>(shape("cos_sin")[0], 1); });
     } else if (name_ == "row_counts") {
-      std::ranges::fill(values, std::numeric_limits<std::int32_t>::max());
+      std::ranges::fill(values, group_rows_);
     } else if (name_ == "slots") {
       scatter(values, shape("k_cache")[0] * block_size());
     } else if (name_ == "block_table") {
@@ -63,14 +70,16 @@ class Drawer {
   std::span<const OperandInfo> all_;
   std::string name_;
   std::mt19937_64 random_;
+  i64 group_rows_ = std::numeric_limits<std::int32_t>::max();
 };
 
 }  // namespace
 
-std::vector<i64> random_indices(const OperandInfo& operand, std::span<const OperandInfo> all) {
+std::vector<i64> random_indices(const Spec& spec, const OperandInfo& operand,
+                                std::span<const OperandInfo> all) {
   if (operand.bytes == 0) return {};
   std::vector<i64> values(std::reduce(operand.shape.begin(), operand.shape.end(), i64{1}, std::multiplies()));
-  Drawer(operand, all).fill(values);
+  Drawer(spec, operand, all).fill(values);
 
   std::vector<i64> memory(operand.bytes / size_of(operand.dtype));
   for (i64 next = 0; const i64 value : values) {

@@ -7,7 +7,9 @@ namespace jit::tools {
 namespace {
 
 constexpr int kRounds = 8;
-constexpr std::chrono::milliseconds kRest{150};  // Or a row inherits the clock that the last one drove down.
+constexpr double kLongUs = 100;
+// Or a row inherits the clock that the work before it drove down.
+constexpr std::chrono::milliseconds kRest{40}, kLongRest{150};
 
 // It overlaps its launches just as our kernels do.
 Step copy_rival(Gpu& gpu, i64 bytes, size_t sets) {
@@ -27,7 +29,11 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
   const Trial trial{runtime, gpu, workload};
   if (which.prepare) which.prepare(trial);
   const i64 bytes = which.bytes != 0 ? which.bytes : workload.bytes();
-  Row row{.suite = suite, .shape = which.shape, .flops = which.flops, .bytes = static_cast<double>(bytes)};
+  Row row{.suite = suite,
+          .shape = which.shape,
+          .tokens = which.tokens,
+          .flops = which.flops,
+          .bytes = static_cast<double>(bytes)};
 
   std::vector<Step> steps;  // They own memory that the graphs use.
   std::vector<Graph> graphs;
@@ -54,7 +60,22 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
   const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
   row.serial_us = timings[0].us;
   row.ours = timings[1];
-  if (!rivals.empty()) row.rival = timings[2];
+  row.rival = rivals.empty() ? Timing{which.rival_us} : timings[2];
+  row.burst_ratio = row.ratio();
+  if (row.flops == 0 || row.ours.us <= kLongUs) return row;
+
+  // From idle the clock swings about the limit for seconds, so each side runs both first and last.
+  const Graph& rival = graphs.back();
+  const auto sustained = time_sustained(rivals.empty() ? std::vector{graphs[1], graphs[1]}
+                                                       : std::vector{rival, graphs[1], graphs[1], rival});
+  const auto mean = [](Timing a, Timing b) {
+    return Timing{(a.us + b.us) / 2, std::max(a.spread, b.spread)};
+  };
+  const Timing ours = mean(sustained[sustained.size() / 2 - 1], sustained[sustained.size() / 2]);
+  row.serial_us *= ours.us / row.ours.us;  // What overlap gains is known from the short replays.
+  row.ours = ours;
+  if (!rivals.empty()) row.rival = mean(sustained.front(), sustained.back());
+  std::this_thread::sleep_for(kLongRest);
   return row;
 }
 

@@ -26,6 +26,7 @@ struct Case {
   std::string shape;
   // The row dimension is named, as a user's would be. Every name is bounded to the one value to time.
   std::string spec;
+  i64 tokens = 0;  // If the suite is reported against them.
   double flops = 0;
   i64 bytes = 0;  // That must cross the memory bus; 0 counts every operand once.
 
@@ -37,6 +38,7 @@ struct Case {
   std::function<Step(const Trial&, Lead)> lead_in;
   // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
   std::function<std::vector<Step>(const Trial&)> rivals;
+  double rival_us = 0;  // A published time, where `rivals` gives none.
 };
 
 struct Suite {
@@ -46,7 +48,7 @@ struct Suite {
 };
 
 std::vector<Suite> quantize_suites();
-std::vector<Suite> gemm_suites();
+std::vector<Suite> gemm_suites(std::uint64_t seed);
 std::vector<Suite> kv_suites();
 std::vector<Suite> mlp_suites();
 
@@ -64,14 +66,19 @@ Suite listed_gemms(const GemmList& list);
 
 struct Row {
   std::string suite, shape;
-  Timing ours, rival;    // A rival's time is 0 where there is none.
-  double serial_us = 0;  // Ours, with no overlap between launches.
+  i64 tokens = 0;
+  Timing ours, rival;      // A rival's time is 0 where there is none.
+  double serial_us = 0;    // Ours, with no overlap between launches.
+  double burst_ratio = 0;  // From short replays, also where the times are sustained ones.
   double flops = 0, bytes = 0, error = 0;
 
   double ratio() const { return rival.us / ours.us; }
 };
 
 Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which);
+
+// GEMMs while another stream holds some SMs. The rival is the same GEMM on a free GPU.
+std::vector<Row> measure_shared(Runtime& runtime, Gpu& gpu);
 
 // What the host spends on compiling, finding and launching the first kernel of each suite.
 std::vector<Row> measure_host(Gpu& gpu, const std::vector<Suite>& suites);

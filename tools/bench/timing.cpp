@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <thread>
 
 #include "runtime/driver.hpp"
@@ -10,6 +11,7 @@ namespace jit::tools {
 namespace {
 
 constexpr i64 kFewestSteps = 12;
+constexpr std::chrono::milliseconds kSustainedRun{500};
 
 CUevent new_event() {
   CUevent event = nullptr;
@@ -67,6 +69,21 @@ std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, d
   }
   std::vector<Timing> timings(graphs.size());
   std::ranges::transform(samples, timings.begin(), summarize);
+  return timings;
+}
+
+std::vector<Timing> time_sustained(const std::vector<Graph>& graphs) {
+  std::vector<Timing> timings;
+  for (const Graph& graph : graphs) {
+    std::vector<double> samples;
+    for (const auto start = std::chrono::steady_clock::now();
+         std::chrono::steady_clock::now() - start < kSustainedRun;)
+      samples.push_back(graph.replay());
+    samples.erase(samples.begin(), samples.begin() + std::ssize(samples) / 2);
+    // The mean, since the clock swings about the limit.
+    timings.push_back({std::reduce(samples.begin(), samples.end()) / static_cast<double>(samples.size()),
+                       summarize(samples).spread});
+  }
   return timings;
 }
 

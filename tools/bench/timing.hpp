@@ -28,7 +28,7 @@ class Graph {
 };
 
 struct Timing {
-  double us = 0;      // The median.
+  double us = 0;      // The median, unless sustained.
   double spread = 0;  // From the least to the most, over the median.
 };
 
@@ -38,6 +38,9 @@ Timing summarize(std::vector<double> samples);
 // number of rounds, a clock that falls throughout would take every median from one order. After each
 // replay the GPU idles for `rest` times as long.
 std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, double rest = 0);
+
+// Runs each graph for half a second, by which time the GPU is at its power limit, and times the last half.
+std::vector<Timing> time_sustained(const std::vector<Graph>& graphs);
 
 Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps);
 

@@ -31,7 +31,7 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
   for (const OperandInfo& operand : operands_) {
     const Buffer& buffer = buffers_.emplace_back(pitch_of(operand) * sets_, true);
     if (operand.dtype >= DType::i32) {
-      set_indices(operand.name, random_indices(operand, operands_));
+      set_indices(operand.name, random_indices(spec, operand, operands_));
     } else if (operand.name.find("scale") != std::string::npos) {
       gpu.fill(buffer, operand.dtype, 0.02F, 0.004F);
     } else {

@@ -1,3 +1,5 @@
+#include <set>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -37,17 +39,10 @@ Json describe(const Operand& operand, std::span<const Dim> dims) {
 }
 
 // Registers are known only by compiling. All else is shown also where that cannot be done.
-Json describe(const Variant& variant, RowRange rows) {
+Json describe(const Variant& variant) {
   const Source& source = variant.source;
-  Json result = {{"first_row", rows.min},
-                 {"last_row", rows.max > kMaxElements ? Json() : Json(rows.max)},
-                 {"plan", variant.plan.name},
-                 {"key", variant.key},
-                 {"slow_because", variant.plan.slow_because},
-                 {"candidates", Json::array()}};
-  for (const Candidate& candidate : ranked_candidates(variant.spec, source.target, rows)) {
-    result["candidates"].push_back({{"plan", candidate.name}, {"cost", candidate.cost}});
-  }
+  Json result = {
+      {"plan", variant.plan.name}, {"key", variant.key}, {"slow_because", variant.plan.slow_because}};
   std::string log;
   try {
     if (source.target != Target::cpu) log = Nvrtc::get().compile(source).log;
@@ -69,6 +64,15 @@ Json describe(const Variant& variant, RowRange rows) {
   return result;
 }
 
+Json describe(const Spec& spec, Target target, RowRange rows) {
+  Json result = {{"first_row", rows.min},
+                 {"last_row", rows.max > kMaxElements ? Json() : Json(rows.max)},
+                 {"candidates", Json::array()}};
+  for (const Candidate& candidate : ranked_candidates(spec, target, rows))
+    result["candidates"].push_back({{"plan", candidate.name}, {"cost", candidate.cost}});
+  return result;
+}
+
 std::string plain(const Json& value) {
   if (!value.is_array()) return value.is_string() ? value.get<std::string>() : value.dump();
   std::vector<std::string> items;
@@ -76,10 +80,11 @@ std::string plain(const Json& value) {
   return fmt::format("[{}]", fmt::join(items, ", "));
 }
 
-void print_variant(const Json& variant) {
+void print_variant(const Json& variant, bool in_full) {
   const Json& last = variant["last_row"];
-  fmt::print("\nrows {} {}: {}\n", plain(variant["first_row"]),
+  fmt::print("{}rows {} {}: {}\n", in_full ? "\n" : "", plain(variant["first_row"]),
              last.is_null() ? "and up" : "to " + plain(last), plain(variant["plan"]));
+  if (!in_full) return;
   for (const Json& launch : variant["launches"]) {
     std::vector<std::string> fields;
     for (const auto& field : launch.items()) fields.push_back(field.key() + ' ' + plain(field.value()));
@@ -103,7 +108,8 @@ void print_report(const Json& report) {
                plain(operand["dtype"]), plain(operand["shape"]), plain(operand["strides"]),
                plain(operand["align"]));
   }
-  for (const Json& variant : report["variants"]) print_variant(variant);
+  std::set<std::string> seen;
+  for (const Json& variant : report["variants"]) print_variant(variant, seen.insert(variant["key"]).second);
 }
 
 }  // namespace
@@ -112,18 +118,33 @@ int ExplainCommand::operator()(Options options) const {
   const Spec parsed = Spec::read(spec);
   options.target = choose_target(target, "sm_90a");
   const Loader loader(options);
-  const std::vector<RowRange> ranges = variants_of(parsed, loader.target());
-  std::vector<Variant> variants;
-  for (const RowRange rows : ranges) variants.push_back(loader.variant(parsed, rows));
+  const std::vector<RowRange> ranges = loader.ranges(parsed);
+  std::vector<Variant> variants;  // Each binary once.
+  std::vector<size_t> variant_of_range;
+  for (const RowRange rows : ranges) {
+    Variant variant = loader.variant(parsed, rows);
+    variant_of_range.push_back(std::ranges::find_if(variants,
+                                                    [&](const Variant& known) {
+                                                      return known.key == variant.key &&
+                                                             known.plan.name == variant.plan.name;
+                                                    }) -
+                               variants.begin());
+    if (variant_of_range.back() == variants.size()) variants.push_back(std::move(variant));
+  }
   if (source && !json) {
     for (const Variant& variant : variants) fmt::print("{}\n", variant.source.text);
     return 0;
   }
 
-  std::vector<Json> described(variants.size());
+  std::vector<Json> binaries(variants.size());
   parallel_for(variants.size(), usable_cores(), [&](size_t i) {
-    described[i] = describe(variants[i], ranges[i]);
-    if (source) described[i]["source"] = variants[i].source.text;
+    binaries[i] = describe(variants[i]);
+    if (source) binaries[i]["source"] = variants[i].source.text;
+  });
+  std::vector<Json> described(ranges.size());
+  parallel_for(ranges.size(), usable_cores(), [&](size_t i) {
+    described[i] = describe(parsed, loader.target(), ranges[i]);
+    described[i].update(binaries[variant_of_range[i]]);
   });
   Json report = {{"spec", Json::parse(parsed.canonical())},
                  {"hash", parsed.hash()},

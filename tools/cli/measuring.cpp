@@ -8,6 +8,7 @@ void add_bench(CLI::App& parent, int& status) {
   const auto [app, bench] =
       add_command<BenchCommand>(parent, status, "bench", "Time kernels beside their rivals on this GPU");
   app->add_option("--suite", bench->suites, "Suites by name, or all")->delimiter(',');
+  app->add_option("--seed", bench->seed, "From which the sweeps draw their rows")->capture_default_str();
   GemmList& gemms = bench->gemms;
   for (const auto& [flag, values] : {std::pair{"-B,--B", &gemms.batches},
                                      {"-M,--M", &gemms.m},
@@ -40,11 +41,24 @@ void add_tune(CLI::App& parent, int& status) {
   app->add_flag("--verbose", tune->verbose, "Print every candidate's time");
 }
 
+void add_calibrate(CLI::App& parent, int& status) {
+  const auto [app, calibrate] = add_command<CalibrateCommand>(
+      parent, status, "calibrate", "In a checkout: time GEMM plans on this GPU, and fit the planner's costs");
+  calibrate->timings = "tools/calibrate/timings.json";
+  calibrate->costs = "compiler/gemm/costs.hpp";
+  app->add_option("--timings", calibrate->timings, "Where the timings are kept")->capture_default_str();
+  app->add_option("--costs", calibrate->costs, "The header whose numbers are rewritten")
+      ->capture_default_str();
+  app->add_option("--seed", calibrate->seed, "From which the products are drawn")->capture_default_str();
+  app->add_flag("--refit", calibrate->refit, "Fit the kept timings again, with no GPU");
+}
+
 }  // namespace
 
 void add_measuring_commands(CLI::App& app, int& status) {
   add_bench(app, status);
   add_tune(app, status);
+  add_calibrate(app, status);
 }
 
 }  // namespace jit::tools

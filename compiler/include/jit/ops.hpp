@@ -105,6 +105,7 @@ struct GemmSpec {
   bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
   std::optional<std::string> activation = {};
   DimSpecs dims = {};
+  std::optional<std::int64_t> expected_rows = {};
 
   operator Spec() const;
 };

@@ -103,6 +103,7 @@ def gemm(
     activation: Literal["swiglu"] | None = None,
     group_sizes: Tensor | None = None,
     row_counts: Tensor | None = None,
+    expected_rows: int | None = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
     constant_weights: bool = False,
@@ -113,6 +114,7 @@ def gemm(
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
     Under "swiglu" the first half of b's rows is the gate, and the result has N / 2 columns.
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
+    `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
     if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
         raise TypeError(
@@ -123,11 +125,12 @@ def gemm(
     if out is not None and dtype not in (None, out.dtype):
         raise ValueError(f"dtype is {dtype}, and out is {out.dtype}")
     options = encode_values(
-        "scales dtype accumulate activation fast_accum batch_invariant constant_weights tokens",
+        "scales dtype accumulate activation expected_rows fast_accum batch_invariant constant_weights tokens",
         (a.block, a.layout, b.block, b.layout),
         dtype or torch.bfloat16,
         accumulate,
         activation,
+        expected_rows,
         fast_accum,
         batch_invariant,
         constant_weights,

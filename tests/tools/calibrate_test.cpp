@@ -1,0 +1,77 @@
+#include <regex>
+
+#include "compiler/gemm/cost.hpp"
+#include "compiler/spec/parsed.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/program.hpp"
+#include "tools/calibrate/calibration.hpp"
+
+namespace jit::test {
+namespace {
+
+const std::filesystem::path kRoot = KERNJIT_SOURCE_FOLDER;
+
+std::vector<double> numbers_in(const std::string& header) {
+  const std::regex member(R"(double \w+ = ([^;]+);)");
+  std::vector<double> numbers;
+  for (std::sregex_iterator match(header.begin(), header.end(), member), end; match != end; ++match)
+    numbers.push_back(std::stod(match->str(1)));
+  return numbers;
+}
+
+TEST(Calibrate, TheKeptTimingsGiveTheCostsInUse) {
+  const Program kernjit;
+  const std::string header = read_file(kRoot / "compiler/gemm/costs.hpp");
+  write_file(kernjit / "costs.hpp", std::regex_replace(header, std::regex(R"(= \d\.\d+e)"), "= 9.999e"));
+  const Outcome outcome = kernjit(
+      {"calibrate", "--refit", "--timings", kRoot / "tools/calibrate/timings.json", "--costs", "costs.hpp"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const std::vector<double> kept = numbers_in(header);
+  const std::vector<double> fitted = numbers_in(read_file(kernjit / "costs.hpp"));
+  ASSERT_EQ(fitted.size(), sizeof(GemmCosts) / sizeof(double));
+  for (size_t i = 0; i < kept.size(); ++i) EXPECT_NEAR(fitted[i], kept[i], 0.02 * kept[i]) << "cost " << i;
+}
+
+TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
+  GemmCosts other;
+  other.dram_per_byte *= 0.7;
+  other.load_latency *= 1.2;
+  tools::Timings timings;
+  for (const tools::Product& product : tools::LayerDraw(5).products({"rowwise"}, 20, 1, 2048)) {
+    const Spec spec = Spec::parse(product.spec());
+    const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
+    const GemmProblem problem(op, product.m);
+    auto& times = timings.products.emplace_back(tools::TimedProduct{product}).us;
+    const std::vector<GemmTile> tiles = offered_tiles(op);
+    for (size_t i = 0; i < tiles.size(); i += 11) {
+      if (suits(tiles[i], problem))
+        times["wgmma " + tiles[i].name()] = TileModel(op, tiles[i], other).microseconds(problem);
+    }
+  }
+  const tools::Fit fit = tools::fit_costs(timings);
+  EXPECT_LT(fit.error, 0.005);
+  EXPECT_NEAR(fit.costs.dram_per_byte / other.dram_per_byte, 1, 0.02);
+  EXPECT_NEAR(fit.costs.load_latency / other.load_latency, 1, 0.02);
+}
+
+TEST(Calibrate, BadFilesAreRefusedAndLeftAlone) {
+  const Program kernjit;
+  const std::string header = read_file(kRoot / "compiler/gemm/costs.hpp");
+  write_file(kernjit / "costs.hpp", header);
+  write_file(kernjit / "other.hpp", "double launch = 1;\n");
+  write_file(kernjit / "none.json", R"({"device": "H100", "products": []})");
+  write_file(kernjit / "cut.json", R"({"device": "H1)");
+  for (const auto& [timings, costs, cause] : {std::array{"none.json", "other.hpp", "other.hpp has 1 costs"},
+                                              {"none.json", "costs.hpp", "the timings are empty"},
+                                              {"cut.json", "costs.hpp", "cut.json holds no timings"},
+                                              {"absent.json", "costs.hpp", "absent.json cannot be read"}}) {
+    const Outcome outcome = kernjit({"calibrate", "--refit", "--timings", timings, "--costs", costs});
+    EXPECT_EQ(outcome.status, 2) << cause;
+    EXPECT_TRUE(holds(outcome.err, cause));
+  }
+  EXPECT_EQ(read_file(kernjit / "costs.hpp"), header);
+  EXPECT_EQ(read_file(kernjit / "other.hpp"), "double launch = 1;\n");
+}
+
+}  // namespace
+}  // namespace jit::test
