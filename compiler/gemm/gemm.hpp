@@ -13,7 +13,7 @@ namespace jit {
 // Read in spec.cpp. legal.cpp lists the tiles that fit and offered.cpp the useful ones, cost.cpp scores them,
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
 struct Gemm final : Op {
-  static constexpr int kDepth = 128;  // Of K in one step; see templates/common/gemm.hpp.
+  static constexpr int kDepth = 128;  // Of K in one step; see templates/gemm/gemm.hpp.
 
   enum class Groups : std::uint8_t { none, stacked, masked };
 

@@ -10,7 +10,7 @@ namespace {
 
 using Groups = Gemm::Groups;
 
-// What templates/common/gemm.hpp needs.
+// What templates/gemm/gemm.hpp needs.
 Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   constexpr std::string_view kGroupNames[] = {"none", "stacked", "masked"};
   Launch launch{.file = std::move(file)};
@@ -39,7 +39,7 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
 
 Launch cpu_launch(const Gemm& op) {
   constexpr int kTile = 32;
-  Launch launch = begin(op, "cpu/gemm.hpp", kTile, kTile);
+  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, kTile);
   launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), kTile);
   return launch;
 }
@@ -97,7 +97,7 @@ std::string operand_types(const Gemm& op, const GemmTile& tile) {
 }
 
 Launch mma_launch(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "cuda/gemm_mma.cuh", tile);
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile);
   launch.threads = 128;
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
@@ -153,7 +153,7 @@ Plan cpu_plan(const Gemm& op) { return {.launches = {cpu_launch(op)}}; }
 Plan mma_plan(const Gemm& op, const GemmTile& tile) { return {.launches = {mma_launch(op, tile)}}; }
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "cuda/gemm_wgmma.cuh", tile);
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile);
   launch.has_counter = tile.deals_tiles();
   const int other_warps = tile.moves_registers(op) ? 4
                           : launch.has_counter     ? 3

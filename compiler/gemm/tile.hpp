@@ -8,7 +8,7 @@
 
 namespace jit {
 
-// The constants of one GPU kernel. templates/cuda/gemm_sums.cuh and gemm_wgmma.cuh explain the terms.
+// The constants of one GPU kernel. templates/gemm/cuda/gemm_sums.cuh and gemm_wgmma.cuh explain the terms.
 struct GemmTile {
   bool swap = false;
   int right = 0;       // Rows of the right operand.

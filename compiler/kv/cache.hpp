@@ -22,7 +22,7 @@ struct KvCache {
   int shuffle_width() const { return 16 / size_of(data.dtype); }
   // The most channels that one access can take, given alignment and order.
   int aligned_channels(std::span<const Dim> dims) const;
-  // Adds what templates/common/kv_cache.hpp needs.
+  // Adds what templates/kv/kv_cache.hpp needs.
   void describe(Launch& part) const;
 
   Operand data;
@@ -39,7 +39,7 @@ struct KvCache {
 int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max);
 
 inline constexpr int kMostHeads = 1 << 16;
-inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/cuda/pack.cuh.
+inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/base/cuda/pack.cuh.
 
 // Gives `launch` a nested struct with the members of `part`, and a function that returns it. That is how
 // one template serves q, k and v, each with constants of its own.

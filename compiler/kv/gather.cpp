@@ -13,7 +13,7 @@ struct KvGather final : Op {
   std::vector<KvCache> caches;
   std::vector<Operand> outs;     // One for each cache.
   std::vector<Operand> indices;  // What `lookup` reads.
-  std::string_view lookup;       // An enumerator of templates/common/kv_gather.hpp.
+  std::string_view lookup;       // An enumerator of templates/kv/kv_gather.hpp.
   std::vector<Dim> dims;
 
   Extent rows() const override { return product(std::span(outs[0].shape).first(outs[0].rank() - 2)); }
@@ -31,7 +31,7 @@ struct KvGather final : Op {
   }
 
   Launch launch(bool cpu, int held) const {
-    Launch launch{.file = cpu ? "cpu/kv_gather.hpp" : "cuda/kv_gather.cuh", .threads = cpu ? 1 : 256};
+    Launch launch{.file = cpu ? "kv/cpu/kv_gather.hpp" : "kv/cuda/kv_gather.cuh", .threads = cpu ? 1 : 256};
     const int together = caches[0].order == KvCache::Order::plain ? 1 : caches[0].shuffle_width();
     i64 packs = 0;
     for (size_t i = 0; i < caches.size(); ++i) {

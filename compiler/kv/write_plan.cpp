@@ -24,7 +24,7 @@ struct Choice {
   int threads = 1;
 };
 
-// How a part is spread over a warp. templates/cuda/kv_share.cuh, kv_task.cuh and kv_write.cuh explain the
+// How a part is spread over a warp. templates/kv/cuda/kv_share.cuh, kv_task.cuh and kv_write.cuh explain the
 // terms.
 struct Spread {
   int run = 0, group = 0, duos = 0, rows = 0;
@@ -120,7 +120,7 @@ Launch begin(const KvWrite& op, std::string file) {
 }
 
 Plan cpu_plan(const KvWrite& op) {
-  Launch launch = begin(op, "cpu/kv_write.hpp");
+  Launch launch = begin(op, "kv/cpu/kv_write.hpp");
   for (const Part& part : op.parts) add(launch, op, part, describe(op, part));
   return {.launches = {launch}};
 }
@@ -174,7 +174,7 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   for (const Part& part : op.parts) stripe_tokens = std::max(stripe_tokens, Spread(part, choice).tokens);
 
   Plan plan;
-  Launch launch = begin(op, "cuda/kv_write.cuh");
+  Launch launch = begin(op, "kv/cuda/kv_write.cuh");
   int stripe_warps = 0;
   bool long_heads = false;
   for (const Part& part : op.parts) {

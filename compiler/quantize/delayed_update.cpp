@@ -22,7 +22,7 @@ struct DelayedUpdate final : Op {
   }
 
   Launch launch(bool cpu) const {
-    Launch launch{.file = cpu ? "cpu/delayed_update.hpp" : "cuda/delayed_update.cuh",
+    Launch launch{.file = cpu ? "quantize/cpu/delayed_update.hpp" : "quantize/cuda/delayed_update.cuh",
                   .work = rows(),
                   .threads = cpu ? 1 : 256};
     launch.type("Format", format);

@@ -22,7 +22,8 @@ struct Dequantize final : Op {
     const int run = cpu ? 4096 : 8;
     const int held = cpu ? 1 : 4;
     const Extent runs = rows() * ceil_div(q.extent(-1), run);
-    Launch launch{.file = cpu ? "cpu/dequantize.hpp" : "cuda/dequantize.cuh", .threads = cpu ? 1 : 256};
+    Launch launch{.file = cpu ? "quantize/cpu/dequantize.hpp" : "quantize/cuda/dequantize.cuh",
+                  .threads = cpu ? 1 : 256};
     launch.work = ceil_div(runs, i64{launch.threads} * held);
     launch.type("In", q.dtype);
     launch.type("Out", out.dtype);

@@ -13,7 +13,7 @@ namespace {
 using Block = ScaleGrid::Block;
 using Output = Quantize::Output;
 
-constexpr int kPack = 8;        // Elements that a thread moves at once; see templates/cuda/pack.cuh.
+constexpr int kPack = 8;        // Elements that a thread moves at once; see templates/base/cuda/pack.cuh.
 constexpr int kPartials = 256;  // Maxima in the workspace, for a scale that covers the tensor.
 constexpr int kTile = 128;
 constexpr i64 kFewRows = 512;  // Up to here latency counts for more than bandwidth.
@@ -163,10 +163,10 @@ class Planner {
   }
 
   std::string file_of(std::string_view kernel) const {
-    return cpu_ ? fmt::format("cpu/{}.hpp", kernel) : fmt::format("cuda/{}.cuh", kernel);
+    return cpu_ ? fmt::format("quantize/cpu/{}.hpp", kernel) : fmt::format("quantize/cuda/{}.cuh", kernel);
   }
 
-  // What every kernel needs: the recipe, x, and its division into regions (templates/common/quantize.hpp).
+  // What every kernel needs: the recipe, x, and its division into regions (templates/quantize/quantize.hpp).
   Launch begin(std::string_view kernel, bool turned, const Regions& regions) const {
     const Recipe& recipe = op_.recipe;
     const bool writes_scale =

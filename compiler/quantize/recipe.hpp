@@ -7,7 +7,7 @@
 namespace jit {
 
 struct Recipe {
-  // As in templates/common/scale_rule.hpp. A spec calls `given` "static".
+  // As in templates/base/scale_rule.hpp. A spec calls `given` "static".
   enum class Rule : std::uint8_t { multiplier, divisor, reciprocal, given, delayed };
 
   ScaleGrid grid;

@@ -4,7 +4,7 @@
 
 #include "compiler/spec/reader.hpp"
 
-// The keys of the layers that several ops can take in (templates/common/layers.hpp).
+// The keys of the layers that several ops can take in (templates/base/layers.hpp).
 namespace jit {
 
 // Reads "activation". Under SwiGLU `merged` holds gate and up, and the result is the extent of each.

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "base/cuda/grid.cuh"
+#include "base/cuda/pack.cuh"
+#include "base/layers.hpp"
 #include "bench/arguments.hpp"
-#include "common/layers.hpp"
-#include "cuda/grid.cuh"
-#include "cuda/pack.cuh"
 
 // The benchmark's own kernels: random data, references, the copy that memory-bound ops are held to, and the
 // unfused layers that fused ones are.

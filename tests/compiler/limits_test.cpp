@@ -18,7 +18,7 @@ TEST(LaunchLimits, APlanCannotHaveTooManyTensorMapsOrTooManyAxesInOne) {
   const Spec spec = Spec::parse(R"({"op": "amax", "x": {"dtype": "f32", "shape": [8]}})");
   const auto emit_maps = [&](size_t count, int rank) {
     const TensorMap map{"map", spec.parsed().operands[0].with_rank(rank), std::vector<int>(rank, 1)};
-    return emit(spec, {.launches = {{.file = "cuda/grid.cuh", .maps = std::vector(count, map)}}},
+    return emit(spec, {.launches = {{.file = "base/cuda/grid.cuh", .maps = std::vector(count, map)}}},
                 Target::sm_90a);
   };
   EXPECT_TRUE(holds(emit_maps(kMaxTensorMaps, kMaxMapRank).text, "TensorMap map;"));

@@ -187,8 +187,8 @@ TEST(Keys, C7OneByteOfATemplateChangesThoseOfTheKernelsThatUseIt) {
     }
     EXPECT_EQ(mattered.size(), source.headers.size());
     EXPECT_TRUE(mattered.contains(plan.launches[0].file));
-    EXPECT_TRUE(mattered.contains("common/base.hpp"));
-    EXPECT_FALSE(mattered.contains("common/dequantize.hpp"));
+    EXPECT_TRUE(mattered.contains("base/base.hpp"));
+    EXPECT_FALSE(mattered.contains("quantize/dequantize.hpp"));
   }
 }
 

@@ -180,7 +180,7 @@ TEST(RandomPlans, CoverEveryFamily) {
   // A kernel's file defines a function of its own name.
   for (const SourceFile& file : template_files()) {
     const std::string stem = std::filesystem::path(file.path).stem();
-    if (file.path.starts_with("cuda/") &&
+    if (file.path.find("/cuda/") != std::string_view::npos &&
         file.text.find("void " + stem + "(const K& k)") != std::string::npos)
       wanted.push_back(stem);
   }

@@ -41,7 +41,7 @@ void compile_with_a_broken_signal(const std::string& json) {
   Plan plan = plan_for(spec, kTarget, variants_of(spec, kTarget).at(0));
   plan.launches = {plan.launches.back()};
   Source source = emit(spec, plan, kTarget);
-  SourceFile& grid = *std::ranges::find(source.headers, "cuda/grid.cuh", &SourceFile::path);
+  SourceFile& grid = *std::ranges::find(source.headers, "base/cuda/grid.cuh", &SourceFile::path);
   std::string text(grid.text);
   constexpr std::string_view kInstruction = "griddepcontrol.launch_dependents";
   grid.text = text.replace(text.find(kInstruction), kInstruction.size(), "no_such_instruction");

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "base/formats.hpp"
+
+// Programmatic dependent launch. A kernel may start while its predecessor on the stream still runs, so it
+// must wait before it reads anything but constant weights, and before it writes at all. The memory
+// clobber keeps loads below the wait only so long as no pointer is __restrict__ and none goes to __ldg.
+KJ_FN void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Another library's successor may read weights, scales or a KV cache before its own wait. So a kernel that
+// writes those never calls this, and the others call it only after their own wait: any sooner, and the
+// successor would run beside the kernel two back.
+template <class K>
+KJ_FN void let_successor_start([[maybe_unused]] const K& k) {
+#if __CUDA_ARCH__ >= 900
+  if (k.overlap) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+template <class K>
+KJ_FN void begin_after_predecessor(const K& k) {
+  wait_for_predecessor();
+  let_successor_start(k);
+}
+
+constexpr u32 kAllLanes = 0xffffffff;
+
+// The largest of non-negative values over kGroup consecutive threads, a power of two. Every thread of the
+// block must call it.
+template <int kGroup, int kThreads>
+KJ_FN float group_max(float value) {
+  if constexpr (kGroup < 32) {
+#pragma unroll
+    for (int mask = kGroup / 2; mask > 0; mask /= 2)
+      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, mask));
+    return value;
+  } else {
+    u32 bits = __reduce_max_sync(kAllLanes, bits_of(value));  // Their bits order as they do.
+    if constexpr (kGroup > 32) {
+      constexpr int kWarps = kGroup / 32;
+      __shared__ u32 warp_max[kThreads / 32];
+      if (threadIdx.x % 32 == 0) warp_max[threadIdx.x / 32] = bits;
+      __syncthreads();
+      bits = __reduce_max_sync(kAllLanes, warp_max[threadIdx.x / kGroup * kWarps + threadIdx.x % kWarps]);
+      __syncthreads();  // Before the next call overwrites it.
+    }
+    return float_of(bits);
+  }
+}
+
+// The same for a sum, which every thread gets with the same bits.
+template <int kGroup, int kThreads>
+KJ_FN float group_sum(float value) {
+#pragma unroll
+  for (int mask = lesser(kGroup, 32) / 2; mask > 0; mask /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, mask);
+  if constexpr (kGroup > 32) {
+    constexpr int kWarps = kGroup / 32;
+    __shared__ float warp_sum[kThreads / 32];
+    if (threadIdx.x % 32 == 0) warp_sum[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = group_sum<kWarps, kThreads>(warp_sum[threadIdx.x / kGroup * kWarps + threadIdx.x % kWarps]);
+    __syncthreads();
+  }
+  return value;
+}

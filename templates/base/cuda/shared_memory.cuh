@@ -1,0 +1,41 @@
+#pragma once
+
+#include "base/base.hpp"
+
+// The launch's dynamic shared memory. Swizzled tiles need this alignment.
+template <class Layout, int kBytes>
+KJ_FN Layout& shared_as() {
+  static_assert(sizeof(Layout) <= kBytes, "the planner's size is out of step with this layout");
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+KJ_FN u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Where TMA's swizzle puts an offset in a tile whose rows have kSpan bytes.
+template <int kSpan>
+KJ_FN u32 swizzled(u32 offset) {
+  return offset ^ (offset >> 7 & (kSpan / 16 - 1)) << 4;
+}
+
+// Reads `wanted` of kBytes from global memory, and fills the rest with zeros.
+template <int kBytes>
+KJ_FN void copy_async(u32 to, const void* from, u32 wanted = kBytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(wanted),
+                 "n"(kBytes)
+                 : "memory");
+  }
+}
+
+// Named barriers. Number 0 is that of __syncthreads.
+KJ_FN void sync_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+KJ_FN void sync_warpgroup() { sync_threads(1 + threadIdx.x / 128, 128); }
+KJ_FN void signal_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}

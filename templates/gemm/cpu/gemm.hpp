@@ -1,0 +1,69 @@
+#pragma once
+
+#include "gemm/gemm.hpp"
+
+// Rows [m, m_end) of one matrix, by the tile's columns from n.
+template <class K>
+KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
+  using A = Factor<K, false>;
+  using B = Factor<K, true>;
+  constexpr int kTerms = K::kTileN / kTileColumns<K>;  // Rows of b for each column, side by side in the tile.
+  constexpr int kPart = kDepth / K::kParts;
+  const i64 depth = k.a().shape[2], width = k.out().shape[2];
+  const i64 cols = lesser<i64>((width - n) * kTerms, K::kTileN);
+  const auto b_row = [&](i64 c) { return n + c / kTerms + c % kTerms * width; };
+  float sums[K::kTileM][K::kTileN] = {};
+  float b[kPart][K::kTileN] = {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
+
+  for (i64 part = 0; part * kPart < depth; ++part) {
+    const i64 first = part * kPart, count = lesser<i64>(depth - first, kPart);
+    for (i64 c = 0; c < cols; ++c) {
+      for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
+    }
+    for (i64 row = m; row < m_end; ++row) {
+      float partial[K::kTileN] = {};
+      for (i64 i = 0; i < count; ++i) {
+        const float a = widen(*k.a().at(batch, row, first + i));
+        for (int c = 0; c < K::kTileN; ++c) partial[c] += a * b[i][c];
+      }
+      const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;
+      for (i64 c = 0; c < cols; ++c) {
+        sums[row - m][c] +=
+            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), part) : 1));
+      }
+    }
+  }
+
+  for (i64 row = m; row < m_end; ++row) {
+    const auto finished = [&](i64 c) {
+      float bias = 0;
+      if constexpr (K::kHasBias) bias = widen(*k.bias().at(batch, b_row(c)));
+      return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
+                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0), bias);
+    };
+    for (i64 c = 0; c < cols; c += kTerms) {
+      const float value = K::kSwiglu ? swiglu(finished(c), finished(c + 1)) : finished(c);
+      auto& out = *k.out().at(batch, row, n + c / kTerms);
+      out = narrow<typename K::Out>(K::kAccumulate ? value + widen(out) : value);
+    }
+  }
+}
+
+template <class K>
+void gemm(const K& k, i64 index) {
+  const i64 rows = k.a().shape[1];
+  const i64 n = peel(index, ceil_div(k.out().shape[2], kTileColumns<K>)) * kTileColumns<K>;
+  const i64 m = peel(index, ceil_div(rows, K::kTileM)) * K::kTileM, m_end = lesser<i64>(m + K::kTileM, rows);
+  if constexpr (K::kGroups == Groups::stacked) {
+    for (i64 group = 0, start = 0; group < k.b().shape[0] && start < m_end; ++group) {
+      const i64 end = start + rows_of_group(k, group);
+      if (end > greater(start, m)) multiply_rows(k, group, greater(start, m), lesser(end, m_end), n);
+      start = end;
+    }
+  } else if constexpr (K::kGroups == Groups::masked) {
+    const i64 end = lesser<i64>(rows_of_group(k, index), m_end);
+    if (end > m) multiply_rows(k, index, m, end, n);
+  } else {
+    multiply_rows(k, index, m, m_end, n);
+  }
+}

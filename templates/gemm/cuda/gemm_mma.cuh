@@ -1,0 +1,116 @@
+#pragma once
+
+#include "gemm/cuda/gemm_epilogue.cuh"
+
+// The GEMM for any strides and any GPU from sm_89 on: one warpgroup, mma.sync, and a ring of stages that all
+// threads fill. Tiles have the swizzle of the wgmma kernel's, and it shares that kernel's scaling and stores.
+
+template <class K>
+struct MmaShared {
+  struct {
+    u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
+  } stages[K::kStages];
+  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
+  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
+  typename OuterTerms<K>::Exchange exchange;
+};
+
+// Zeros past the end of K. Rows past the end repeat the last one, and their sums are never stored.
+template <class K, class Side>
+KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
+  constexpr int kWidth = Side::kIsB ? K::kWidthB : K::kWidthA;
+  constexpr int kPiece = greater(kWidth, 4), kAcross = kDepth / kPiece;
+  const auto codes = Side::codes(k);
+  const bool rows_adjacent = codes.stride[1] == 1 && codes.stride[2] != 1;  // Then lanes go down the rows.
+#pragma unroll 2
+  for (u32 piece = threadIdx.x; piece < Side::kTile * kAcross; piece += K::kThreads) {
+    const int row = rows_adjacent ? piece % Side::kTile : piece / kAcross;
+    const int col = (rows_adjacent ? piece / Side::kTile : piece % kAcross) * kPiece;
+    const int count = clamp(int(codes.shape[2]) - step * kDepth - col, 0, kPiece);
+    const auto* from = codes.at(tile.batch, tile.row<Side>(row), count > 0 ? step * kDepth + col : 0);
+    u8* place = to + swizzled<kDepth>(row * kDepth + col);
+    if constexpr (kWidth >= 4) {
+      copy_async<kPiece>(shared_address(place), from, count);
+    } else {
+      u32 word = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) word |= i < count ? from[i * codes.stride[2]].bits << 8 * i : 0;
+      *reinterpret_cast<u32*>(place) = word;
+    }
+  }
+}
+
+// Four matrices of 8 rows by 16 bytes. Each lane names one of their rows.
+KJ_FN void load_matrices(u32 (&to)[4], const u8* tile, int row, int col) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(tile) + swizzled<kDepth>(row * kDepth + col))
+               : "memory");
+}
+
+template <class K>
+KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& partial) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll 1
+  for (int col = part * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
+    u32 lefts[K::kSlabs][2][4];
+#pragma unroll
+    for (int i = 0; i < 2 * K::kSlabs; ++i) {
+      load_matrices(lefts[i / 2][i % 2], left, i / 2 * 64 + threadIdx.x / 32 * 16 + lane % 16,
+                    col + i % 2 * 32 + lane / 16 * 16);
+    }
+#pragma unroll
+    for (int row = 0; row < Right<K>::kTile; row += 8) {
+      u32 rights[4];
+      load_matrices(rights, right, row + lane % 8, col + lane / 8 * 16);
+#pragma unroll
+      for (int i = 0; i < 2 * K::kSlabs; ++i)
+        K::mma(&partial.value[i / 2][row / 2], lefts[i / 2][i % 2], &rights[i % 2 * 2]);
+    }
+  }
+}
+
+template <class K>
+KJ_FN void gemm_mma(const K& k) {
+  auto& shared = shared_as<MmaShared<K>, K::kSharedBytes>();
+  begin_after_predecessor(k);
+  TileOrder<K> order;
+  const int steps = Cluster<K>::steps(k);
+  Tile tile;
+  for (u32 index = blockIdx.x; order.find(k, index, tile); index += gridDim.x) {
+    const OuterTerms<K> terms(k, tile);
+    Sums<K> sums;
+    sums.clear();
+    // The first rounds only fetch. Each commits one group of copies, empty or not, so that counting them
+    // works.
+#pragma unroll 1
+    for (int step = 1 - K::kStages; step < steps; ++step) {
+      asm volatile("cp.async.wait_group %0;" ::"n"(K::kStages - 2) : "memory");
+      __syncthreads();  // This step has landed, and nobody still reads the one before.
+      if (const int ahead = step + K::kStages - 1; ahead < steps) {
+        const int stage = ahead % K::kStages;
+        fetch_tile<K, Left<K>>(k, tile, ahead, shared.stages[stage].left);
+        fetch_tile<K, Right<K>>(k, tile, ahead, shared.stages[stage].right);
+        if (Left<K>::kBlockScaled) fetch_scales<K::kThreads>(k, tile, ahead, shared.left_scales[stage]);
+        if (Right<K>::kBlockScaled) fetch_scales<K::kThreads>(k, tile, ahead, shared.right_scales[stage]);
+      }
+      asm volatile("cp.async.commit_group;" ::: "memory");
+      if (step < 0) continue;
+
+      const int stage = step % K::kStages;
+#pragma unroll 1
+      for (int part = 0; part < K::kParts; ++part) {
+        Sums<K> partial;
+        partial.clear();
+        multiply_part(shared.stages[stage].left, shared.stages[stage].right, part, partial);
+        const StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
+#pragma unroll
+        for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
+      }
+    }
+    terms.share(shared.exchange);
+    terms.apply(sums, shared.exchange);
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) store_slab(k, tile, sums, slab);
+  }
+}

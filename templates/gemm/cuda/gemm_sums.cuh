@@ -1,0 +1,109 @@
+#pragma once
+
+#include "base/cuda/shared_memory.cuh"
+#include "gemm/cuda/gemm_schedule.cuh"
+
+// The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8.
+// K::kSwap puts the weights on the left, so that a tile can fit the number of tokens closely.
+template <class K>
+using Left = Factor<K, K::kSwap>;
+template <class K>
+using Right = Factor<K, !K::kSwap>;
+
+// A warpgroup's accumulators. wgmma and mma.sync lay them out alike.
+template <class K>
+struct Sums {
+  static constexpr int kCount = Right<K>::kTile / 2;
+  float value[K::kSlabs][kCount];
+
+  // Within the tile, for value[slab][i].
+  KJ_FN static int left(int slab, int i) {
+    const u32 warpgroup = threadIdx.x / 128 % (Left<K>::kTile / 64 / K::kSlabs);
+    return (warpgroup * K::kSlabs + slab) * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 +
+           i / 2 % 2 * 8;
+  }
+  KJ_FN static int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  template <class Visit>
+  KJ_FN void for_each(Visit visit) {
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) visit(value[slab][i], slab, i);
+    }
+  }
+
+  KJ_FN void clear() {
+    for_each([](float& sum, int, int) { sum = 0; });
+  }
+};
+
+// One side's scales for one part of a step, in shared memory: one for each kSpan rows of the tile. The
+// planner picks a span that no block's edge can fall within, and it is 1 or a multiple of 8. Gate and up have
+// one each.
+template <class K, class Side>
+struct alignas(16) StagedScales {
+  static constexpr int kSpan = Side::kIsB ? K::kScaleSpanB : K::kScaleSpanA;
+  static constexpr int kKinds = Side::kGated && Side::kBlockScaled && kSpan > 1 ? 2 : 1;
+  static constexpr int kCount = Side::kTile / kSpan * kKinds;
+  // A group starts at any row, and a bulk copy at a multiple of four.
+  static constexpr bool kShifted = Side::kBlockScaled && !Side::kIsB && K::kGroups == Groups::stacked;
+  float value[kCount + (kShifted ? 4 : 0)];
+
+  KJ_FN static int shift(const Tile& tile) { return kShifted ? tile.m & 3 : 0; }
+  KJ_FN static u32 index_of(u32 row) { return row / kSpan * kKinds + row / 8 % kKinds; }
+};
+
+// By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
+template <int kThreads, class K, class Side>
+KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, Side> (&parts)[K::kParts]) {
+  using Scales = StagedScales<K, Side>;
+#pragma unroll
+  for (int part = 0; part < K::kParts; ++part) {
+#pragma unroll
+    for (int first = 0; first < Scales::kCount; first += kThreads) {
+      const u32 i = first + threadIdx.x % kThreads;
+      if (i >= Scales::kCount) continue;
+      const int row = tile.row<Side>(i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8);
+      copy_async<4>(shared_address(&parts[part].value[Scales::shift(tile) + i]),
+                    Side::scale(k, tile.batch, row, step * K::kParts + part));
+    }
+  }
+}
+
+// The scales of one part that a thread needs, in registers, so that their stage can be released early.
+template <class K>
+struct StepScales {
+  using Lefts = StagedScales<K, Left<K>>;
+  using Rights = StagedScales<K, Right<K>>;
+  static constexpr bool kByColumn = Rights::kSpan == 1;
+  // A thread's two rows then have one scale, and the compiler halves the products of scales.
+  static constexpr bool kRowsAlike = Lefts::kSpan % 16 == 0 && Lefts::kKinds == 1;
+  float left[K::kSlabs][2];
+  float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
+
+  KJ_FN StepScales(const Tile& tile, const Lefts& staged_lefts, const Rights& staged_rights) {
+    const float* lefts = staged_lefts.value + Lefts::shift(tile);
+    const float* rights = staged_rights.value + Rights::shift(tile);
+#pragma unroll
+    for (int i = 0; i < 2 * K::kSlabs; ++i) {
+      const int row = Sums<K>::left(i / 2, kRowsAlike ? 0 : i * 2);
+      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(row)] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
+      right[i] = Right<K>::kBlockScaled ? rights[kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i] : 1;
+    }
+  }
+
+  // The tensor cores keep about 14 bits of a sum, so each part's moves to float32 here.
+  template <int kCount>
+  KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[kCount], int first = 0) const {
+#pragma unroll
+    for (int i = first; i < first + kCount; ++i) {
+      const float scale =
+          left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
+      sums.value[slab][i] = fused(partial[i - first], scale, sums.value[slab][i]);
+    }
+  }
+};

@@ -1,0 +1,147 @@
+#pragma once
+
+#include "gemm/cuda/gemm_wgmma_queue.cuh"
+
+// Scales for each row in the gemm layout come as one bulk copy, which is much faster than a copy for each.
+// Only the launch tells whether they are aligned for it.
+template <class K, class Side>
+KJ_FN bool scales_come_in_bulk(const K& k) {
+  if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated) return false;
+  const auto scales = Side::scales(k);
+  return scales.stride[1] == 1 &&
+         (u64(scales.data) / 4 | scales.shape[1] | scales.stride[0] | scales.stride[2]) % 4 == 0;
+}
+
+// Otherwise this many of the producer's lanes copy them, and each arrives when its own have landed.
+template <class K, class Side>
+KJ_FN u32 scale_lanes(const K& k) {
+  return Side::kBlockScaled && !scales_come_in_bulk<K, Side>(k) ? lesser(StagedScales<K, Side>::kCount, 32)
+                                                                : 0;
+}
+
+// An operand's last tile may have fewer rows than the others, and then a map whose box has just those. The
+// rest of its stage keeps old data, whose sums are never stored.
+template <class K, class Side>
+constexpr bool kHasEdge = Side::kIsB ? K::kEdgeB : K::kEdgeA;
+
+template <class K, class Side>
+KJ_FN const TensorMap& map_of(const K& k, bool at_edge) {
+  if constexpr (Side::kIsB && K::kEdgeB) return at_edge ? k.b_edge : k.b_map;
+  if constexpr (!Side::kIsB && K::kEdgeA) return at_edge ? k.a_edge : k.a_map;
+  return Side::kIsB ? k.b_map : k.a_map;
+}
+
+template <class K, class Side>
+KJ_FN void prefetch_maps(const K& k) {
+  prefetch_map(map_of<K, Side>(k, false));
+  if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true));
+}
+
+// The warp that fills the stages with one operand and its block scales.
+template <class K, class Side>
+class Producer {
+ public:
+  KJ_FN Producer(const K& k, WgmmaShared<K>& shared) : k(k), shared(shared), queue(k, shared) {}
+
+  KJ_FN void run() {
+    wait_for_groups<K>();
+    // Where two blocks fit on an SM and we fill half of the places, a successor that started at once would
+    // take the other half and crowd the one after it onto few SMs.
+    const bool signal_late = K::kResident > 1 && gridDim.x <= K::kPlannedSms;
+    bool first = true;
+    for (Tile tile; queue.next(tile); first = false) {
+      // Constant weights stream in while the previous kernel finishes.
+      if (first && !(Side::kIsB && K::kConstantWeights)) wait_for_predecessor();
+      if (first && kSignals && !signal_late) let_successor_start(k);
+      if (!Side::kIsB) queue.ask_for_next();
+      load(tile);
+      if (first && kSignals && signal_late) let_successor_start(k);
+    }
+    if (Cluster<K>::kTiles > 1 && Side::kIsB) wait_for_releases();
+    if constexpr (Side::kBlockScaled) asm volatile("cp.async.wait_all;" ::: "memory");
+  }
+
+ private:
+  using Place = Cluster<K>;
+  using Scales = StagedScales<K, Side>;
+  static constexpr int kMapRank = Side::kGated ? 5 : 3;
+  // The tokens' producer always waits for the predecessor, and the successor must not start before that.
+  static constexpr bool kSignals = !Side::kIsB;
+  // The blocks that need the same tile of this operand take turns to load a step of it for all.
+  static constexpr u32 kSharers = Side::kIsB ? K::kClusterM : K::kClusterN;
+
+  KJ_FN static u32 sharers() {
+    u32 mask = 0;
+#pragma unroll
+    for (u32 i = 0; i < kSharers; ++i)
+      mask |= 1 << (Side::kIsB ? Place::rank_of(i, Place::column(), Place::part())
+                               : Place::rank_of(Place::row(), i, Place::part()));
+    return mask;
+  }
+
+  // That are loaded. A tile wholly past the end has none.
+  KJ_FN int rows_of(const Tile& tile) const {
+    if (Side::kGated) return tile.n < tile.n_end ? Side::kTile : 0;
+    const int rest = Side::codes(k).shape[1] - tile.first<Side>();
+    return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
+  }
+
+  KJ_FN Box box(const Tile& tile, int step) const {
+    // A gated map counts rows in eights of the output.
+    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile), step * kDepth,
+            Side::kGated ? tile.n / 8 : tile.first<Side>(),
+            Side::codes(k).stride[0] == 0 ? 0 : int(tile.batch)};
+  }
+
+  // Weights that only this cluster and its neighbour read should not push the tokens out of L2.
+  KJ_FN static u64 policy(const Tile& tile) {
+    const bool streams = K::kWeightsMayStream && tile.group_rows <= 2 * K::kTileM * K::kClusterM;
+    return Side::kIsB && streams ? kEvictFirst : kEvictNormal;
+  }
+
+  // No block may leave while a peer's signal is on its way to it. A barrier of the cluster can overtake
+  // those.
+  KJ_FN void wait_for_releases() {
+#pragma unroll 1
+    for (int i = 0; i < K::kStages; ++i, ring.advance())
+      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+  }
+
+  KJ_FN void load(const Tile& tile) {
+    const int rows = rows_of(tile);
+    const int first_scale = tile.first<Side>() - Scales::shift(tile);
+    const int scales_left = Side::scales(k).shape[1] - first_scale;
+    const u32 bulk_bytes =
+        scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof(Scales::value) / 4) : 0;
+    const int first = Place::first_step(k), end = Place::end_step(k);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ring.advance()) {
+      const u32 full = shared_address(&shared.full[ring.stage]);
+      auto& scales = shared.template scales<Side>(ring.stage);
+      // This passes at once on the first lap.
+      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      if (elected()) {
+        arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
+        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
+          auto& stage = shared.stages[ring.stage];
+          load_box<kMapRank, (kSharers > 1)>(shared_address(kSame<Side, Left<K>> ? stage.left : stage.right),
+                                             box(tile, step), full, sharers(), policy(tile));
+        }
+#pragma unroll
+        for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
+          load_bytes(shared_address(&scales[part]),
+                     Side::scale(k, tile.batch, first_scale, step * K::kParts + part), bulk_bytes, full);
+        }
+      }
+      if (threadIdx.x % 32 < scale_lanes<K, Side>(k)) {
+        fetch_scales<32>(k, tile, step, scales);
+        arrive_after_copies(full);
+      }
+    }
+  }
+
+  const K& k;
+  WgmmaShared<K>& shared;
+  TileQueue<K> queue;
+  Ring<K::kStages> ring;
+};

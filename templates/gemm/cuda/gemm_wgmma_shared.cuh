@@ -1,0 +1,62 @@
+#pragma once
+
+#include "base/cuda/hopper.cuh"
+#include "gemm/cuda/gemm_epilogue.cuh"
+
+constexpr u32 kTickets = 8;  // See gemm_wgmma_queue.cuh.
+
+// The shared memory of gemm_wgmma. GemmTile::shared_bytes (compiler/gemm/tile.cpp) mirrors its size.
+template <class K>
+struct WgmmaShared {
+  static constexpr int kWarpgroups = K::kTeams * K::kTeamWarpgroups;  // Of consumers.
+  static constexpr int kPanelBytes = K::kPanelRows * K::kPanelColumns * sizeof(typename K::Out);
+  // A warp's sums from each of the other blocks that split K; see gemm_wgmma_split.cuh.
+  static constexpr int kQuads = K::kSlabs * Sums<K>::kCount / 4;
+  using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
+
+  struct {
+    u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
+  } stages[K::kStages];
+  u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
+  Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
+  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
+  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
+  typename OuterTerms<K>::Exchange exchange[kWarpgroups];
+  u64 full[K::kStages], empty[K::kStages];
+  union {
+    u64 handshake[4 * kWarpgroups];  // If K is split.
+    u32 tickets[kTickets];           // If it is not.
+  };
+
+  template <class Side>
+  KJ_FN auto& scales(u32 stage) {
+    if constexpr (kSame<Side, Left<K>>) {
+      return left_scales[stage];
+    } else {
+      return right_scales[stage];
+    }
+  }
+};
+
+// A position in the ring of stages. Producers and consumers each keep one, across tiles.
+template <int kStages>
+struct Ring {
+  u32 stage = 0, phase = 0;
+
+  KJ_FN void advance() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+  KJ_FN void skip(u32 steps) {
+    phase ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+// A warp finds its first tile before it waits for the previous kernel, unless that takes the groups' counts.
+template <class K>
+KJ_FN void wait_for_groups() {
+  if (K::kGroups != Groups::none) wait_for_predecessor();
+}
+
+// Named barriers, after those of sync_warpgroup.
+constexpr u32 kDealBarrier = 4, kTurnBarrier = 5;

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "base/layers.hpp"
+
+// What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
+// which a and out have stride 0.
+
+// Of K, in one step. The sum moves to float32 after each of its K::kParts parts: one, unless block scales
+// change within a step.
+constexpr int kDepth = 128;
+
+enum class Groups { none, stacked, masked };
+
+// Of the output. Under SwiGLU each column takes two rows of b: its gate, and half of b further on its up.
+template <class K>
+constexpr int kTileColumns = K::kSwiglu ? K::kTileN / 2 : K::kTileN;
+
+// a (the tokens) or b (the weights), so that code for one serves the other.
+template <class K, bool kB>
+struct Factor {
+  static constexpr bool kIsB = kB;
+  static constexpr bool kGated = kB && K::kSwiglu;
+  static constexpr int kTile = kB ? K::kTileN : K::kTileM;
+  // Rows that share a scale, and parts of steps that do; 0 means all of them.
+  static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
+  static constexpr int kScaleParts = kB ? K::kScalePartsB : K::kScalePartsA;
+  static constexpr bool kBlockScaled = kScaleParts != 0;
+
+  KJ_FN static auto codes(const K& k) {
+    if constexpr (kB) {
+      return k.b();
+    } else {
+      return k.a();
+    }
+  }
+
+  KJ_FN static View<const f32, 3> scales(const K& k) { return kB ? k.b_scale() : k.a_scale(); }
+
+  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part) {
+    // The last step's second half may lie past K, where there is no scale.
+    if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
+    return scales(k).at(batch, row / greater(kScaleRows, 1),
+                        kBlockScaled ? part / greater(kScaleParts, 1) : 0);
+  }
+};
+
+// The rows that a group's entry asks for. Whatever the entry holds, they fit in `a`.
+template <class K>
+KJ_FN int rows_of_group(const K& k, i64 group) {
+  return clamp<i64>(*k.counts().at(group), 0, k.a().shape[1]);
+}
+
+// Scales that cover all of K, and the bias. One order for every kernel, whichever way round it holds a and b.
+template <class K>
+KJ_FN float finish(float sum, float a_scale, float b_scale, float bias) {
+  if (!Factor<K, true>::kBlockScaled) sum *= b_scale;
+  if (Factor<K, false>::kBlockScaled) return K::kHasBias ? sum + bias : sum;
+  return K::kHasBias ? fused(sum, a_scale, bias) : sum * a_scale;
+}

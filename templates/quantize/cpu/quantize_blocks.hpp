@@ -1,0 +1,37 @@
+#pragma once
+
+#include "quantize/cpu/quantize_amax.hpp"
+
+// One of `blocks_across` blocks side by side, which holds value(row, column).
+template <class K, class Values>
+KJ_FN void quantize_block(const K& k, const Region& block, i64 blocks_across, bool is_first, Values value) {
+  Scaling scaling{};
+  if constexpr (K::kPerTensor) {
+    float amax = 0;
+    for (int i = 0; i < K::kPartials; ++i) amax = max_abs(amax, static_cast<const float*>(k.workspace)[i]);
+    if constexpr (K::kTakesAmax) amax = max_abs(0, *k.amax().data);
+    if constexpr (K::kReportsAmax) report_amax(k, region_amax(block, value));
+    scaling = scaling_for(k, amax);
+    if (is_first) store_tensor_scale(k, scaling.scale);
+  } else {
+    scaling = scaling_for(k, region_amax(block, value));
+    store_scale(k.scale(), block.batch, block.down, block.across, k.regions_down(), blocks_across,
+                scaling.scale);
+  }
+
+  const auto cast = [&](float input) {
+    const float x = value_to_cast<K>(input);
+    return narrow<typename K::Out>(K::kRule == Rule::divisor ? x / scaling.factor : x * scaling.factor);
+  };
+  for (i64 r = 0; r < block.rows_out; ++r) {
+    const i64 held = r < block.rows_in ? block.cols_in : 0;
+    for (i64 c = 0; c < held; ++c) *block.at(k.q(), r, c) = cast(value(r, c));
+    for (i64 c = held; c < block.cols_out; ++c) *block.at(k.q(), r, c) = cast(0);
+  }
+}
+
+template <class K>
+void quantize_blocks(const K& k, i64 index) {
+  const Region block = locate_region(k, index);
+  quantize_block(k, block, k.regions_across(), index == 0, inputs_of(k, block));
+}

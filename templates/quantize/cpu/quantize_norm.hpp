@@ -1,0 +1,34 @@
+#pragma once
+
+#include "quantize/cpu/quantize_blocks.hpp"
+
+// A region is a row. Its scale is the tensor's, its own, or one for each run of K::kRunLanes eights.
+template <class K>
+void quantize_norm(const K& k, i64 index) {
+  using In = typename K::In;
+  const Region row = locate_region(k, index);
+  const i64 count = row.rows_in > 0 ? row.cols_in : 0;
+  const auto input = [&](i64 c) {
+    if constexpr (K::kHasResidual) return widen(*row.at(k.residual(), 0, c));
+    return widen(*row.at(k.x(), 0, c));
+  };
+
+  double squares = 0;  // In one running sum, float32 would lose more than the GPU's tree does.
+  for (i64 c = 0; c < count; ++c) {
+    if constexpr (K::kHasResidual)
+      *row.at(k.residual(), 0, c) = narrow<In>(input(c) + widen(*row.at(k.x(), 0, c)));
+    squares += input(c) * input(c);
+  }
+  const float inverse = inverse_rms(squares, k.x().shape[3], K::kEps);
+
+  const i64 run = K::kRunLanes == 0 ? greater<i64>(row.cols_out, 1) : K::kRunLanes * 8;
+  const i64 runs = K::kRunLanes == 0 ? 1 : ceil_div(row.cols_out, run);
+  for (Region block = row; block.across < runs; ++block.across, block.col += run) {
+    block.cols_in = clamp<i64>(count - block.col, 0, run);
+    block.cols_out = lesser(row.cols_out - block.col, run);
+    quantize_block(k, block, runs, index == 0, [&](i64, i64 c) {
+      return widen(
+          narrow<In>(input(block.col + c) * inverse * gain_of<K>(widen(*k.weight().at(block.col + c)))));
+    });
+  }
+}

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "base/cuda/grid.cuh"
+
+// Clears the output `amax` for the next launch to raise, so that the caller need not.
+template <class K>
+KJ_FN void quantize_reset(const K& k) {
+  begin_after_predecessor(k);
+  *k.amax().data = 0;
+}
