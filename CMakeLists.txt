@@ -30,7 +30,7 @@ add_library(kernjit_cache STATIC ${sources})
 target_include_directories(kernjit_cache PUBLIC .)
 target_link_libraries(kernjit_cache PUBLIC kernjit_fmt kernjit_json kernjit_xxhash kernjit_redis Threads::Threads)
 
-kernjit_sources(sources compiler runtime EXCEPT "compiler/llvm/|runtime/python/")
+kernjit_sources(sources compiler runtime EXCEPT "compiler/backend/llvm/|runtime/python/")
 add_library(kernjit_core STATIC ${sources} ${KERNJIT_EMBEDDED_TEMPLATES})
 target_include_directories(kernjit_core PUBLIC compiler/include runtime/include)
 target_compile_definitions(kernjit_core PUBLIC KERNJIT_VERSION="${PROJECT_VERSION}")

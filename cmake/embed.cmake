@@ -10,7 +10,7 @@ endforeach()
 file(WRITE ${OUTPUT} "// Generated from templates/ by cmake/embed.cmake.
 #include <span>
 
-#include \"compiler/llvm/backend.hpp\"
+#include \"compiler/backend/llvm/backend.hpp\"
 
 namespace jit {
 

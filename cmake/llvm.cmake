@@ -10,7 +10,7 @@ if(NOT (KERNJIT_LLVM_INCLUDE AND KERNJIT_CLANG_INCLUDE AND KERNJIT_LLVM_LIBRARY)
   return()
 endif()
 
-kernjit_sources(sources compiler/llvm)
+kernjit_sources(sources compiler/backend/llvm)
 add_library(kernjit_llvm MODULE ${sources})
 target_include_directories(kernjit_llvm PRIVATE .)
 target_include_directories(kernjit_llvm SYSTEM PRIVATE ${KERNJIT_LLVM_INCLUDE})

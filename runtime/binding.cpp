@@ -8,8 +8,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "compiler/in_place.hpp"
-#include "compiler/words.hpp"
+#include "compiler/plan/in_place.hpp"
+#include "compiler/spec/words.hpp"
 #include "runtime/footprint.hpp"
 
 namespace jit {

@@ -20,7 +20,7 @@ class Binding {
   std::span<const i64> dims() const { return {dims_, spec_.dims.size()}; }
   const void* data(int operand) const { return tensors_[operand]->data; }
 
-  // Writes the pointers and dimensions as the generated struct has them (compiler/emit.hpp). It is for
+  // Writes the pointers and dimensions as the generated struct has them (compiler/emit/emit.hpp). It is for
   // launches with work to do, so only here are null pointers refused.
   void write(std::byte* to) const;
 

@@ -8,7 +8,7 @@
 #include "cache/folder.hpp"
 #include "cache/maintenance.hpp"
 #include "cache/trust.hpp"
-#include "compiler/words.hpp"
+#include "compiler/spec/words.hpp"
 #include "runtime/say.hpp"
 
 namespace jit {

@@ -4,7 +4,7 @@
 
 #include <jit/runtime.hpp>
 
-#include "compiler/tuning.hpp"
+#include "compiler/plan/tuning.hpp"
 
 // Bundles of kernels, with the tuning that leads to them: another plan would be another key, and a miss.
 namespace jit {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "runtime/module.hpp"
 #include "runtime/parallel.hpp"
 

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/plan_limits.hpp"
+#include "compiler/plan/plan_limits.hpp"
 #include "runtime/context.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/module.hpp"

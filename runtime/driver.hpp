@@ -4,8 +4,8 @@
 
 #include <cuda.h>
 
-#include "compiler/shared_library.hpp"
-#include "compiler/target.hpp"
+#include "compiler/backend/shared_library.hpp"
+#include "compiler/plan/target.hpp"
 
 // A driver function, looked up once for each place that names it.
 #define KJ_DRIVER(function)                                               \

@@ -4,7 +4,7 @@
 
 #include <jit/tensor.hpp>
 
-#include "compiler/extent.hpp"
+#include "compiler/spec/extent.hpp"
 
 namespace jit {
 

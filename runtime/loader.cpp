@@ -7,9 +7,9 @@
 
 #include <fmt/format.h>
 
-#include "compiler/backends.hpp"
-#include "compiler/planner.hpp"
-#include "compiler/undisturbed.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/plan/planner.hpp"
+#include "compiler/spec/undisturbed.hpp"
 #include "runtime/bundles.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/options.hpp"

@@ -8,7 +8,7 @@
 #include <jit/runtime.hpp>
 
 #include "cache/store.hpp"
-#include "compiler/tuning.hpp"
+#include "compiler/plan/tuning.hpp"
 #include "runtime/module.hpp"
 
 namespace jit {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/emit.hpp"
+#include "compiler/emit/emit.hpp"
 #include "runtime/binding.hpp"
 
 namespace jit {

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 #include <jit/runtime.hpp>
 
-#include "compiler/words.hpp"
+#include "compiler/spec/words.hpp"
 
 namespace jit {
 namespace {

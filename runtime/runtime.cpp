@@ -4,7 +4,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "compiler/undisturbed.hpp"
+#include "compiler/spec/undisturbed.hpp"
 #include "runtime/batch.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/family.hpp"

@@ -9,8 +9,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "compiler/extent.hpp"
-#include "compiler/words.hpp"
+#include "compiler/spec/extent.hpp"
+#include "compiler/spec/words.hpp"
 
 namespace jit {
 

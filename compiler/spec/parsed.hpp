@@ -6,7 +6,7 @@
 
 #include <jit/spec.hpp>
 
-#include "compiler/op.hpp"
+#include "compiler/plan/op.hpp"
 
 namespace jit {
 

@@ -7,7 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "compiler/hash.hpp"
+#include "compiler/spec/hash.hpp"
 
 namespace jit {
 namespace {

@@ -6,8 +6,8 @@
 #include <variant>
 #include <vector>
 
-#include "compiler/operand.hpp"
 #include "compiler/spec/node.hpp"
+#include "compiler/spec/operand.hpp"
 #include "compiler/spec/parsed.hpp"
 
 namespace jit {

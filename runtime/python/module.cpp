@@ -15,7 +15,7 @@
 #include <nanobind/stl/vector.h>
 #include <jit/runtime.hpp>
 
-#include "compiler/undisturbed.hpp"
+#include "compiler/spec/undisturbed.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
 #include "runtime/python/torch.hpp"

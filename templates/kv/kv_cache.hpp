@@ -3,7 +3,7 @@
 #include "base/formats.hpp"
 
 // Addressing of one cache, K or V, for every layout and target. A part P has the members that
-// KvCache::describe (compiler/kv/cache.cpp) gives it.
+// KvCache::describe (compiler/ops/kv/cache.cpp) gives it.
 
 enum class Order {
   plain,       // [blocks, B, heads, D]. An unpaged cache has B = 1.

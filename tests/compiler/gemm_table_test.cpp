@@ -1,9 +1,9 @@
 #include <cmath>
 #include <set>
 
-#include "compiler/emit.hpp"
-#include "compiler/gemm/cost.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/emit/emit.hpp"
+#include "compiler/ops/gemm/cost.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/support/errors.hpp"
 

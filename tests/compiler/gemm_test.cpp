@@ -1,6 +1,6 @@
 #include <set>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/support/compiles.hpp"
 #include "tests/support/errors.hpp"

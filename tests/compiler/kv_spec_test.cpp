@@ -6,7 +6,7 @@
 #include <jit/error.hpp>
 #include <jit/ops.hpp>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/kernels/kv_case.hpp"
 #include "tests/support/compiles.hpp"
 

@@ -1,5 +1,5 @@
-#include "compiler/emit.hpp"
-#include "compiler/plan_limits.hpp"
+#include "compiler/emit/emit.hpp"
+#include "compiler/plan/plan_limits.hpp"
 #include "compiler/spec/reader.hpp"
 #include "tests/support/errors.hpp"
 

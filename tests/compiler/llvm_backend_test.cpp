@@ -5,7 +5,7 @@
 #include <future>
 #include <stdexcept>
 
-#include "compiler/llvm/backend.hpp"
+#include "compiler/backend/llvm/backend.hpp"
 
 namespace jit {
 namespace {

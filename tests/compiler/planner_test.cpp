@@ -1,4 +1,4 @@
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 
 #include <sys/resource.h>
 
@@ -6,10 +6,10 @@
 #include <future>
 #include <set>
 
-#include "compiler/backends.hpp"
-#include "compiler/emit.hpp"
-#include "compiler/hash.hpp"
-#include "compiler/resources.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/backend/resources.hpp"
+#include "compiler/emit/emit.hpp"
+#include "compiler/spec/hash.hpp"
 #include "tests/support/compiles.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"

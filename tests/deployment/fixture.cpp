@@ -5,7 +5,7 @@
 
 #include <jit/error.hpp>
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "compiler/spec/node.hpp"
 
 #include "runtime/record.hpp"

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "cache/store.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "compiler/spec/node.hpp"
 #include "runtime/bundles.hpp"
 #include "tests/deployment/fixture.hpp"

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/loader.hpp"
 #include "runtime/record.hpp"

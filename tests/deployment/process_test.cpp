@@ -6,7 +6,7 @@
 
 #include <jit/jit.hpp>
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"

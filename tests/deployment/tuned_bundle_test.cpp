@@ -1,6 +1,6 @@
 #include "cache/bundle.hpp"
 #include "cache/maintenance.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/deployment/fixture.hpp"
 
 namespace jit::test::deployment {

@@ -3,7 +3,7 @@
 #include <regex>
 #include <sstream>
 
-#include "compiler/tuning.hpp"
+#include "compiler/plan/tuning.hpp"
 #include "runtime/loader.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"

@@ -16,8 +16,8 @@
 
 #include "cache/bundle.hpp"
 #include "cache/maintenance.hpp"
-#include "compiler/emit.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/emit/emit.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/bundles.hpp"
 #include "tests/support/scratch.hpp"
 #include "tools/io/safetensors.hpp"

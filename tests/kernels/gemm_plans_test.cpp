@@ -2,8 +2,8 @@
 #include <random>
 #include <set>
 
-#include "compiler/gemm/tile.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/ops/gemm/tile.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/loader.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/support/program.hpp"

@@ -10,7 +10,7 @@
 namespace jit::test::reference {
 
 // gemm as docs/gemm.md defines it, in float64 and not yet rounded. An element that is to be left alone has no
-// value. Nothing here comes from templates/ or compiler/gemm/.
+// value. Nothing here comes from templates/ or compiler/ops/gemm/.
 std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostTensors& inputs);
 
 }  // namespace jit::test::reference

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <list>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/loader.hpp"
 #include "tests/kernels/kv_reference.hpp"
 #include "tests/support/scratch.hpp"

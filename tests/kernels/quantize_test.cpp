@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/kernels/quantize_fixture.hpp"
 #include "tests/support/program.hpp"
 

@@ -5,8 +5,8 @@
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 
-#include "compiler/emit.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/emit/emit.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

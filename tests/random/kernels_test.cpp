@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "compiler/backends.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/loader.hpp"
 #include "tests/random/sample.hpp"

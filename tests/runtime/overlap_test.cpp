@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "compiler/backends.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/driver.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/context.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/loader.hpp"

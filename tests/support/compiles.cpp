@@ -4,9 +4,9 @@
 
 #include <gtest/gtest.h>
 
-#include "compiler/backends.hpp"
-#include "compiler/planner.hpp"
-#include "compiler/resources.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/backend/resources.hpp"
+#include "compiler/plan/planner.hpp"
 
 namespace jit::test {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "compiler/target.hpp"
+#include "compiler/plan/target.hpp"
 
 namespace jit::test {
 

@@ -1,6 +1,6 @@
 #include "tests/support/targets.hpp"
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "runtime/loader.hpp"
 
 namespace jit::test {

@@ -1,9 +1,9 @@
 #include <numeric>
 #include <set>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
+#include "compiler/plan/tuning.hpp"
 #include "compiler/spec/node.hpp"
-#include "compiler/tuning.hpp"
 #include "runtime/loader.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"

@@ -1,6 +1,6 @@
 #include <regex>
 
-#include "compiler/gemm/cost.hpp"
+#include "compiler/ops/gemm/cost.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
@@ -21,7 +21,7 @@ std::vector<double> numbers_in(const std::string& header) {
 
 TEST(Calibrate, TheKeptTimingsGiveTheCostsInUse) {
   const Program kernjit;
-  const std::string header = read_file(kRoot / "compiler/gemm/costs.hpp");
+  const std::string header = read_file(kRoot / "compiler/ops/gemm/costs.hpp");
   write_file(kernjit / "costs.hpp", std::regex_replace(header, std::regex(R"(= \d\.\d+e)"), "= 9.999e"));
   const Outcome outcome = kernjit(
       {"calibrate", "--refit", "--timings", kRoot / "tools/calibrate/timings.json", "--costs", "costs.hpp"});
@@ -56,7 +56,7 @@ TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
 
 TEST(Calibrate, BadFilesAreRefusedAndLeftAlone) {
   const Program kernjit;
-  const std::string header = read_file(kRoot / "compiler/gemm/costs.hpp");
+  const std::string header = read_file(kRoot / "compiler/ops/gemm/costs.hpp");
   write_file(kernjit / "costs.hpp", header);
   write_file(kernjit / "other.hpp", "double launch = 1;\n");
   write_file(kernjit / "none.json", R"({"device": "H100", "products": []})");

@@ -8,7 +8,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/shared_library.hpp"
+#include "compiler/backend/shared_library.hpp"
 
 #define KJ_LT(function, ...) check(KJ_SYMBOL(library(), function)(__VA_ARGS__), #function)
 

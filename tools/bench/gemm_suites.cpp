@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/gemm/gemm.hpp"
+#include "compiler/ops/gemm/gemm.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "tools/bench/products.hpp"
 #include "tools/bench/suite.hpp"

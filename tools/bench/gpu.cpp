@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "runtime/driver.hpp"
 
 namespace jit::tools {

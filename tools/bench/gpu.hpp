@@ -4,7 +4,7 @@
 
 #include <jit/kernel.hpp>
 
-#include "compiler/extent.hpp"
+#include "compiler/spec/extent.hpp"
 #include "templates/bench/arguments.hpp"
 #include "tools/run/buffer.hpp"
 

@@ -6,7 +6,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "compiler/gemm/gemm.hpp"
+#include "compiler/ops/gemm/gemm.hpp"
 #include "compiler/spec/parsed.hpp"
 
 namespace jit::tools {

@@ -5,7 +5,7 @@
 
 #include <jit/spec.hpp>
 
-#include "compiler/extent.hpp"
+#include "compiler/spec/extent.hpp"
 
 namespace jit::tools {
 

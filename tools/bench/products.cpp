@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/words.hpp"
+#include "compiler/spec/words.hpp"
 
 namespace jit::tools {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/planner.hpp"
+#include "compiler/plan/planner.hpp"
 #include "tools/bench/commands.hpp"
 #include "tools/bench/contest.hpp"
 #include "tools/cli/commands.hpp"

@@ -6,7 +6,7 @@
 
 #include <jit/runtime.hpp>
 
-#include "compiler/gemm/costs.hpp"
+#include "compiler/ops/gemm/costs.hpp"
 #include "tools/bench/products.hpp"
 
 namespace jit::tools {

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/gemm/cost.hpp"
+#include "compiler/ops/gemm/cost.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "tools/calibrate/calibration.hpp"
 

@@ -3,8 +3,8 @@
 
 #include <fmt/format.h>
 
-#include "compiler/gemm/cost.hpp"
-#include "compiler/planner.hpp"
+#include "compiler/ops/gemm/cost.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/driver.hpp"
 #include "tools/bench/contest.hpp"
 #include "tools/calibrate/calibration.hpp"

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
-#include "compiler/backends.hpp"
+#include "compiler/backend/backends.hpp"
 #include "runtime/driver.hpp"
 #include "tools/cli/commands.hpp"
 

@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
-#include "compiler/backends.hpp"
-#include "compiler/planner.hpp"
-#include "compiler/resources.hpp"
+#include "compiler/backend/backends.hpp"
+#include "compiler/backend/resources.hpp"
+#include "compiler/plan/planner.hpp"
 #include "runtime/loader.hpp"
 #include "runtime/parallel.hpp"
 #include "tools/cli/commands.hpp"

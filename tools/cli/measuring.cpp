@@ -45,7 +45,7 @@ void add_calibrate(CLI::App& parent, int& status) {
   const auto [app, calibrate] = add_command<CalibrateCommand>(
       parent, status, "calibrate", "In a checkout: time GEMM plans on this GPU, and fit the planner's costs");
   calibrate->timings = "tools/calibrate/timings.json";
-  calibrate->costs = "compiler/gemm/costs.hpp";
+  calibrate->costs = "compiler/ops/gemm/costs.hpp";
   app->add_option("--timings", calibrate->timings, "Where the timings are kept")->capture_default_str();
   app->add_option("--costs", calibrate->costs, "The header whose numbers are rewritten")
       ->capture_default_str();

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "compiler/extent.hpp"
+#include "compiler/spec/extent.hpp"
 
 namespace jit::tools {
 namespace {

@@ -5,7 +5,7 @@
 
 constexpr u32 kTickets = 8;  // See gemm_wgmma_queue.cuh.
 
-// The shared memory of gemm_wgmma. GemmTile::shared_bytes (compiler/gemm/tile.cpp) mirrors its size.
+// The shared memory of gemm_wgmma. GemmTile::shared_bytes (compiler/ops/gemm/tile.cpp) mirrors its size.
 template <class K>
 struct WgmmaShared {
   static constexpr int kWarpgroups = K::kTeams * K::kTeamWarpgroups;  // Of consumers.

@@ -1,0 +1,133 @@
+#include "compiler/ops/gemm/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+// Square roots are the only functions used. They round alike everywhere, so all hosts choose the same plans.
+namespace jit {
+namespace {
+
+// How many clusters of each size run at once: a cluster's SMs must lie in one GPC.
+constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
+
+constexpr double kStragglerPrice = 1.1;
+
+double real(i64 value) { return static_cast<double>(value); }
+double square(double value) { return value * value; }
+
+// Limits that act at once: the largest counts, and one that comes near it adds a little.
+double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limits)) + ...))); }
+
+// Of one warpgroup in one step: columns of sums, and rows that the tensor cores read for them.
+int sum_columns(const GemmTile& tile) { return tile.slabs * tile.right; }
+int port_rows(const GemmTile& tile) { return tile.slabs * (64 * tile.pieces + tile.right); }
+
+double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+  const double through_panels = tile.swap ? 0 : c.store_per_column * 16 / tile.panel_columns(op);
+  const double store = tile.panels == 0 ? c.direct_store_per_column : through_panels;
+  return c.epilogue + sum_columns(tile) * store + c.inbox_per_byte * tile.inbox_bytes();
+}
+
+}  // namespace
+
+// How a problem's tiles lie on the GPU.
+struct TileModel::Work {
+  double blocks;
+  double fill;          // Tiles for each SM, on average.
+  double tiles_per_sm;  // On the busiest one.
+  double exact_waves;   // Resident blocks run in one wave.
+  double waves;         // With the last counted whole.
+  double rows;          // Tokens in a tile, on average.
+  double last_share;    // Of the output, which the last wave writes.
+
+  Work(const GemmTile& tile, const GemmProblem& problem)
+      : blocks(problem.clusters(tile) * tile.cluster()),
+        fill(blocks / (tile.cluster() * kClusters[tile.cluster()])),
+        tiles_per_sm(std::ceil(fill)),
+        exact_waves(fill / tile.resident),
+        waves(std::ceil(exact_waves)),
+        rows(real(problem.m) / std::ceil(real(problem.m) / tile.m())),
+        last_share(1 / std::max(exact_waves, 1.0)) {}
+};
+
+TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs)
+    : tile_(tile),
+      costs_(&costs),
+      launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0)),
+      epilogue_(epilogue_of(op, tile, costs)),
+      tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
+      reads_(op.fast_accum ? 0
+                           : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
+      stall_(op.fast_accum ? 0 : costs.promotion * tile.slabs / tile.resident),
+      least_step_(step(0)),
+      steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
+      out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.swiglu ? 2 : 1)) {
+  const double waits = tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1);
+  between_tiles_ = epilogue_ + waits;
+}
+
+double TileModel::step(double tokens) const {
+  return slowest(tensor_, reads_ + costs_->fill_per_row * (tokens + tile_.n())) + stall_;
+}
+
+double TileModel::on_sm(const Work& work) const {
+  const GemmCosts& c = *costs_;
+  const double math = work.tiles_per_sm * steps_ * step(work.rows);
+  const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
+  const double latency = work.waves * steps_ * load / (tile_.stages - 1);
+  const double l2 =
+      work.blocks * steps_ *
+      (c.l2_per_token_row * work.rows / tile_.cluster_n + c.l2_per_weight_row * tile_.n() / tile_.cluster_m);
+  return slowest(math + (work.waves - 1) * between_tiles_, latency, l2) + epilogue_;
+}
+
+double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
+  const GemmCosts& c = *costs_;
+  const double reads = problem.m > i64{tile_.m()} * tile_.cluster_m ? 1 + c.reread : 1;
+  const double bytes = (problem.tokens() + real(problem.batches * problem.n) * reads) * real(problem.k) +
+                       problem.tokens() * real(problem.n) * out_bytes_ * (1 - work.last_share);
+  const double idle = work.tiles_per_sm - work.fill;
+  double stretch = 1;
+  if (work.tiles_per_sm > 1) {
+    stretch += c.ragged_tail * square(idle) / work.fill;
+  } else if (tile_.resident == 1 && 2 * work.blocks > kPlannedSms) {
+    stretch += c.partial_wave * idle;  // With fewer blocks, the next kernel starts on the idle SMs.
+  }
+  return bytes * c.dram_per_byte * stretch;
+}
+
+double TileModel::in_energy(const Work& work) const {
+  const GemmCosts& c = *costs_;
+  const double math = c.energy_per_column * sum_columns(tile_) + c.energy_per_port_row * port_rows(tile_);
+  const double l2_rows = work.rows / tile_.cluster_n + real(tile_.n()) / tile_.cluster_m;
+  return work.blocks * steps_ * (tile_.warpgroups * math + c.energy_per_l2_row * l2_rows);
+}
+
+double TileModel::to_start(const Work& work) const {
+  const GemmCosts& c = *costs_;
+  return (tile_.cluster() > 1 ? c.cluster_launch * square(square(std::min(work.fill, 1.0))) : 0) +
+         (tile_.resident == 1 ? c.lone_block : 0);
+}
+
+double TileModel::microseconds(const GemmProblem& problem) const {
+  const Work work(tile_, problem);
+  const double energy = problem.is_long() ? in_energy(work) : 0;
+  // Nothing hides the last wave's stores.
+  const double drain = problem.tokens() * real(problem.n) * out_bytes_ * work.last_share;
+  return launch_ + slowest(on_sm(work) + to_start(work), in_dram(problem, work), energy) +
+         costs_->dram_per_byte * drain;
+}
+
+double TileModel::cost(const GemmProblem& problem) const {
+  // A block that starts late then has several long tiles to catch up on.
+  const bool waits_for_stragglers = !tile_.deals_tiles() && steps_ >= 8 &&
+                                    problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
+  return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
+}
+
+double TileModel::at_least(const GemmProblem& problem) const {
+  const double tiles_per_sm = std::ceil(problem.clusters(tile_) / kClusters[tile_.cluster()]);
+  return launch_ + epilogue_ + tiles_per_sm * steps_ * least_step_;
+}
+
+}  // namespace jit

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "compiler/ops/gemm/costs.hpp"
+#include "compiler/ops/gemm/tile.hpp"
+
+namespace jit {
+
+// The time of one wgmma plan, in microseconds. It keeps what does not depend on the number of rows, since a
+// table asks for many.
+class TileModel {
+ public:
+  TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs = kCosts);
+
+  const GemmTile& tile() const { return tile_; }
+  double microseconds(const GemmProblem& problem) const;
+  // What the planner minimizes: that time, and a price for being slow on a shared GPU.
+  double cost(const GemmProblem& problem) const;
+  // A bound on both, which is far cheaper.
+  double at_least(const GemmProblem& problem) const;
+
+ private:
+  static constexpr GemmCosts kCosts = {};
+  struct Work;
+
+  double step(double tokens) const;
+  double on_sm(const Work& work) const;
+  double in_dram(const GemmProblem& problem, const Work& work) const;
+  double in_energy(const Work& work) const;
+  double to_start(const Work& work) const;
+
+  GemmTile tile_;
+  const GemmCosts* costs_;
+  double launch_, epilogue_, between_tiles_;
+  double tensor_, reads_, stall_, least_step_;  // Of one step on an SM.
+  double steps_;                                // Of one block.
+  double out_bytes_;                            // For each sum.
+};
+
+}  // namespace jit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "compiler/plan/op.hpp"
+#include "compiler/spec/scales.hpp"
+
+namespace jit {
+
+// Read in spec.cpp. legal.cpp lists the tiles that fit and offered.cpp the useful ones, cost.cpp scores them,
+// table.cpp picks one for each number of rows, and plan.cpp makes the launch.
+struct Gemm final : Op {
+  static constexpr int kDepth = 128;  // Of K in one step; see templates/gemm/gemm.hpp.
+
+  enum class Groups : std::uint8_t { none, stacked, masked };
+
+  // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
+  struct Factor {
+    Operand codes;
+    Operand scales;
+    ScaleGrid grid;
+
+    bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
+  };
+
+  Factor a, b;
+  Operand out;
+  std::optional<Operand> bias;
+  Groups groups = Groups::none;
+  std::optional<Operand> counts;     // group_sizes or row_counts.
+  std::optional<i64> expected_rows;  // In one group.
+  bool swiglu = false;               // b holds all gate rows, then all up rows, and out is half as wide.
+  bool accumulate = false;
+  bool fast_accum = false;
+  bool batch_invariant = false;
+  bool constant_weights = false;
+  std::vector<Dim> dims;
+
+  const Extent& batches() const { return b.codes.extent(0); }
+  const Extent& n() const { return b.codes.extent(1); }
+  const Extent& k() const { return b.codes.extent(2); }
+  // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
+  int parts() const;
+  // Ranges of rows are this much longer for stacked groups, where what counts is the rows of one.
+  i64 row_scale() const;
+
+  Extent rows() const override { return a.codes.extent(1); }
+  std::vector<i64> row_limits(Target target) const override;
+  std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+  std::optional<Candidate> candidate_named(Target target, RowRange rows,
+                                           std::string_view name) const override;
+  std::span<const TableEntry> table(Target target) const override;
+
+ private:
+  // Made on first need, since it takes milliseconds.
+  mutable std::once_flag table_made_;
+  mutable std::vector<TableEntry> table_;
+};
+
+}  // namespace jit

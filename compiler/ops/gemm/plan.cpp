@@ -1,0 +1,193 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "compiler/ops/gemm/tile.hpp"
+
+namespace jit {
+namespace {
+
+using Groups = Gemm::Groups;
+
+// What templates/gemm/gemm.hpp needs.
+Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
+  constexpr std::string_view kGroupNames[] = {"none", "stacked", "masked"};
+  Launch launch{.file = std::move(file)};
+  launch.type("Out", op.out.dtype);
+  launch.type("Bias", op.bias ? op.bias->dtype : DType::f32);
+  launch.constant("kTileM", tile_m);
+  launch.constant("kTileN", tile_n);
+  launch.constant("kParts", op.parts());
+  launch.constant("kHasBias", op.bias.has_value());
+  launch.constant("kSwiglu", op.swiglu);
+  launch.constant("kAccumulate", op.accumulate);
+  launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
+  for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
+    launch.constant(fmt::format("kScaleRows{}", letter),
+                    factor->grid.block == ScaleGrid::Block::tensor ? 0 : factor->grid.rows);
+    launch.constant(fmt::format("kScaleParts{}", letter),
+                    factor->block_scaled() ? factor->grid.cols * op.parts() / Gemm::kDepth : 0);
+    launch.view(factor->codes.name, factor->codes);
+    launch.view(factor->scales.name, factor->scales);
+  }
+  launch.view("out", op.out);
+  if (op.bias) launch.view("bias", *op.bias);
+  if (op.counts) launch.view("counts", *op.counts);
+  return launch;
+}
+
+Launch cpu_launch(const Gemm& op) {
+  constexpr int kTile = 32;
+  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, kTile);
+  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), kTile);
+  return launch;
+}
+
+// Such as "n4096 k7168 1x128 128x128 bf16". Of the names that the user gave, none gets in.
+std::string label_of(const Gemm& op) {
+  std::vector<std::string> words;
+  const auto add_extent = [&](char letter, const Extent& extent) {
+    if (const auto value = extent.constant()) words.push_back(fmt::format("{}{}", letter, *value));
+  };
+  if (op.batches() != 1) add_extent(op.counts ? 'g' : 'b', op.batches());
+  add_extent('m', op.rows());
+  add_extent('n', op.n());
+  add_extent('k', op.k());
+  for (const ScaleGrid& grid : {op.a.grid, op.b.grid}) {
+    words.push_back(grid.block == ScaleGrid::Block::tile  ? fmt::format("{}x{}", grid.rows, grid.cols)
+                    : grid.block == ScaleGrid::Block::row ? "row"
+                                                          : "tensor");
+  }
+  for (const auto& [word, present] : {std::pair{"fast", op.fast_accum},
+                                      {"bias", op.bias.has_value()},
+                                      {"swiglu", op.swiglu},
+                                      {"add", op.accumulate}}) {
+    if (present) words.emplace_back(word);
+  }
+  return fmt::format("{} {}", fmt::join(words, " "), name_of(op.out.dtype));
+}
+
+Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
+  Launch launch = begin(op, std::move(file), tile.m(), tile.n());
+  launch.label = label_of(op) + ' ' + tile.name();
+  // With groups this is an upper bound, and the kernel counts the tiles itself.
+  launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
+                ceil_div(op.n(), i64{tile.n()} * tile.cluster_n);
+  launch.cluster = tile.cluster();
+  launch.blocks_per_sm = tile.resident;
+  launch.shared_bytes = tile.shared_bytes(op);
+  launch.constant("kSharedBytes", launch.shared_bytes);
+  launch.constant("kSwap", tile.swap);
+  launch.constant("kSlabs", tile.slabs);
+  launch.constant("kStages", tile.stages);
+  launch.constant("kClusterM", tile.cluster_m);
+  launch.constant("kClusterN", tile.cluster_n);
+  launch.constant("kSplit", tile.split);
+  launch.constant("kScaleSpanA", tile.scale_span(op, false));
+  launch.constant("kScaleSpanB", tile.scale_span(op, true));
+  launch.constant("kOutWidth", op.out.vector_width(op.dims));
+  return launch;
+}
+
+// As the tensor cores' instructions spell them: left, then right.
+std::string operand_types(const Gemm& op, const GemmTile& tile) {
+  return fmt::format("{}.{}", name_of((tile.swap ? op.b : op.a).codes.dtype),
+                     name_of((tile.swap ? op.a : op.b).codes.dtype));
+}
+
+Launch mma_launch(const Gemm& op, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile);
+  launch.threads = 128;
+  launch.persistent = op.groups != Groups::none;
+  launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
+  launch.constant("kWidthB", op.b.codes.aligned_elements(op.dims));
+  launch.members.push_back(
+      fmt::format(R"(KJ_FN static void mma(float* d, const u32* left, const u32* right) {{
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.{}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  }})",
+                  operand_types(op, tile)));
+  return launch;
+}
+
+std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
+  const int count = tile.right / tile.pieces / 2;
+  std::vector<std::string> places;
+  std::vector<std::string> registers;
+  for (int i = 0; i < count; ++i) {
+    places.push_back(fmt::format("%{}", i));
+    registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
+  }
+  return fmt::format(R"(KJ_FN static void mma(float* d, u64 left, u64 right, bool add) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
+                 "{{{}}}, %{}, %{}, p, 1, 1;}}"
+                 : {}
+                 : "l"(left), "l"(right), "r"(int(add)));
+  }})",
+                     count + 2, 2 * count, operand_types(op, tile), fmt::join(places, ", "), count, count + 1,
+                     fmt::join(registers, ", "));
+}
+
+TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
+  if (view.stride(0) == 0) view.shape[0] = 1;  // The kernel then asks for batch 0.
+  return {view.name + "_map", view, {1, box_rows, box_columns}};
+}
+
+// Under SwiGLU one box takes eight rows of gate and eight of up in turn.
+TensorMap weights_map(const Gemm& op, int box_rows) {
+  TensorMap map = tensor_map(op.b.codes, box_rows, Gemm::kDepth);
+  if (!op.swiglu) return map;
+  const Operand b = map.view;
+  map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
+  map.view.strides = {b.stride(0), b.stride(1) * 8, b.stride(1) * op.out.extent(2), b.stride(1), 1};
+  map.box = {1, box_rows / 16, 2, 8, Gemm::kDepth};
+  return map;
+}
+
+}  // namespace
+
+Plan cpu_plan(const Gemm& op) { return {.launches = {cpu_launch(op)}}; }
+
+Plan mma_plan(const Gemm& op, const GemmTile& tile) { return {.launches = {mma_launch(op, tile)}}; }
+
+Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile);
+  launch.has_counter = tile.deals_tiles();
+  const int other_warps = tile.moves_registers(op) ? 4
+                          : launch.has_counter     ? 3
+                                                   : 2;  // Only a warpgroup moves.
+  launch.threads = 128 * tile.consumers() + 32 * other_warps;
+  launch.persistent = true;
+  launch.maps = {tensor_map(op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
+  // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
+  const auto add_edge = [&](std::string_view constant, TensorMap map, bool in_place) {
+    const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+    launch.constant(constant, ragged);
+    if (ragged) launch.maps.push_back({map.view.name + "_edge", map.view, map.box, true});
+  };
+  add_edge("kEdgeA", launch.maps[0], op.groups != Groups::stacked);
+  add_edge("kEdgeB", launch.maps[1], !op.swiglu);
+  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
+  launch.constant("kDeals", launch.has_counter);
+  launch.constant("kPieces", tile.pieces);
+  launch.constant("kPartialSets", tile.partials());
+  launch.constant("kTeams", tile.teams);
+  launch.constant("kTeamWarpgroups", tile.warpgroups);
+  launch.constant("kMoveRegisters", tile.moves_registers(op));
+  launch.constant("kPromote", !op.fast_accum);
+  launch.constant("kPanels", tile.panels);
+  launch.constant("kPanelWarps", tile.panel_warps());
+  launch.constant("kPanelRows", tile.panel_rows());
+  launch.constant("kPanelColumns", tile.panel_columns(op));
+  launch.constant("kDeferStore", tile.defer);
+  launch.constant("kConstantWeights", op.constant_weights);
+  launch.constant("kResident", tile.resident);
+  launch.constant("kPlannedSms", kPlannedSms);
+  launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
+  launch.members.push_back(wgmma_function(op, tile));
+  return {.launches = {launch}};
+}
+
+}  // namespace jit

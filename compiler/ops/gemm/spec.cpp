@@ -1,0 +1,115 @@
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "compiler/ops/gemm/gemm.hpp"
+#include "compiler/spec/layers.hpp"
+
+namespace jit {
+namespace {
+
+constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
+
+void check_shapes(SpecReader& spec, const Operand& a, const Operand& b) {
+  const Node place = spec["b"]["shape"];
+  const auto show = [&](const Extent& extent) { return extent.text(spec.dims()); };
+  if (spec["group_sizes"]) {
+    if (a.rank() != 2 || b.rank() != 3)
+      spec["group_sizes"].fail("groups need a as [M, K] and b as [G, N, K]");
+  } else if (a.rank() != b.rank()) {
+    place.fail(fmt::format(
+        "a has rank {}: both are [rows, K] or both [B, rows, K], unless group_sizes is given", a.rank()));
+  } else if (a.rank() == 3 && a.extent(0) != b.extent(0)) {
+    place.fail(fmt::format("b has {} batches and a has {}", show(b.extent(0)), show(a.extent(0))));
+  }
+  if (a.extent(-1) != b.extent(-1)) {
+    place.fail(fmt::format("b is [N, K], and its K is {} while that of a is {}", show(b.extent(-1)),
+                           show(a.extent(-1))));
+  }
+  if (spec["row_counts"] && a.rank() != 3) spec["row_counts"].fail("this needs batches: a as [B, M, K]");
+  for (const Operand* operand : {&a, &b}) {
+    for (const Extent& extent : operand->shape)
+      spec.limit(spec[operand->name]["shape"], extent, kLargestExtent);
+  }
+}
+
+Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
+  const std::string name = codes.name + "_scale";
+  const auto [grid, scales] = ScaleInput::read(spec, name, codes);
+  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
+    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
+  }
+  return {codes.with_rank(3), grid.view(scales, 3), grid};
+}
+
+// One for each matrix of b, or with an explicit shape of [N] one for all.
+std::optional<Operand> read_bias(SpecReader& spec, const Operand& b) {
+  OperandRule rule{.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 1, .element_aligned = true};
+  const Node shape = spec["bias"]["shape"];
+  if (b.rank() == 2 || !shape || shape.items(1, 2).size() == 2)
+    rule.shape = Shape(b.shape.begin(), b.shape.end() - 1);
+  const auto bias = spec.optional_operand("bias", rule);
+  if (!bias) return std::nullopt;
+  if (bias->extent(-1) != b.extent(-2)) shape.fail(fmt::format("N is {}", b.extent(-2).text(spec.dims())));
+  return bias->with_rank(2);
+}
+
+// Rounded up to a multiple of 8 with three significant bits, so that a hint that drifts asks for few kernels.
+std::optional<i64> read_expected_rows(SpecReader& spec, bool grouped) {
+  const Node node = spec["expected_rows"];
+  if (!node) return std::nullopt;
+  if (!grouped) node.fail("this is a hint for groups, and needs group_sizes or row_counts");
+  const i64 given = std::max<i64>(node.integer(0, kLargestExtent), 1);
+  const i64 rows = round_up(given, std::max<i64>(static_cast<i64>(std::bit_floor<size_t>(given)) / 4, 8));
+  spec.record("expected_rows", rows);
+  return rows;
+}
+
+}  // namespace
+
+int Gemm::parts() const {
+  const auto halves = [](const Factor& factor) {
+    return factor.block_scaled() && factor.grid.cols % kDepth != 0;
+  };
+  return halves(a) || halves(b) ? 2 : 1;
+}
+
+std::unique_ptr<Op> read_gemm(SpecReader& spec) {
+  spec.allow_keys({"a", "b", "a_scale", "b_scale", "bias", "out", "group_sizes", "row_counts", "accumulate",
+                   "fast_accum", "batch_invariant", "constant_weights", "activation", "expected_rows"});
+  const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
+  const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
+  check_shapes(spec, a, b);
+
+  auto op = std::make_unique<Gemm>();
+  op->a = read_factor(spec, a);
+  op->b = read_factor(spec, b);
+  op->bias = read_bias(spec, b);
+  if (spec["group_sizes"] || spec["row_counts"]) {
+    op->groups = spec["group_sizes"] ? Gemm::Groups::stacked : Gemm::Groups::masked;
+    op->counts =
+        spec.optional_operand(spec["group_sizes"] ? "group_sizes" : "row_counts",
+                              {.dtypes = kIndexTypes, .shape = Shape{b.extent(0)}, .element_aligned = true});
+  }
+  op->expected_rows = read_expected_rows(spec, op->counts.has_value());
+
+  op->accumulate = spec.flag("accumulate");
+  Shape out = a.shape;
+  const auto gated = read_activation(spec, op->n(), "the rows of b");
+  op->swiglu = gated.has_value();
+  out.back() = gated.value_or(op->n());
+  op->out = spec.operand("out", {.dtypes = kFloatTypes,
+                                 .shape = out,
+                                 .access = op->accumulate ? Access::update : Access::write})
+                .with_rank(3);
+
+  // Block scales move the sum to float32 at every step, whatever is allowed.
+  op->fast_accum = spec["fast_accum"].flag() && !op->a.block_scaled() && !op->b.block_scaled();
+  if (op->fast_accum) spec.record("fast_accum", true);
+  op->batch_invariant = spec.flag("batch_invariant");
+  op->constant_weights = spec.flag("constant_weights");
+  op->dims = spec.dims();
+  return op;
+}
+
+}  // namespace jit

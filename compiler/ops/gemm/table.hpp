@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+#include "compiler/ops/gemm/gemm.hpp"
+
+namespace jit {
+
+// A wgmma tile for every number of rows, out of a few that serve them all nearly as well as the best of each.
+// The entries hold the tiles' names.
+std::vector<TableEntry> wgmma_table(const Gemm& op);
+
+}  // namespace jit

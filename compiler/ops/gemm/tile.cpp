@@ -1,0 +1,135 @@
+#include "compiler/ops/gemm/tile.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+namespace jit {
+namespace {
+
+constexpr int kRegistersAfterMove = 232;
+constexpr double kFlopsOfLongProduct = 1.4e11;
+constexpr i64 kTypicalBatches = 16;
+constexpr i64 kTypicalExtent = 4096;
+
+// Without moving any. A quarter of an SM's 64K registers serves each fourth warp.
+int even_share_of_registers(const GemmTile& tile) {
+  const i64 warps = ceil_div(i64{4 * tile.consumers() + 2} * tile.resident, 4);
+  return static_cast<int>(std::min<i64>(512 / warps / 8 * 8, 255));
+}
+
+}  // namespace
+
+int GemmTile::panel_columns(const Gemm& op) const {
+  return swap ? 16 * panel_warps() * columns(op) / n() : std::gcd(columns(op), 128 / size_of(op.out.dtype));
+}
+
+int GemmTile::panels_in_tile(const Gemm& op) const {
+  return slabs * (swap ? right / panel_rows() : columns(op) / panel_columns(op));
+}
+
+int GemmTile::rounds(const Gemm& op) const { return static_cast<int>(ceil_div(panels_in_tile(op), panels)); }
+
+int GemmTile::inbox_bytes() const {
+  return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * slabs * right * 4;
+}
+
+int GemmTile::scale_span(const Gemm& op, bool of_b) const {
+  const Gemm::Factor& factor = of_b ? op.b : op.a;
+  if (!factor.block_scaled()) return of_b ? n() : m();
+  if (!of_b && op.groups == Gemm::Groups::stacked) return 1;  // A group starts at any row.
+  const bool gated = of_b && op.swiglu;
+  const i64 up_begins = gated ? op.n().known_divisor(op.dims) / 2 : 0;
+  const auto span =
+      static_cast<int>(std::gcd(std::gcd(of_b ? columns(op) : m(), factor.grid.rows), up_begins));
+  return span % 8 != 0 ? 1 : gated ? 2 * span : span;
+}
+
+int GemmTile::scales(const Gemm& op, bool of_b) const {
+  const int span = scale_span(op, of_b);
+  return (of_b ? n() : m()) / span * (of_b && op.swiglu && op.b.block_scaled() && span > 1 ? 2 : 1);
+}
+
+int GemmTile::scale_registers(const Gemm& op) const {
+  return scale_span(op, !swap) == 1 ? right / 4 : scales(op, !swap);
+}
+
+int GemmTile::registers(const Gemm& op) const {
+  const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
+  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
+  const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
+  return bookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0) +
+         (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
+}
+
+bool GemmTile::moves_registers(const Gemm& op) const {
+  return consumers() == 2 && resident == 1 && registers(op) + 32 > even_share_of_registers(*this);
+}
+
+bool GemmTile::has_registers(const Gemm& op) const {
+  return registers(op) <= (moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(*this));
+}
+
+int GemmTile::shared_bytes(const Gemm& op) const {
+  const auto scale_bytes = [&](bool of_b) {
+    const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
+    return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
+  };
+  const i64 staging = i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
+  const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
+  const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
+  const i64 stage =
+      (left() + right) * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
+  const int placeholders = 32;  // For the panels and the inbox, where there are none.
+  return static_cast<int>(round_up(
+      stages * stage + staging + inbox_bytes() + consumers() * i64{exchange + 32} + placeholders, 16));
+}
+
+std::string GemmTile::name() const {
+  std::string text = fmt::format("{}x{}{}", m(), n(), swap ? " swapped" : "");
+  for (const auto& [what, value] : {std::pair{"warpgroups", warpgroups},
+                                    {"teams", teams},
+                                    {"pieces", pieces},
+                                    {"cluster_m", cluster_m},
+                                    {"cluster_n", cluster_n},
+                                    {"split", split},
+                                    {"resident", resident},
+                                    {"stages", stages}}) {
+    if (value > 1) text += fmt::format(" {}={}", what, value);
+  }
+  if (panels > 0) text += fmt::format(" panels={}{}", panels, defer ? " deferred" : "");
+  return text;
+}
+
+GemmProblem::GemmProblem(const Gemm& op, i64 rows)
+    : batches(std::max<i64>(op.batches().constant().value_or(kTypicalBatches), 1)),
+      m(std::max<i64>(rows, 1)),
+      n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
+      k(op.k().constant().value_or(kTypicalExtent)) {
+  const bool stacked = op.groups == Gemm::Groups::stacked;
+  if (!op.expected_rows && (!stacked || batches == 1)) return;
+  mean_group = static_cast<double>(m) / static_cast<double>(stacked ? batches : 1);
+  if (op.expected_rows) mean_group = std::min(mean_group, static_cast<double>(*op.expected_rows));
+  // Groups are uneven, so the typical one that a row falls in is larger than the mean.
+  m = std::min(m, static_cast<i64>(std::ceil(1.5 * mean_group)));
+}
+
+double GemmProblem::tokens() const {
+  return static_cast<double>(batches) * (mean_group != 0 ? mean_group : static_cast<double>(m));
+}
+
+bool GemmProblem::is_long() const {
+  return 2 * tokens() * static_cast<double>(n) * static_cast<double>(k) > kFlopsOfLongProduct;
+}
+
+double GemmProblem::clusters(const GemmTile& tile) const {
+  const int rows = tile.m() * tile.cluster_m;
+  const double of_group =
+      std::max(mean_group / rows + 0.5, std::min(mean_group, 1.0));  // The last is half full.
+  const double down = mean_group == 0 ? static_cast<double>(ceil_div(m, rows)) : of_group;
+  return down * static_cast<double>(batches * ceil_div(n, tile.n() * tile.cluster_n));
+}
+
+}  // namespace jit

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compiler/plan/plan.hpp"
+#include "compiler/spec/reader.hpp"
+
+namespace jit {
+
+// The K or the V cache with its scales, as kv_write and kv_gather both see it.
+struct KvCache {
+  enum class Order : std::uint8_t { plain, shuffled_k, shuffled_v };
+  enum class ScalePer : std::uint8_t { tensor, head, token_head };
+
+  // The keys that read() takes from the spec.
+  static inline const Words kKeys = {"k_cache", "v_cache", "k_scale", "v_scale", "shuffle", "padding_slot"};
+  // K, and then V if it is wanted.
+  static std::vector<KvCache> read(SpecReader& spec, bool with_values, Access access);
+
+  // The x of the shuffled layouts.
+  int shuffle_width() const { return 16 / size_of(data.dtype); }
+  // The most channels that one access can take, given alignment and order.
+  int aligned_channels(std::span<const Dim> dims) const;
+  // Adds what templates/kv/kv_cache.hpp needs.
+  void describe(Launch& part) const;
+
+  Operand data;
+  Order order{};
+  int block_size = 1;  // 1 if unpaged.
+  int heads = 0;
+  int channels = 0;
+  i64 padding_slot = -1;
+  std::optional<Operand> scale;  // Of an FP8 cache.
+  ScalePer scale_per{};
+};
+
+// An extent that kernels are specialized for, so that it cannot be a name.
+int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max);
+
+inline constexpr int kMostHeads = 1 << 16;
+inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/base/cuda/pack.cuh.
+
+// Gives `launch` a nested struct with the members of `part`, and a function that returns it. That is how
+// one template serves q, k and v, each with constants of its own.
+void add_part(Launch& launch, std::string_view type, std::string_view function, const Launch& part,
+              std::span<const Dim> dims);
+
+}  // namespace jit

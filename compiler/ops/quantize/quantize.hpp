@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compiler/ops/quantize/recipe.hpp"
+#include "compiler/plan/op.hpp"
+#include "compiler/spec/layers.hpp"
+
+namespace jit {
+
+// The spec is read in spec.cpp and planned in plan.cpp. The op `amax` is one of these with no `outputs`.
+struct Quantize final : Op {
+  struct Output {
+    Operand q;
+    Operand scale;  // An input under the static rule.
+    bool transposed = false;
+  };
+
+  struct Norm : RmsNorm {
+    Operand weight;
+    std::optional<Operand> residual;
+  };
+
+  // The most bytes of a row that a norm holds in registers.
+  static constexpr i64 kLongestNormRow = 65536;
+
+  Recipe recipe;
+  Operand x;  // Under SwiGLU, its gate half.
+  bool swiglu = false;
+  std::optional<Norm> norm;
+  std::vector<Output> outputs;  // q, and then q_t.
+  std::optional<Operand> scale_ub;
+  std::optional<Operand> row_counts;
+  std::optional<Operand> multiplier;
+  std::optional<Operand> amax;  // The tensor's: either given, or reported.
+  std::vector<Dim> dims;
+
+  bool reports_amax() const { return amax && amax->access == Access::write; }
+
+  Extent rows() const override;
+  std::vector<i64> row_limits(Target target) const override;
+  std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+  size_t workspace_bytes() const override;
+};
+
+}  // namespace jit

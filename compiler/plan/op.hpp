@@ -1,0 +1,71 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "compiler/plan/plan.hpp"
+#include "compiler/plan/target.hpp"
+
+namespace jit {
+
+// The values of the row (token) dimension that one compiled variant serves, both ends included.
+struct RowRange {
+  i64 min = 0;
+  i64 max = 0;
+
+  // What the variant is planned and tuned for: its top, unless it has none.
+  i64 typical() const { return max > kMaxElements ? std::max<i64>(min, 16384) : max; }
+};
+
+// A legal plan, scored but not yet built.
+struct Candidate {
+  std::string name;  // Unique among its rivals, and stable: tuning files store it.
+  double cost = 0;
+  std::function<Plan()> build;
+
+  Plan plan() const;  // Built, and with its name.
+};
+
+// The plans of one spec, over all of its ranges and with any tuning that `kernjit tune` writes.
+inline constexpr size_t kMostBinaries = 24;
+
+// A row of an op's table: the plan for the rows after those of the entry before.
+struct TableEntry {
+  i64 last_row = 0;
+  std::string plan;
+};
+
+// A parsed op. Planning is a pure function of it, the target and the range.
+class Op {
+ public:
+  virtual ~Op() = default;
+
+  virtual Extent rows() const = 0;
+  // The ascending upper ends of all ranges but the last. Released tuning files count on them.
+  virtual std::vector<i64> row_limits(Target target) const = 0;
+  // Never empty. The candidates may refer to this op.
+  virtual std::vector<Candidate> candidates(Target target, RowRange rows) const = 0;
+  // An op may know more plans by name than it offers.
+  virtual std::optional<Candidate> candidate_named(Target target, RowRange rows, std::string_view name) const;
+  // Divides the ranges further, among a few plans. With none, each range takes its cheapest candidate.
+  virtual std::span<const TableEntry> table(Target /*target*/) const { return {}; }
+  virtual size_t workspace_bytes() const { return 0; }
+};
+
+class SpecReader;
+
+// One for each op; spec.cpp lists them by name.
+std::unique_ptr<Op> read_quantize(SpecReader& spec);
+std::unique_ptr<Op> read_dequantize(SpecReader& spec);
+std::unique_ptr<Op> read_amax(SpecReader& spec);
+std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
+std::unique_ptr<Op> read_gemm(SpecReader& spec);
+std::unique_ptr<Op> read_kv_write(SpecReader& spec);
+std::unique_ptr<Op> read_kv_gather(SpecReader& spec);
+
+}  // namespace jit

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <string>
+#include <vector>
+
+#include "compiler/spec/operand.hpp"
+
+namespace jit {
+
+// A TMA descriptor over a view of rank 5 at most, encoded at each launch.
+struct TensorMap {
+  std::string name;
+  Operand view;
+  std::vector<int>
+      box;  // Elements along each axis. Those of the last make the swizzle span: 32, 64 or 128 bytes.
+  // The box is for the last rows alone, where they do not fill `box`. TMA is slow at rows past the end.
+  bool for_last_rows = false;
+};
+
+// One call of a template. The template gets a struct with the members declared here (see emit.cpp).
+struct Launch {
+  std::string file;   // In templates/. It defines a function named as the file is.
+  std::string label;  // Joins the kernel's name, to tell it from others in a profile.
+
+  // The template loops over `work` items with a stride of the grid, which is only fixed at launch.
+  Extent work;
+  bool runs_when_empty = false;
+  int threads = 1;
+  int cluster = 1;          // Blocks per item.
+  int blocks_per_sm = 0;    // That registers must leave room for; 0 leaves it to the compiler.
+  bool persistent = false;  // Launch no more than `blocks_per_sm` on each SM.
+  int shared_bytes = 0;     // Dynamic.
+  // Its struct has a `counter` in device memory, by which blocks hand out the items as they become free. That
+  // is null where each has one item at most. See Context::counter_for.
+  bool has_counter = false;
+
+  std::vector<TensorMap> maps;
+  std::vector<std::string> members;
+
+  void constant(std::string_view name, std::integral auto value) {
+    declare("int", name, std::to_string(value));
+  }
+  void constant(std::string_view name, bool value) { declare("bool", name, value ? "true" : "false"); }
+  void constant(std::string_view name, float value);
+  void enumerator(std::string_view name, std::string_view type, std::string_view value);
+  void type(std::string_view name, DType dtype);
+  // Member functions, since they may depend on named dimensions.
+  void extent(std::string_view name, const Extent& value);
+  void view(std::string_view name, const Operand& operand);
+
+ private:
+  void declare(std::string_view type, std::string_view name, std::string_view value);
+};
+
+struct Plan {
+  std::string name;
+  std::vector<Launch> launches;
+  std::vector<std::string> slow_because;  // Empty on the fast path; else the cause and its remedy.
+};
+
+}  // namespace jit
