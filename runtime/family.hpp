@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 
 namespace jit {
 

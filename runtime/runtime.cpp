@@ -5,10 +5,10 @@
 #include <unordered_map>
 
 #include "compiler/spec/undisturbed.hpp"
-#include "runtime/batch.hpp"
-#include "runtime/driver.hpp"
 #include "runtime/family.hpp"
-#include "runtime/record.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/batch.hpp"
+#include "runtime/loading/record.hpp"
 
 namespace jit {
 

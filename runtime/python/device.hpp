@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::python {
 

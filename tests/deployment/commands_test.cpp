@@ -10,8 +10,8 @@
 #include <set>
 #include <thread>
 
-#include "runtime/options.hpp"
-#include "runtime/record.hpp"
+#include "runtime/loading/options.hpp"
+#include "runtime/loading/record.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/support/targets.hpp"
 

@@ -8,7 +8,7 @@
 #include "compiler/backend/backends.hpp"
 #include "compiler/spec/node.hpp"
 
-#include "runtime/record.hpp"
+#include "runtime/loading/record.hpp"
 
 namespace jit::test::deployment {
 

@@ -3,7 +3,7 @@
 #include "cache/store.hpp"
 #include "compiler/plan/planner.hpp"
 #include "compiler/spec/node.hpp"
-#include "runtime/bundles.hpp"
+#include "runtime/loading/bundles.hpp"
 #include "tests/deployment/fixture.hpp"
 
 // format1/ is what release 0.1 made of its manifest.json and tuning.json for sm_90a: a cache and a bundle.

@@ -5,9 +5,9 @@
 #include <fmt/format.h>
 
 #include "compiler/plan/planner.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/loader.hpp"
-#include "runtime/record.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/loader.hpp"
+#include "runtime/loading/record.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/deployment/models.hpp"
 #include "tests/support/targets.hpp"

@@ -4,7 +4,7 @@
 #include <fmt/ranges.h>
 #include <jit/jit.hpp>
 
-#include "runtime/record.hpp"
+#include "runtime/loading/record.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/deployment/models.hpp"
 #include "tests/support/errors.hpp"

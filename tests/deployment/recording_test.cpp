@@ -3,7 +3,7 @@
 
 #include "compiler/spec/document.hpp"
 #include "compiler/spec/node.hpp"
-#include "runtime/record.hpp"
+#include "runtime/loading/record.hpp"
 #include "tests/deployment/fixture.hpp"
 
 namespace jit::test::deployment {

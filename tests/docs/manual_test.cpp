@@ -4,7 +4,7 @@
 #include <sstream>
 
 #include "compiler/plan/tuning.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 

@@ -18,7 +18,7 @@
 #include "cache/maintenance.hpp"
 #include "compiler/emit/emit.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/bundles.hpp"
+#include "runtime/loading/bundles.hpp"
 #include "tests/support/scratch.hpp"
 #include "tools/io/safetensors.hpp"
 #include "tools/manifest/kernels.hpp"

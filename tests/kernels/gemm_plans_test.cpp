@@ -4,7 +4,7 @@
 
 #include "compiler/ops/gemm/tile.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/support/program.hpp"
 

@@ -4,7 +4,7 @@
 #include <list>
 
 #include "compiler/plan/planner.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/kernels/kv_reference.hpp"
 #include "tests/support/scratch.hpp"
 #include "tests/support/targets.hpp"

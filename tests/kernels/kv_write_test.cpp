@@ -4,7 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tests/kernels/kv_fixture.hpp"
 #include "tools/run/placed.hpp"
 

@@ -7,8 +7,8 @@
 
 #include "compiler/backend/backends.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/random/sample.hpp"
 #include "tests/support/compiles.hpp"
 #include "tests/support/program.hpp"

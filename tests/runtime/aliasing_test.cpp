@@ -1,8 +1,8 @@
 #include <random>
 #include <set>
 
-#include "runtime/binding.hpp"
-#include "runtime/footprint.hpp"
+#include "runtime/launch/binding.hpp"
+#include "runtime/launch/footprint.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"
 #include "tests/support/tensors.hpp"

@@ -3,7 +3,7 @@
 
 #include "compiler/backend/backends.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"
 #include "tests/support/tensors.hpp"

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "compiler/plan/planner.hpp"
-#include "runtime/context.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/launch/context.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/support/targets.hpp"
 #include "tools/bench/holder.hpp"
 #include "tools/bench/workload.hpp"

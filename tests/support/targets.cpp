@@ -1,7 +1,7 @@
 #include "tests/support/targets.hpp"
 
 #include "compiler/backend/backends.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 
 namespace jit::test {
 

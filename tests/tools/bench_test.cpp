@@ -4,7 +4,7 @@
 #include "compiler/plan/planner.hpp"
 #include "compiler/plan/tuning.hpp"
 #include "compiler/spec/node.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"

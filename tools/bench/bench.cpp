@@ -5,7 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tools/bench/commands.hpp"
 #include "tools/bench/report.hpp"
 #include "tools/cli/commands.hpp"

@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "compiler/spec/parsed.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/parallel.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/launch/parallel.hpp"
 #include "tools/bench/timing.hpp"
 #include "tools/bench/workload.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tools/bench/gpu.hpp"
 
 namespace jit::tools {

@@ -8,7 +8,7 @@
 #include <fmt/format.h>
 
 #include "compiler/backend/backends.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::tools {
 namespace {

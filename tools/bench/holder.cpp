@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::tools {
 

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tools/bench/suite.hpp"
 
 namespace jit::tools {

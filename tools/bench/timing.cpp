@@ -5,7 +5,7 @@
 #include <numeric>
 #include <thread>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::tools {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "compiler/ops/gemm/cost.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tools/bench/contest.hpp"
 #include "tools/calibrate/calibration.hpp"
 #include "tools/run/run.hpp"

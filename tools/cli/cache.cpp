@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cache/maintenance.hpp"
-#include "runtime/bundles.hpp"
-#include "runtime/options.hpp"
+#include "runtime/loading/bundles.hpp"
+#include "runtime/loading/options.hpp"
 #include "tools/cli/commands.hpp"
 
 namespace jit::tools {

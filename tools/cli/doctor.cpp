@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "compiler/backend/backends.hpp"
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tools/cli/commands.hpp"
 
 namespace jit::tools {

@@ -7,8 +7,8 @@
 #include "compiler/backend/backends.hpp"
 #include "compiler/backend/resources.hpp"
 #include "compiler/plan/planner.hpp"
-#include "runtime/loader.hpp"
-#include "runtime/parallel.hpp"
+#include "runtime/launch/parallel.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tools/cli/commands.hpp"
 #include "tools/cli/shared.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/record.hpp"
+#include "runtime/loading/record.hpp"
 #include "tools/cli/commands.hpp"
 #include "tools/manifest/kernels.hpp"
 

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tools/cli/commands.hpp"
 
 namespace jit::tools {

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "runtime/driver.hpp"
-#include "runtime/loader.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/loader.hpp"
 #include "tools/cli/commands.hpp"
 #include "tools/cli/shared.hpp"
 

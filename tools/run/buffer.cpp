@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstring>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::tools {
 namespace {

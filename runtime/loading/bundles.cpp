@@ -1,4 +1,4 @@
-#include "runtime/bundles.hpp"
+#include "runtime/loading/bundles.hpp"
 
 #include <set>
 
@@ -9,7 +9,7 @@
 #include "cache/maintenance.hpp"
 #include "cache/trust.hpp"
 #include "compiler/spec/words.hpp"
-#include "runtime/say.hpp"
+#include "runtime/loading/say.hpp"
 
 namespace jit {
 namespace {

@@ -1,9 +1,9 @@
-#include "runtime/context.hpp"
+#include "runtime/launch/context.hpp"
 
 #include <map>
 #include <memory>
 
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 namespace jit::cuda {
 namespace {

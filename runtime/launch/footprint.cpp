@@ -1,4 +1,4 @@
-#include "runtime/footprint.hpp"
+#include "runtime/launch/footprint.hpp"
 
 #include <algorithm>
 #include <numeric>

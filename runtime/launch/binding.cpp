@@ -1,4 +1,4 @@
-#include "runtime/binding.hpp"
+#include "runtime/launch/binding.hpp"
 
 #include <algorithm>
 #include <bitset>
@@ -10,7 +10,7 @@
 
 #include "compiler/plan/in_place.hpp"
 #include "compiler/spec/words.hpp"
-#include "runtime/footprint.hpp"
+#include "runtime/launch/footprint.hpp"
 
 namespace jit {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "cache/store.hpp"
 #include "compiler/plan/tuning.hpp"
-#include "runtime/module.hpp"
+#include "runtime/launch/module.hpp"
 
 namespace jit {
 

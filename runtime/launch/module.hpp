@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "compiler/emit/emit.hpp"
-#include "runtime/binding.hpp"
+#include "runtime/launch/binding.hpp"
 
 namespace jit {
 

@@ -1,4 +1,4 @@
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 
 #include <atomic>
 #include <chrono>
@@ -10,10 +10,10 @@
 #include "compiler/backend/backends.hpp"
 #include "compiler/plan/planner.hpp"
 #include "compiler/spec/undisturbed.hpp"
-#include "runtime/bundles.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/options.hpp"
-#include "runtime/say.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/loading/bundles.hpp"
+#include "runtime/loading/options.hpp"
+#include "runtime/loading/say.hpp"
 
 namespace jit {
 namespace {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "compiler/backend/backends.hpp"
-#include "runtime/module.hpp"
-#include "runtime/parallel.hpp"
+#include "runtime/launch/module.hpp"
+#include "runtime/launch/parallel.hpp"
 
 namespace jit {
 namespace {

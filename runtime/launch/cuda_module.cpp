@@ -6,9 +6,9 @@
 #include <fmt/format.h>
 
 #include "compiler/plan/plan_limits.hpp"
-#include "runtime/context.hpp"
-#include "runtime/driver.hpp"
-#include "runtime/module.hpp"
+#include "runtime/launch/context.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/launch/module.hpp"
 
 namespace jit {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/options.hpp"
+#include "runtime/loading/options.hpp"
 
 #include <charconv>
 #include <cmath>

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "runtime/loader.hpp"
+#include "runtime/loading/loader.hpp"
 
 namespace jit {
 

@@ -1,4 +1,4 @@
-#include "runtime/batch.hpp"
+#include "runtime/loading/batch.hpp"
 
 #include <algorithm>
 #include <mutex>
@@ -7,7 +7,7 @@
 
 #include <fmt/format.h>
 
-#include "runtime/parallel.hpp"
+#include "runtime/launch/parallel.hpp"
 
 namespace jit {
 namespace {

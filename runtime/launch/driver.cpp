@@ -1,4 +1,4 @@
-#include "runtime/driver.hpp"
+#include "runtime/launch/driver.hpp"
 
 #include <fmt/format.h>
 #include <jit/error.hpp>

@@ -1,4 +1,4 @@
-#include "runtime/record.hpp"
+#include "runtime/loading/record.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -12,7 +12,7 @@
 
 #include "cache/lock.hpp"
 #include "compiler/spec/listing.hpp"
-#include "runtime/say.hpp"
+#include "runtime/loading/say.hpp"
 
 namespace jit {
 namespace {
