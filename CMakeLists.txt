@@ -46,7 +46,7 @@ target_link_libraries(kernjit PRIVATE kernjit_core)
 # Namespace jit alone, so that our fmt, JSON and hiredis never meet a program's own versions.
 kernjit_export_only(kernjit "*3jit*")
 
-kernjit_sources(sources tools EXCEPT "tools/cli/main.cpp")
+kernjit_sources(sources tools/kernjit EXCEPT "tools/kernjit/cli/main.cpp")
 add_library(kernjit_tools STATIC ${sources})
 # The program and the tests take longer to compile than to run.
 target_compile_options(kernjit_tools PUBLIC $<$<CONFIG:Release>:-O1>)
@@ -55,7 +55,7 @@ target_link_libraries(kernjit_tools PUBLIC kernjit_core kernjit_cli11 kernjit_cu
 # Everything but the tests.
 add_custom_target(kernjit_product DEPENDS kernjit)
 
-add_executable(kernjit_program tools/cli/main.cpp)
+add_executable(kernjit_program tools/kernjit/cli/main.cpp)
 set_target_properties(kernjit_program PROPERTIES OUTPUT_NAME kernjit)
 target_link_libraries(kernjit_program PRIVATE kernjit_tools)
 add_dependencies(kernjit_product kernjit_program)

@@ -11,8 +11,8 @@
 #include "tests/deployment/fixture.hpp"
 #include "tests/deployment/models.hpp"
 #include "tests/support/targets.hpp"
-#include "tools/manifest/kernels.hpp"
-#include "tools/run/buffer.hpp"
+#include "tools/kernjit/manifest/kernels.hpp"
+#include "tools/kernjit/run/buffer.hpp"
 
 namespace jit::test::deployment {
 namespace {

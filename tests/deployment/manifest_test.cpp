@@ -8,7 +8,7 @@
 #include "tests/deployment/fixture.hpp"
 #include "tests/deployment/models.hpp"
 #include "tests/support/errors.hpp"
-#include "tools/manifest/kernels.hpp"
+#include "tools/kernjit/manifest/kernels.hpp"
 
 namespace jit::test::deployment {
 namespace {

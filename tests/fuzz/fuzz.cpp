@@ -20,8 +20,8 @@
 #include "compiler/plan/planner.hpp"
 #include "runtime/loading/bundles.hpp"
 #include "tests/support/scratch.hpp"
-#include "tools/io/safetensors.hpp"
-#include "tools/manifest/kernels.hpp"
+#include "tools/kernjit/io/safetensors.hpp"
+#include "tools/kernjit/manifest/kernels.hpp"
 
 extern "C" size_t LLVMFuzzerMutate(std::uint8_t* data, size_t size, size_t max_size);
 

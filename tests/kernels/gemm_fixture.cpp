@@ -3,7 +3,7 @@
 #include <cmath>
 #include <random>
 
-#include "tools/run/placed.hpp"
+#include "tools/kernjit/run/placed.hpp"
 
 namespace jit::test {
 namespace {

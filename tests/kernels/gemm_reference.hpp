@@ -5,7 +5,7 @@
 
 #include <jit/ops.hpp>
 
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 namespace jit::test::reference {
 

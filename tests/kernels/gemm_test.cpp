@@ -1,5 +1,5 @@
 #include "tests/kernels/gemm_fixture.hpp"
-#include "tools/run/placed.hpp"
+#include "tools/kernjit/run/placed.hpp"
 
 namespace jit::test {
 namespace {

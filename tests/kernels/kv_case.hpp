@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tests/support/tensors.hpp"
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 namespace jit::test {
 

@@ -8,7 +8,7 @@
 #include "tests/kernels/kv_reference.hpp"
 #include "tests/support/scratch.hpp"
 #include "tests/support/targets.hpp"
-#include "tools/run/buffer.hpp"
+#include "tools/kernjit/run/buffer.hpp"
 
 namespace jit::test {
 

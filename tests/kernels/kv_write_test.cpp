@@ -6,7 +6,7 @@
 
 #include "runtime/launch/driver.hpp"
 #include "tests/kernels/kv_fixture.hpp"
-#include "tools/run/placed.hpp"
+#include "tools/kernjit/run/placed.hpp"
 
 namespace jit::test {
 namespace {

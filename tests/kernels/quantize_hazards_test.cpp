@@ -6,7 +6,7 @@
 
 #include "tests/kernels/quantize_fixture.hpp"
 #include "tests/support/vast.hpp"
-#include "tools/run/buffer.hpp"
+#include "tools/kernjit/run/buffer.hpp"
 
 namespace jit::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "tests/support/tensors.hpp"
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 // quantize and dequantize as docs/quantize.md defines them, one element at a time. Nothing here comes from
 // templates/ or compiler/.

@@ -13,7 +13,7 @@
 #include "tests/support/compiles.hpp"
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"
-#include "tools/run/placed.hpp"
+#include "tools/kernjit/run/placed.hpp"
 
 namespace jit::test {
 namespace {

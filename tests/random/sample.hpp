@@ -6,7 +6,7 @@
 
 #include "tests/random/draw.hpp"
 #include "tests/support/tensors.hpp"
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 namespace jit::test {
 

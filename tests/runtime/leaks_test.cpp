@@ -6,7 +6,7 @@
 
 #include "tests/support/targets.hpp"
 #include "tests/support/tensors.hpp"
-#include "tools/run/buffer.hpp"
+#include "tools/kernjit/run/buffer.hpp"
 
 namespace jit::test {
 namespace {

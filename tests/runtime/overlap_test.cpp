@@ -7,7 +7,7 @@
 #include "tests/support/errors.hpp"
 #include "tests/support/targets.hpp"
 #include "tests/support/tensors.hpp"
-#include "tools/run/buffer.hpp"
+#include "tools/kernjit/run/buffer.hpp"
 
 // kernjit's kernels between those of another library that uses programmatic dependent launch.
 namespace jit::test {

@@ -5,8 +5,8 @@
 #include "runtime/launch/driver.hpp"
 #include "runtime/loading/loader.hpp"
 #include "tests/support/targets.hpp"
-#include "tools/bench/holder.hpp"
-#include "tools/bench/workload.hpp"
+#include "tools/kernjit/bench/holder.hpp"
+#include "tools/kernjit/bench/workload.hpp"
 
 // GEMMs on a GPU that is not all theirs.
 namespace jit::test {

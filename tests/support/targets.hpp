@@ -5,7 +5,7 @@
 #include <gtest/gtest.h>
 #include <jit/jit.hpp>
 
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 namespace jit::test {
 

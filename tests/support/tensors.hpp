@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "tools/io/safetensors.hpp"
+#include "tools/kernjit/io/safetensors.hpp"
 
 // Tensors for references. The conversions share no code with templates/.
 namespace jit::test {

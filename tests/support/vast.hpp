@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tools/run/run.hpp"
+#include "tools/kernjit/run/run.hpp"
 
 namespace jit::test {
 

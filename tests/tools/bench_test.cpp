@@ -8,8 +8,8 @@
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"
-#include "tools/bench/indices.hpp"
-#include "tools/bench/workload.hpp"
+#include "tools/kernjit/bench/indices.hpp"
+#include "tools/kernjit/bench/workload.hpp"
 
 namespace jit::test {
 namespace {

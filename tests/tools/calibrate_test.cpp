@@ -4,7 +4,7 @@
 #include "compiler/spec/parsed.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
-#include "tools/calibrate/calibration.hpp"
+#include "tools/kernjit/calibrate/calibration.hpp"
 
 namespace jit::test {
 namespace {
@@ -23,8 +23,8 @@ TEST(Calibrate, TheKeptTimingsGiveTheCostsInUse) {
   const Program kernjit;
   const std::string header = read_file(kRoot / "compiler/ops/gemm/costs.hpp");
   write_file(kernjit / "costs.hpp", std::regex_replace(header, std::regex(R"(= \d\.\d+e)"), "= 9.999e"));
-  const Outcome outcome = kernjit(
-      {"calibrate", "--refit", "--timings", kRoot / "tools/calibrate/timings.json", "--costs", "costs.hpp"});
+  const Outcome outcome = kernjit({"calibrate", "--refit", "--timings",
+                                   kRoot / "tools/kernjit/calibrate/timings.json", "--costs", "costs.hpp"});
   ASSERT_EQ(outcome.status, 0) << outcome.err;
   const std::vector<double> kept = numbers_in(header);
   const std::vector<double> fitted = numbers_in(read_file(kernjit / "costs.hpp"));

@@ -1,4 +1,4 @@
-#include "tools/io/safetensors.hpp"
+#include "tools/kernjit/io/safetensors.hpp"
 
 #include <gmock/gmock.h>
 #include <sys/resource.h>

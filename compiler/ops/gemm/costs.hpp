@@ -3,7 +3,8 @@
 namespace jit {
 
 // What the GPU takes, in microseconds unless a ratio. `kernjit calibrate` rewrites the numbers, which it fits
-// to tools/calibrate/timings.json. A step is 128 of K, and a row is one step of one operand's row: 128 bytes.
+// to tools/kernjit/calibrate/timings.json. A step is 128 of K, and a row is one step of one operand's row:
+// 128 bytes.
 struct GemmCosts {
   double launch = 1.412e+00;          // From one kernel's end to the next one's first sums.
   double cluster_launch = 4.191e-01;  // When the clusters fill the GPU.

@@ -1,0 +1,132 @@
+#include "tools/kernjit/bench/contest.hpp"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "compiler/spec/parsed.hpp"
+#include "runtime/launch/driver.hpp"
+#include "runtime/launch/parallel.hpp"
+#include "tools/kernjit/bench/timing.hpp"
+#include "tools/kernjit/bench/workload.hpp"
+
+namespace jit::tools {
+namespace {
+
+constexpr int kRounds = 4;
+constexpr double kRest = 1;  // At the power limit the clock swings by more than good plans differ.
+// Plans may sum in different orders, and under fast accumulation truncate at different places.
+constexpr Tolerance kFloatTolerance{.rtol = 0x1p-7, .atol = 0.1, .norm = 0.01};
+constexpr Tolerance kFp8Tolerance{.rtol = 0.25, .atol = 0.01, .norm = 0.01};
+
+// The entrants that have the same binary.
+struct Task {
+  Variant variant;
+  std::vector<Entrant*> entrants;
+};
+
+std::vector<Task> tasks_of(const Loader& loader, std::span<Contest> contests) {
+  std::vector<Task> tasks;
+  std::map<std::string, size_t> by_key;
+  for (Contest& contest : contests) {
+    for (Entrant& entrant : contest.entrants) {
+      Variant variant = loader.variant(contest.spec, entrant.candidate.plan());
+      const auto [found, is_new] = by_key.try_emplace(variant.key, tasks.size());
+      if (is_new) tasks.push_back({std::move(variant)});
+      tasks[found->second].entrants.push_back(&entrant);
+    }
+  }
+  return tasks;
+}
+
+// NVRTC holds a process-wide lock for a sixth of each compile, so past six cores only processes add speed.
+// They pass their results through the disk cache, and whatever they fail at is tried again on loading.
+void precompile_in_processes(Loader& loader, const std::vector<Task>& tasks) {
+  const size_t count = usable_cores();
+  for (size_t child = 0; child < count; ++child) {
+    if (fork() != 0) continue;
+    try {
+      bool compiled = false;
+      for (size_t i = child; i < tasks.size(); i += count) loader.precompile(tasks[i].variant, compiled);
+    } catch (const std::exception&) {
+      _exit(EXIT_FAILURE);
+    }
+    _exit(EXIT_SUCCESS);
+  }
+  while (wait(nullptr) > 0) continue;
+}
+
+// Holds what the first plan writes, and every other plan to it.
+class Referee {
+ public:
+  Referee(Gpu& gpu, const Workload& workload) : gpu_(gpu), workload_(workload) {}
+
+  void check(const Step& step) {
+    for (const OperandInfo& operand : workload_.operands()) {
+      if (operand.access != Access::read) gpu_.fill(workload_.buffer(operand.name), operand.dtype, 1, 0);
+    }
+    step(0);
+    for (const OperandInfo& operand : workload_.operands()) {
+      if (operand.access == Access::read) continue;
+      const Tensor got = workload_.tensor(operand.name);
+      const i64 bytes = round_up(static_cast<i64>(operand.bytes), 16);
+      const auto [want, is_first] = wanted_.try_emplace(operand.name, bytes, true);
+      if (is_first) gpu_.copy(want->second.data(), got.data, bytes, false);
+      gpu_.compare(got, {want->second.data(), got.dtype}, bytes / size_of(got.dtype),
+                   size_of(got.dtype) == 1 ? kFp8Tolerance : kFloatTolerance);
+    }
+  }
+
+ private:
+  Gpu& gpu_;
+  const Workload& workload_;
+  std::map<std::string, Buffer> wanted_;
+};
+
+}  // namespace
+
+void load_entrants(const Options& options, Loader& loader, std::span<Contest> contests) {
+  const std::vector<Task> tasks = tasks_of(loader, contests);
+  if (!options.cache_dir.empty()) precompile_in_processes(loader, tasks);
+  CUcontext context = cuda::current_context();
+  parallel_for(tasks.size(), usable_cores(), [&](size_t index) {
+    const Task& task = tasks[index];
+    try {
+      KJ_CUDA(cuCtxSetCurrent, context);
+      bool compiled = false;
+      const Module& module = loader.load(task.variant, compiled);
+      for (Entrant* entrant : task.entrants) entrant->module = &module;
+    } catch (const std::exception& error) {
+      for (Entrant* entrant : task.entrants) entrant->failure = error.what();
+    }
+  });
+}
+
+void time_entrants(Gpu& gpu, Contest& contest) {
+  const Spec& spec = contest.spec;
+  const Workload workload(gpu, spec, contest.dims);
+  const LaunchOptions options = workload.options(true);
+  Referee referee(gpu, workload);
+  std::vector<Graph> graphs;
+  for (Entrant& entrant : contest.entrants) {
+    const Step step = [&](size_t set) {
+      const std::vector<Argument> arguments = workload.arguments(set);
+      entrant.module->launch(Binding(spec.parsed(), arguments, options), gpu.stream(), options);
+    };
+    try {
+      if (entrant.module == nullptr) throw Error(entrant.failure);
+      referee.check(step);
+      graphs.emplace_back(gpu, workload.sets(), step);
+    } catch (const Error& error) {
+      entrant.failure = error.what();
+      if (graphs.empty()) return;  // Without the first there is nothing to check the others against.
+    }
+  }
+  const std::vector<Timing> timings =
+      contest.sustained ? time_sustained(graphs) : time_in_turn(graphs, kRounds, kRest);
+  auto timing = timings.begin();
+  for (Entrant& entrant : contest.entrants) {
+    if (entrant.failure.empty()) entrant.us = (timing++)->us;
+  }
+}
+
+}  // namespace jit::tools

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/loading/loader.hpp"
+#include "tools/kernjit/bench/gpu.hpp"
+
+namespace jit::tools {
+
+struct Entrant {
+  Candidate candidate;
+  const Module* module = nullptr;
+  std::string failure;
+  double us = 0;  // Stays 0 on failure.
+};
+
+// Plans of one spec, timed on the same operands. The first one's outputs are those that the others must give.
+struct Contest {
+  Spec spec;
+  DimValues dims;
+  std::vector<Entrant> entrants;
+  bool sustained = false;
+};
+
+// On all cores. It forks, so call it before any other thread starts.
+void load_entrants(const Options& options, Loader& loader, std::span<Contest> contests);
+void time_entrants(Gpu& gpu, Contest& contest);
+
+}  // namespace jit::tools

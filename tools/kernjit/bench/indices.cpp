@@ -1,0 +1,94 @@
+#include "tools/kernjit/bench/indices.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+
+#include "compiler/ops/gemm/gemm.hpp"
+#include "compiler/spec/parsed.hpp"
+
+namespace jit::tools {
+namespace {
+
+class Drawer {
+ public:
+  Drawer(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all)
+      : all_(all), name_(operand.name), random_(operand.bytes) {
+    if (const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get()))
+      group_rows_ = gemm->expected_rows.value_or(group_rows_);
+  }
+
+  void fill(std::vector<i64>& values) {
+    if (name_ == "group_sizes") {
+      // Each row goes to a group at random, and the later groups draw up to three times as many.
+      std::discrete_distribution<size_t> group(values.size(), 1, 3, [](double weight) { return weight; });
+      const i64 rows = std::min(shape("a")[0], group_rows_ * std::ssize(values));
+      for (i64 row = 0; row < rows; ++row) ++values[group(random_)];
+    } else if (name_ == "positions") {
+      std::ranges::generate(values, [&] { return random_() % std::max<i64>(shape("cos_sin")[0], 1); });
+    } else if (name_ == "row_counts") {
+      std::ranges::fill(values, group_rows_);
+    } else if (name_ == "slots") {
+      scatter(values, shape("k_cache")[0] * block_size());
+    } else if (name_ == "block_table") {
+      scatter(values, shape("k_cache")[0]);
+    } else if (name_ == "seq_starts") {
+      for (size_t sequence = 0; sequence < values.size(); ++sequence) values[sequence] = start_of(sequence);
+    } else if (name_ == "seq_lens") {
+      for (size_t sequence = 0; sequence < values.size(); ++sequence) {
+        const i64 rows = shape("k").size() == 4 ? shape("k")[1] : start_of(sequence + 1) - start_of(sequence);
+        values[sequence] = std::min(rows, shape("block_table")[1] * block_size());
+      }
+    } else {
+      throw std::logic_error("no rule draws the indices " + name_);
+    }
+  }
+
+ private:
+  const std::vector<i64>& shape(std::string_view name) const {
+    return std::ranges::find(all_, name, &OperandInfo::name)->shape;
+  }
+
+  i64 block_size() const {
+    const std::vector<i64>& cache = shape("k_cache");
+    return cache.size() == 3 ? 1 : cache[cache.size() == 4 ? 1 : 3];
+  }
+
+  // Packed sequences share the rows evenly.
+  i64 start_of(size_t sequence) const {
+    return shape("k")[0] * static_cast<i64>(sequence) / shape("block_table")[0];
+  }
+
+  // Distinct for as long as there are enough below `limit`.
+  void scatter(std::vector<i64>& values, i64 limit) {
+    for (i64 next = 0; i64 & value : values) value = next++ % std::max<i64>(limit, 1);
+    std::ranges::shuffle(values, random_);
+  }
+
+  std::span<const OperandInfo> all_;
+  std::string name_;
+  std::mt19937_64 random_;
+  i64 group_rows_ = std::numeric_limits<std::int32_t>::max();
+};
+
+}  // namespace
+
+std::vector<i64> random_indices(const Spec& spec, const OperandInfo& operand,
+                                std::span<const OperandInfo> all) {
+  if (operand.bytes == 0) return {};
+  std::vector<i64> values(std::reduce(operand.shape.begin(), operand.shape.end(), i64{1}, std::multiplies()));
+  Drawer(spec, operand, all).fill(values);
+
+  std::vector<i64> memory(operand.bytes / size_of(operand.dtype));
+  for (i64 next = 0; const i64 value : values) {
+    i64 offset = 0;
+    for (i64 axis = std::ssize(operand.shape), rest = next++; axis-- > 0; rest /= operand.shape[axis])
+      offset += rest % operand.shape[axis] * operand.strides[axis];
+    memory[offset] = value;
+  }
+  return memory;
+}
+
+}  // namespace jit::tools

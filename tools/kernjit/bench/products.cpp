@@ -1,0 +1,107 @@
+#include "tools/kernjit/bench/products.hpp"
+
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "compiler/spec/words.hpp"
+
+namespace jit::tools {
+namespace {
+
+constexpr Recipe kRecipes[] = {{"rowwise", LtScale::row, LtScale::row, true, "fbgemm_row"},
+                               {"rowwise-precise", LtScale::row, LtScale::row, false, "fbgemm_row"},
+                               {"tensor", LtScale::tensor, LtScale::tensor, true, "te_current"},
+                               {"block", LtScale::block_1x128, LtScale::block_128x128, false, "te_1x128"},
+                               {"block-1d1d", LtScale::block_1x128, LtScale::block_1x128, false, "te_1x128"}};
+
+// Widths: of the residual stream, of all query heads, of all key heads, and of the MLP.
+struct Model {
+  i64 hidden, query, key, inner;
+  i64 least_parallelism = 1;
+};
+
+constexpr Model kModels[] = {
+    {4096, 4096, 1024, 14336},       // Llama 3 8B
+    {8192, 8192, 1024, 28672, 2},    // Llama 3 70B
+    {16384, 16384, 1024, 53248, 8},  // Llama 3 405B
+    {2560, 4096, 1024, 9728},        // Qwen3 4B
+    {4096, 4096, 1024, 12288},       // Qwen3 8B
+    {5120, 5120, 1024, 17408},       // Qwen3 14B
+    {5120, 8192, 1024, 25600},       // Qwen3 32B
+    {3584, 3584, 512, 18944},        // Qwen2.5 7B
+    {5120, 4096, 1024, 32768},       // Mistral Small 24B
+    {3840, 4096, 2048, 15360},       // Gemma 3 12B
+    {5376, 4096, 2048, 21504},       // Gemma 3 27B
+    {5120, 5120, 1280, 17920},       // Phi-4
+};
+
+// N and K. A slice that would cut a block of 128 along K is one that engines refuse.
+std::vector<std::pair<i64, i64>> public_layers() {
+  std::vector<std::pair<i64, i64>> layers;
+  for (const Model& model : kModels) {
+    for (i64 parts = model.least_parallelism; parts <= 8; parts *= 2) {
+      layers.insert(layers.end(), {{(model.query + 2 * model.key) / parts, model.hidden},
+                                   {model.hidden, model.query / parts},
+                                   {2 * model.inner / parts, model.hidden},
+                                   {model.hidden, model.inner / parts}});
+    }
+  }
+  std::erase_if(layers, [](auto layer) { return layer.first % 64 != 0 || layer.second % 128 != 0; });
+  return layers;
+}
+
+std::string spec_with(const Product& product, const std::string& batches, const std::string& n,
+                      const std::string& k, const std::string& dims) {
+  constexpr std::string_view kBlocks[] = {R"("tensor")", R"("row")", "[1, 128]", "[128, 128]"};
+  const auto scale = [&](LtScale mode) {
+    return fmt::format(R"({{"block": {}{}}})", kBlocks[static_cast<int>(mode)],
+                       mode >= LtScale::block_1x128 && !product.plain_scales ? R"(, "layout": "gemm")" : "");
+  };
+  const Recipe& recipe = find_recipe(product.recipe);
+  const std::string batch = product.batches == 0 ? "" : batches + ", ";
+  return fmt::format(
+      R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": [{0}"M", {3}]}}, )"
+      R"("b": {{"dtype": "e4m3", "shape": [{1}{2}, {3}]}}, "a_scale": {4}, "b_scale": {5}, {6})"
+      R"("out": {{"dtype": "{7}"}}, "accumulate": {8}, "fast_accum": {9}, "constant_weights": {10}, "dims": {{{11}}}}})",
+      product.stacked ? "" : batch, batch, n, k, scale(recipe.a), scale(recipe.b),
+      product.stacked ? R"("group_sizes": {"dtype": "i32"}, )" : "", product.weight_gradient ? "f32" : "bf16",
+      product.weight_gradient, recipe.fast_accum, product.constant_weights, dims);
+}
+
+}  // namespace
+
+const Recipe& find_recipe(std::string_view name) {
+  Words names;
+  for (const Recipe& recipe : kRecipes) names.push_back(recipe.name);
+  if (const auto index = find_word(name, names)) return kRecipes[*index];
+  throw InputError(fmt::format("the recipe is \"{}\": {}", name, suggest(name, names)));
+}
+
+double Product::flops() const {
+  return 2 * static_cast<double>(stacked ? m : m * std::max<i64>(batches, 1)) * static_cast<double>(n * k);
+}
+
+std::string Product::spec() const {
+  return spec_with(*this, std::to_string(batches), std::to_string(n), std::to_string(k),
+                   fmt::format(R"("M": [{0}, {0}])", m));
+}
+
+std::string Product::spec_of_kind() const {
+  return spec_with(*this, R"("B")", R"("N")", R"("K")",
+                   R"("N": {"multiple_of": 64}, "K": {"min": 128, "multiple_of": 128})");
+}
+
+std::vector<Product> LayerDraw::products(const Product& kind, int count, i64 least, i64 most) {
+  const auto layers = public_layers();
+  std::vector<Product> result(count, kind);
+  for (int i = 0; i < count; ++i) {
+    const double place = (i + std::ldexp(static_cast<double>(random_() >> 11), -53)) / count;
+    const auto low = static_cast<double>(least);
+    result[i].m = std::llround(low * std::pow(static_cast<double>(most) / low, place));
+    std::tie(result[i].n, result[i].k) = layers[random_() % layers.size()];
+  }
+  return result;
+}
+
+}  // namespace jit::tools

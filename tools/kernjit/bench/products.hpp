@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <string>
+
+#include "tools/kernjit/bench/cublaslt.hpp"
+
+namespace jit::tools {
+
+struct Recipe {
+  std::string_view name;
+  LtScale a, b;
+  bool fast_accum;
+  std::string_view preset;  // That quantizes the activations.
+};
+
+const Recipe& find_recipe(std::string_view name);
+
+// A GEMM to time.
+struct Product {
+  std::string recipe;
+  i64 m = 0, n = 0, k = 0;
+  i64 batches = 0;       // None for a plain matrix.
+  bool stacked = false;  // The batches are groups, and divide the m rows unevenly.
+  bool constant_weights = false;
+  bool plain_scales = false;     // Block scales are row-major, and not in the gemm layout.
+  bool weight_gradient = false;  // It adds to float32.
+
+  double flops() const;
+  // With M named, as a user's would be, and bounded to the one value.
+  std::string spec() const;
+  // With all of B, M, N and K named, so that one binary of a plan serves any product of this kind.
+  std::string spec_of_kind() const;
+};
+
+// Draws linear layers of public models, at tensor parallelism 1 to 8. A seed gives the same ones everywhere.
+class LayerDraw {
+ public:
+  explicit LayerDraw(std::uint64_t seed) : random_(seed) {}
+
+  // Rows are log-uniform from `least` to `most`, with one from each of `count` equal parts of that range.
+  std::vector<Product> products(const Product& kind, int count, i64 least, i64 most);
+
+ private:
+  std::mt19937_64 random_;
+};
+
+}  // namespace jit::tools

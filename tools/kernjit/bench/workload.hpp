@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "tools/kernjit/bench/gpu.hpp"
+
+namespace jit::tools {
+
+// Random operands for a spec, in enough sets that a rotation through them is not served by L2.
+// Indices are valid: uneven group sizes, full row counts, distinct slots, positions within the table.
+class Workload {
+ public:
+  Workload(Gpu& gpu, const Spec& spec, const DimValues& dims);
+
+  const Spec& spec() const { return spec_; }
+  const std::vector<OperandInfo>& operands() const { return operands_; }
+  size_t sets() const { return sets_; }
+  // Of all operands in one set.
+  i64 bytes() const;
+
+  bool has(std::string_view name) const;
+  Tensor tensor(std::string_view name, size_t set = 0) const;
+  std::vector<Argument> arguments(size_t set) const;
+  LaunchOptions options(bool overlap) const { return {workspace_.data(), workspace_.size(), 0, overlap}; }
+
+  // Of an i32 or i64 operand that is dense. Every set gets the same.
+  void set_indices(std::string_view name, const std::vector<i64>& values);
+  std::vector<i64> indices(std::string_view name) const;
+
+  // All sets of one operand, the first at the start.
+  const Buffer& buffer(std::string_view name) const { return buffers_[find(name)]; }
+
+ private:
+  size_t find(std::string_view name) const;
+
+  Spec spec_;
+  std::vector<OperandInfo> operands_;
+  size_t sets_;
+  std::vector<Buffer> buffers_;
+  Buffer workspace_;
+};
+
+// A value for each name: `rows` or the nearest below it for the row dimension, and a typical one for the
+// rest.
+DimValues sample_dims(const Spec& spec, i64 rows);
+
+}  // namespace jit::tools

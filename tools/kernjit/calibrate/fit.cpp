@@ -1,0 +1,149 @@
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include <fmt/format.h>
+
+#include "compiler/ops/gemm/cost.hpp"
+#include "compiler/spec/parsed.hpp"
+#include "tools/kernjit/calibrate/calibration.hpp"
+
+// Levenberg and Marquardt's least squares, on the logarithms of the costs, which keeps them positive.
+namespace jit::tools {
+namespace {
+
+constexpr size_t kCount = sizeof(GemmCosts) / sizeof(double);
+constexpr int kIterations = 40;
+constexpr double kNudge = 1e-3;
+// An error that all plans of a product share misleads no choice, and counts only this much.
+constexpr double kSharedWeight = 0.3;
+
+using Values = std::array<double, kCount>;
+using Errors = std::vector<double>;
+
+struct Sample {
+  Spec spec;
+  i64 rows;
+  std::vector<GemmTile> tiles;
+  std::vector<double> us;
+
+  const Gemm& op() const { return dynamic_cast<const Gemm&>(*spec.parsed().op); }
+  std::vector<double> predicted(const GemmCosts& costs) const {
+    const Gemm& gemm = op();
+    const GemmProblem problem(gemm, rows);
+    std::vector<double> times;
+    for (const GemmTile& tile : tiles) times.push_back(TileModel(gemm, tile, costs).microseconds(problem));
+    return times;
+  }
+};
+
+std::vector<Sample> samples_of(const Timings& timings) {
+  std::vector<Sample> samples;
+  for (const auto& [product, times] : timings.products) {
+    if (times.empty()) continue;
+    Sample& sample = samples.emplace_back(Sample{Spec::parse(product.spec()), product.m});
+    for (const auto& [name, us] : times) {
+      const auto tile = wgmma_tile_named(sample.op(), std::string_view(name).substr(name.find(' ') + 1));
+      if (!tile || us <= 0)
+        throw InputError(fmt::format(
+            "the timings give {} us for \"{}\", which is no such plan's time: time them again", us, name));
+      sample.tiles.push_back(*tile);
+      sample.us.push_back(us);
+    }
+  }
+  if (samples.empty()) throw InputError("the timings are empty");
+  return samples;
+}
+
+Errors log_errors(const Sample& sample, const GemmCosts& costs) {
+  Errors errors = sample.predicted(costs);
+  for (size_t i = 0; i < errors.size(); ++i) errors[i] = std::log(errors[i] / sample.us[i]);
+  return errors;
+}
+
+Errors residuals(const std::vector<Sample>& samples, const Values& values) {
+  Errors all;
+  for (const Sample& sample : samples) {
+    const Errors errors = log_errors(sample, std::bit_cast<GemmCosts>(values));
+    const auto count = static_cast<double>(errors.size());
+    const double shared = (1 - kSharedWeight) * std::reduce(errors.begin(), errors.end()) / count;
+    for (const double error : errors)
+      all.push_back((error - shared) / std::sqrt(count));  // Products count alike.
+  }
+  return all;
+}
+
+double dot(const Errors& a, const Errors& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// Of a positive definite system, which needs no pivoting.
+Values solve(std::array<Values, kCount> matrix, Values right) {
+  for (size_t pivot = 0; pivot < kCount; ++pivot) {
+    for (size_t row = 0; row < kCount; ++row) {
+      const double factor = row == pivot ? 0 : matrix[row][pivot] / matrix[pivot][pivot];
+      for (size_t column = 0; column < kCount; ++column)
+        matrix[row][column] -= factor * matrix[pivot][column];
+      right[row] -= factor * right[pivot];
+    }
+  }
+  for (size_t row = 0; row < kCount; ++row) right[row] /= matrix[row][row];
+  return right;
+}
+
+Values step_from(const std::vector<Sample>& samples, Values values, const Errors& errors, double damping) {
+  std::array<Errors, kCount> slopes;
+  for (size_t i = 0; i < kCount; ++i) {
+    Values nudged = values;
+    nudged[i] *= std::exp(kNudge);
+    slopes[i] = residuals(samples, nudged);
+    std::ranges::transform(slopes[i], errors, slopes[i].begin(),
+                           [](double to, double from) { return (to - from) / kNudge; });
+  }
+  std::array<Values, kCount> normal{};
+  Values gradient{};
+  for (size_t i = 0; i < kCount; ++i) {
+    for (size_t j = 0; j < kCount; ++j) normal[i][j] = dot(slopes[i], slopes[j]) + (i == j ? damping : 0);
+    gradient[i] = dot(slopes[i], errors);
+  }
+  const Values step = solve(normal, gradient);
+  for (size_t i = 0; i < kCount; ++i) values[i] *= std::exp(-step[i]);
+  return values;
+}
+
+Fit judge(const std::vector<Sample>& samples, const GemmCosts& costs) {
+  Fit fit{costs};
+  const auto count = static_cast<double>(samples.size());
+  for (const Sample& sample : samples) {
+    const Errors errors = log_errors(sample, costs);
+    fit.error += dot(errors, errors) / static_cast<double>(errors.size()) / count;
+    const std::vector<double> predicted = sample.predicted(costs);
+    const auto pick = std::ranges::min_element(predicted) - predicted.begin();
+    const double loss = sample.us[pick] / std::ranges::min(sample.us) - 1;
+    fit.mean_loss += loss / count;
+    fit.worst_loss = std::max(fit.worst_loss, loss);
+  }
+  fit.error = std::sqrt(fit.error);
+  return fit;
+}
+
+}  // namespace
+
+Fit fit_costs(const Timings& timings) {
+  const std::vector<Sample> samples = samples_of(timings);
+  auto values = std::bit_cast<Values>(GemmCosts());
+  Errors errors = residuals(samples, values);
+  double damping = 0.1;
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    const Values next = step_from(samples, values, errors, damping);
+    Errors next_errors = residuals(samples, next);
+    const bool better = dot(next_errors, next_errors) < dot(errors, errors);
+    if (better) values = next, errors = std::move(next_errors);
+    damping = better ? std::max(damping / 3, 1e-3) : damping * 5;
+  }
+  return judge(samples, std::bit_cast<GemmCosts>(values));
+}
+
+}  // namespace jit::tools

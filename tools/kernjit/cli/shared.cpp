@@ -1,0 +1,58 @@
+#include "tools/kernjit/cli/shared.hpp"
+
+#include <unistd.h>
+
+#include <set>
+
+#include <fmt/format.h>
+
+#include "runtime/loading/loader.hpp"
+#include "tools/kernjit/cli/commands.hpp"
+
+namespace jit::tools {
+
+std::string choose_target(const std::string& asked, const std::string& without_gpu) {
+  if (!asked.empty()) return asked;
+  try {
+    return std::string(name_of(resolve_target("cuda")));
+  } catch (const Error& error) {
+    fmt::print(stderr, "kernjit: using the target {}, since {}\n", without_gpu, error.what());
+    return without_gpu;
+  }
+}
+
+Manifest read_manifests(const std::vector<std::filesystem::path>& files) {
+  Manifest all;
+  for (const auto& file : files) {
+    try {
+      const Manifest one = Manifest::read(file);
+      all.items.insert(all.items.end(), one.items.begin(), one.items.end());
+      all.errors.insert(all.errors.end(), one.errors.begin(), one.errors.end());
+    } catch (const InputError& error) {
+      all.errors.emplace_back(error.what());
+    }
+  }
+  return all;
+}
+
+int conclude(const BatchReport& report, bool bad_input, bool json, std::string_view more) {
+  std::set<std::string_view> said;  // The variants of a spec tend to fail alike.
+  for (const std::string& error : report.errors) {
+    if (said.insert(error).second) fmt::print(stderr, "kernjit: {}\n", error);
+  }
+  const char* form = json ? R"({{"kernels": {}, "compiled": {}, "cached": {}, "failed": {}{}}})"
+                          : "{} kernels: {} compiled, {} cached, {} failed{}";
+  fmt::print("{}\n", fmt::format(fmt::runtime(form), report.kernels, report.compiled, report.cached,
+                                 report.failed, more));
+  if (bad_input) return kBadInput;
+  return report.failed == 0 ? 0 : kFailed;
+}
+
+std::function<void(size_t, size_t)> progress_line(std::string activity) {
+  if (isatty(STDERR_FILENO) == 0) return {};
+  return [activity = std::move(activity)](size_t done, size_t total) {
+    fmt::print(stderr, "\r\033[K{}", done == total ? "" : fmt::format("{}: {} of {}", activity, done, total));
+  };
+}
+
+}  // namespace jit::tools

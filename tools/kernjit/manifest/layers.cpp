@@ -1,0 +1,137 @@
+#include "tools/kernjit/manifest/layers.hpp"
+
+#include <numeric>
+
+#include <fmt/format.h>
+
+namespace jit::tools {
+namespace {
+
+class Splitter {
+ public:
+  Splitter(const Config& config, const Serving& serving) : config_(config), serving_(serving) {}
+
+  Layers split() && {
+    config_.family().latent_attention ? latent_attention() : attention();
+    const bool sparse = !config_.family().experts_key.empty();
+    if (!sparse || has_dense_layers()) mlp("mlp", share("intermediate_size"), config_.flag("mlp_bias"));
+    if (sparse) experts();
+    return std::move(layers_);
+  }
+
+ private:
+  i64 share(std::string_view key, i64 times = 1) const {
+    const i64 whole = config_.size(key) * times;
+    if (whole % serving_.ranks != 0)
+      config_[key].fail(fmt::format("--tp {} does not divide it", serving_.ranks));
+    return whole / serving_.ranks;
+  }
+
+  // With fewer KV heads than ranks, several ranks keep a copy of one.
+  i64 kv_heads() const {
+    const char* key = "num_key_value_heads";
+    const i64 queries = config_.size("num_attention_heads");
+    const bool fits = given(config_[key]) && queries % config_.size(key) == 0;
+    if (!fits && given(config_[key]) && !config_.is_default(key))
+      config_[key].fail(fmt::format("it must divide num_attention_heads, {}", queries));
+    if (!fits) key = "num_attention_heads";
+    return serving_.ranks % config_.size(key) == 0 ? 1 : share(key);
+  }
+
+  void add(const Linear& linear) { layers_.linears.push_back(linear); }
+  i64 if_sliced(i64 extent) const { return serving_.ranks > 1 ? extent : 0; }
+
+  // The ranks' results are summed, so only the first adds the bias.
+  void add_summed(std::string_view name, i64 k, bool bias) {
+    if (bias) add({.name = name, .n = hidden_, .k = k, .bias = true, .k_seam = if_sliced(k)});
+    if (!bias || serving_.ranks > 1) add({.name = name, .n = hidden_, .k = k, .k_seam = if_sliced(k)});
+  }
+
+  void attention() {
+    Heads& heads = layers_.heads = {.q = share("num_attention_heads"), .kv = kv_heads()};
+    heads.dim =
+        given(config_["head_dim"]) ? config_.size("head_dim") : hidden_ / config_.size("num_attention_heads");
+    heads.ropes = ropes_of(config_, heads.dim);
+    const bool always = config_.family().bias == ModelFamily::Bias::qkv;
+    const bool bias = !always && config_.flag("attention_bias");
+    add({.name = "qkv_proj",
+         .n = (heads.q + 2 * heads.kv) * heads.dim,
+         .k = hidden_,
+         .bias = always || bias,
+         .n_seam = std::gcd(heads.q, heads.kv) * heads.dim});
+    add_summed("o_proj", heads.q * heads.dim, bias);
+  }
+
+  void latent_attention() {
+    const i64 heads = share("num_attention_heads");
+    const i64 q_rank = config_.size_or("q_lora_rank", 0);
+    const i64 kv_rank = config_.size("kv_lora_rank");
+    const i64 plain = config_.size("qk_nope_head_dim");
+    const i64 rotary = config_.size("qk_rope_head_dim");
+    const i64 value = config_.size("v_head_dim");
+    const bool bias = config_.flag("attention_bias");  // Of the projections from and to the hidden state.
+    layers_.heads = {.kv = 1, .dim = kv_rank + rotary, .ropes = ropes_of(config_, rotary)};
+
+    // Whole on every rank.
+    add({.name = "qkv_a_proj", .n = q_rank + kv_rank + rotary, .k = hidden_, .bias = bias, .n_seam = q_rank});
+    const i64 queries = heads * (plain + rotary);
+    add({.name = "q_b_proj",
+         .n = queries,
+         .k = q_rank != 0 ? q_rank : hidden_,
+         .n_seam = if_sliced(queries)});
+    const i64 expanded = heads * (plain + value);
+    add({.name = "kv_b_proj", .n = expanded, .k = kv_rank, .n_seam = if_sliced(expanded)});
+    // Decoding attends in the latent space: kv_b_proj's halves take q there and the result back.
+    add({.name = "kv_b_proj", .n = kv_rank, .k = plain, .heads = heads});
+    add({.name = "kv_b_proj", .n = value, .k = kv_rank, .heads = heads});
+    add_summed("o_proj", heads * value, bias);
+  }
+
+  void mlp(std::string_view name, i64 width, bool bias) {
+    add({.name = name, .n = 2 * width, .k = hidden_, .bias = bias, .n_seam = width});  // Gate and up.
+    add_summed(name, width, bias);
+  }
+
+  bool has_dense_layers() const {
+    const Node listed = config_["mlp_only_layers"];
+    return config_.size_or("first_k_dense_replace", 0) > 0 || config_.size_or("moe_layer_freq", 1) > 1 ||
+           config_.size_or("decoder_sparse_step", 1) > 1 ||
+           (given(listed) && !listed.items(0, 1 << 20).empty());
+  }
+
+  void experts() {
+    if (const i64 shared = config_.size_or("n_shared_experts", 0); shared != 0) {
+      mlp("shared_experts", share("moe_intermediate_size", shared), false);
+    }
+    // Newer releases of transformers write this name for either family's own.
+    const std::string_view key =
+        given(config_["num_local_experts"]) ? "num_local_experts" : config_.family().experts_key;
+    const i64 count = serving_.expert_parallel ? share(key) : config_.size(key);
+    const i64 width =
+        serving_.expert_parallel ? config_.size("moe_intermediate_size") : share("moe_intermediate_size");
+    const i64 chosen = config_["num_experts_per_tok"].integer(1, config_.size(key));
+    add({.name = "experts",
+         .n = 2 * width,
+         .k = hidden_,
+         .experts = count,
+         .rows_per_token = chosen,
+         .n_seam = width});
+    add({.name = "experts",
+         .n = hidden_,
+         .k = width,
+         .experts = count,
+         .rows_per_token = chosen,
+         .k_seam = serving_.expert_parallel ? 0 : if_sliced(width)});
+  }
+
+  const Config& config_;
+  const Serving& serving_;
+  const i64 hidden_ = config_.size("hidden_size");
+  Layers layers_;
+};
+
+}  // namespace
+
+Layers layers_of(const Config& config, const Serving& serving) { return Splitter(config, serving).split(); }
+
+}  // namespace jit::tools

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "tools/kernjit/manifest/config.hpp"
+#include "tools/kernjit/manifest/rope.hpp"
+#include "tools/kernjit/manifest/serving.hpp"
+
+namespace jit::tools {
+
+// An [n, k] weight on one rank, or a stack of them.
+struct Linear {
+  std::string_view name;
+  i64 n = 0, k = 0;
+  bool bias = false;
+  i64 heads = 0;    // Batched: a matrix for each head.
+  i64 experts = 0;  // Grouped: a matrix for each expert.
+  i64 rows_per_token = 1;
+  // The checkpoint's matrices are sliced for the ranks, or joined, at multiples of these; 0 if they are not.
+  i64 n_seam = 0, k_seam = 0;
+};
+
+// One rank's attention. Under MLA there is one head, and RoPE turns its last channels.
+struct Heads {
+  i64 q = 0, kv = 0, dim = 0;
+  std::vector<Rope> ropes;
+};
+
+struct Layers {
+  Heads heads;
+  std::vector<Linear> linears;
+};
+
+// One rank's share of a model, with projections fused and split as vLLM and SGLang have them.
+Layers layers_of(const Config& config, const Serving& serving);
+
+}  // namespace jit::tools

@@ -1,0 +1,126 @@
+#include "tools/kernjit/manifest/scaling.hpp"
+
+#include <fmt/format.h>
+#include <jit/error.hpp>
+
+#include "tools/kernjit/manifest/config.hpp"
+
+namespace jit::tools {
+namespace {
+
+constexpr size_t kMaxGroups = 256;
+constexpr const char* kAdvice = "name a recipe with --recipe to go on regardless";
+
+Scaling whole(std::string_view preset, std::string_view block) {
+  const std::string word = fmt::format("\"{}\"", block);
+  return {.recipe = fmt::format("\"{}\"", preset), .a_block = word, .b_block = word};
+}
+
+// Activations in groups of 1 x `columns`, weights in blocks of `rows` x `columns`.
+Scaling tiled(std::string_view preset, i64 rows = 128, i64 columns = 128, bool pow2 = false) {
+  Scaling scaling{.recipe = fmt::format("\"{}\"", preset),
+                  .a_block = fmt::format("[1,{}]", columns),
+                  .b_block = fmt::format("[{},{}]", rows, columns),
+                  .gemm_layout = preset == "te_1x128",
+                  .block_n = rows,
+                  .block_k = columns};
+  if (columns != 128 || pow2) {
+    scaling.recipe =
+        fmt::format(R"({{"preset":{},"block":{},"pow2":{}}})", scaling.recipe, scaling.a_block, pow2);
+  }
+  return scaling;
+}
+
+Scaling read_tiled(const Node& block, bool pow2) {
+  const std::vector<Node> sides = block.items(2, 2);
+  Scaling scaling = tiled("vllm_group", sides[0].integer(1, 1 << 20), sides[1].integer(1, 1 << 20), pow2);
+  scaling.stored_block = block;
+  return scaling;
+}
+
+void require(const Node& node, std::string_view word) {
+  if (!is_word(node, word)) node.fail(fmt::format("only {} is covered; {}", word, kAdvice));
+}
+
+Scaling read_fp8(const Node& node) {
+  if (given(node["fmt"])) require(node["fmt"], "e4m3");
+  const Node scheme = node["activation_scheme"];
+  const bool is_static = given(scheme) && scheme.word({"dynamic", "static"}) == 1;
+  if (!given(node["weight_block_size"])) {
+    // The weights have one scale each, but vLLM gives dynamic activations one for each token.
+    Scaling scaling = is_static ? whole("static", "tensor") : whole("mslk_row", "row");
+    scaling.b_block = R"("tensor")";
+    return scaling;
+  }
+  if (is_static) require(scheme, "dynamic");
+  return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
+}
+
+// One of compressed-tensors' config_groups.
+Scaling read_group(const Node& group) {
+  const Node weights = group["weights"];
+  const Node inputs = group["input_activations"];
+  for (const Node& side : {weights, inputs}) {
+    if (!side.is_object() || side["num_bits"].integer_or(8, 1, 64) != 8) {
+      side.fail(fmt::format("only FP8 weights with FP8 activations are covered; {}", kAdvice));
+    }
+    require(side["type"], "float");
+  }
+  const size_t strategy = weights["strategy"].word({"tensor", "channel", "block"});
+  if (strategy == 2) return read_tiled(weights["block_structure"], false);
+  Scaling scaling = inputs["strategy"].word({"tensor", "token"}) == 1
+                        ? whole("mslk_row", "row")
+                        : whole(inputs["dynamic"].flag() ? "te_current" : "static", "tensor");
+  scaling.b_block = strategy == 0 ? R"("tensor")" : R"("row")";
+  return scaling;
+}
+
+}  // namespace
+
+Scaling named_scaling(std::string_view name) {
+  const std::pair<std::string_view, Scaling> named[] = {
+      {"rowwise", whole("fbgemm_row", "row")},
+      {"block", tiled("vllm_group")},
+      {"tensor", whole("te_current", "tensor")},
+      {"static", whole("static", "tensor")},
+      {"fbgemm_row", whole("fbgemm_row", "row")},
+      {"mslk_row", whole("mslk_row", "row")},
+      {"vllm_group", tiled("vllm_group")},
+      {"deepgemm_1x128", tiled("deepgemm_1x128")},
+      {"deepgemm_128x128", tiled("deepgemm_1x128")},  // The weights' half of the same pair.
+      {"te_1x128", tiled("te_1x128")},
+      {"te_128x128", tiled("te_1x128")},
+      {"te_current", whole("te_current", "tensor")},
+  };
+  Words names;
+  for (const auto& entry : named) names.push_back(entry.first);
+  if (const auto index = find_word(name, names)) return named[*index].second;
+  throw InputError(fmt::format("--recipe is \"{}\": {}", name, suggest(name, names)));
+}
+
+std::vector<Scaling> checkpoint_scalings(const Node& quantization) {
+  if (!given(quantization))
+    quantization.fail("name a recipe with --recipe, such as rowwise, block or tensor");
+  const Node method = quantization["quant_method"];
+  if (is_word(method, "fp8")) return {read_fp8(quantization)};
+  if (is_word(method, "fbgemm_fp8")) {
+    Scaling scaling = whole("fbgemm_row", "row");
+    scaling.scale_ub = true;  // Its activation_scale_ub has a default.
+    return {scaling};
+  }
+  if (is_word(method, "modelopt")) {
+    require(quantization["quant_algo"], "fp8");
+    return {whole("static", "tensor")};
+  }
+  if (!is_word(method, "compressed-tensors")) {
+    method.fail(fmt::format("fp8, fbgemm_fp8, modelopt and compressed-tensors are covered; {}", kAdvice));
+  }
+  const Node groups = quantization["config_groups"];
+  if (groups.keys().empty()) groups.fail(fmt::format("it quantizes no layer; {}", kAdvice));
+  if (groups.keys().size() > kMaxGroups) groups.fail(fmt::format("expected at most {} groups", kMaxGroups));
+  std::vector<Scaling> scalings;
+  for (const std::string& name : groups.keys()) scalings.push_back(read_group(groups[name]));
+  return scalings;
+}
+
+}  // namespace jit::tools

@@ -1,0 +1,109 @@
+#include "tools/kernjit/run/run.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "compiler/spec/parsed.hpp"
+#include "tools/kernjit/run/placed.hpp"
+
+namespace jit::tools {
+namespace {
+
+DimValues dims_from(const Spec::Parsed& spec, const HostTensors& inputs) {
+  DimValues dims;
+  for (const Operand& operand : spec.operands) {
+    const auto input = inputs.find(operand.name);
+    if (input == inputs.end()) continue;
+    const std::vector<i64>& shape = input->second.shape;
+    if (shape.size() != operand.shape.size()) {
+      throw InputError(fmt::format("{} has shape [{}]: the spec says [{}]", operand.name,
+                                   fmt::join(shape, ", "), text(operand.shape, spec.dims)));
+    }
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (const auto dim = operand.shape[axis].as_dim()) dims.try_emplace(spec.dims[*dim].name, shape[axis]);
+    }
+  }
+  return dims;
+}
+
+std::vector<PlacedTensor> place(const Spec& spec, const HostTensors& inputs, bool on_gpu) {
+  const std::vector<OperandInfo> operands =
+      spec.operands(with_named_strides(spec, dims_from(spec.parsed(), inputs)));
+  std::vector<PlacedTensor> placed;
+  for (const OperandInfo& operand : operands) {
+    if (const auto input = inputs.find(operand.name); input != inputs.end()) {
+      const HostTensor& given = input->second;
+      if (given.dtype != operand.dtype || given.shape != operand.shape) {
+        throw InputError(fmt::format("{} is {} [{}]: the spec says {} [{}]", operand.name,
+                                     name_of(given.dtype), fmt::join(given.shape, ", "),
+                                     name_of(operand.dtype), fmt::join(operand.shape, ", ")));
+      }
+      placed.emplace_back(operand, given.bytes, on_gpu);
+    } else if (operand.access == Access::write) {
+      const i64 bytes = std::reduce(operand.shape.begin(), operand.shape.end(), i64{size_of(operand.dtype)},
+                                    std::multiplies());
+      placed.emplace_back(operand, std::string(bytes, '\0'), on_gpu);
+    } else {
+      throw InputError(fmt::format("the input {} is not given", operand.name));
+    }
+  }
+  return placed;
+}
+
+HostTensors launch(const Kernel& kernel, const std::vector<PlacedTensor>& placed, LaunchOptions options) {
+  const Buffer workspace(kernel.workspace_bytes(), kernel.target() != "cpu");
+  if (workspace.size() != 0) workspace.fill(0x7f);  // Large floats, should a kernel rely on its contents.
+  options.workspace = workspace.data();
+  options.workspace_bytes = workspace.size();
+  std::vector<Argument> arguments;
+  arguments.reserve(placed.size());
+  for (const PlacedTensor& tensor : placed) arguments.push_back(tensor.argument());
+  kernel.launch(arguments, nullptr, options);
+
+  HostTensors outputs;
+  for (const Operand& operand : kernel.spec().parsed().operands) {
+    if (operand.access != Access::read) outputs.emplace(operand.name, placed[operand.index].collect());
+  }
+  return outputs;
+}
+
+}  // namespace
+
+DimValues with_named_strides(const Spec& spec, DimValues dims) {
+  const std::vector<Dim>& known = spec.parsed().dims;
+  std::vector<i64> values;
+  values.reserve(known.size());
+  for (const Dim& dim : known) values.push_back(dims.contains(dim.name) ? dims[dim.name] : 0);
+
+  // One name may serve several operands, and the inner stride of one may be the outer of another.
+  for (size_t pass = 0; pass < 2; ++pass) {
+    for (const Operand& operand : spec.parsed().operands) {
+      for (int axis = operand.rank() - 1; axis >= 0; --axis) {
+        const auto dim = operand.strides[axis].as_dim();
+        if (!dim || dims.contains(known[*dim].name)) continue;
+        std::vector<i64> strides = evaluate(operand.strides, values);
+        for (int outer = 0; outer <= axis; ++outer) {
+          if (operand.strides[outer].as_dim()) strides[outer] = 0;
+        }
+        const i64 span = span_of(evaluate(operand.shape, values), strides);
+        values[*dim] = round_up(std::max({values[*dim], span, known[*dim].min}), known[*dim].multiple_of);
+      }
+    }
+  }
+  for (size_t dim = 0; dim < known.size(); ++dim) dims.try_emplace(known[dim].name, values[dim]);
+  return dims;
+}
+
+HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options) {
+  return launch(kernel, place(kernel.spec(), inputs, kernel.target() != "cpu"), options);
+}
+
+HostTensors run_spec(Runtime& runtime, const Spec& spec, const HostTensors& inputs) {
+  const std::vector<PlacedTensor> placed = place(spec, inputs, runtime.target() != "cpu");
+  return launch(runtime.get_kernel(spec), placed, {});
+}
+
+}  // namespace jit::tools
