@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <jit/error.hpp>
 
+#include "compiler/ops/ops.hpp"
 #include "compiler/spec/document.hpp"
 #include "compiler/spec/listing.hpp"
 #include "compiler/spec/reader.hpp"
@@ -16,21 +17,6 @@ namespace {
 
 constexpr size_t kMaxKernels = 10'000;
 constexpr size_t kLongListing = 256 << 10;  // Fewer bytes of specs reach none of a document's limits.
-
-struct OpReader {
-  std::string_view name;
-  std::unique_ptr<Op> (*read)(SpecReader&);
-};
-
-constexpr OpReader kOps[] = {
-    {"quantize", read_quantize},
-    {"dequantize", read_dequantize},
-    {"gemm", read_gemm},
-    {"kv_write", read_kv_write},
-    {"kv_gather", read_kv_gather},
-    {"amax", read_amax},
-    {"delayed_update", read_delayed_update},
-};
 
 Spec read_spec(const Node& root) {
   const Undisturbed scope(Undisturbed::exit);

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "compiler/emit/templates.hpp"
-#include "compiler/plan/plan.hpp"
+#include "compiler/plan/op.hpp"
 #include "compiler/plan/target.hpp"
 #include "compiler/spec/parsed.hpp"
 

@@ -57,15 +57,4 @@ class Op {
   virtual size_t workspace_bytes() const { return 0; }
 };
 
-class SpecReader;
-
-// One for each op; spec.cpp lists them by name.
-std::unique_ptr<Op> read_quantize(SpecReader& spec);
-std::unique_ptr<Op> read_dequantize(SpecReader& spec);
-std::unique_ptr<Op> read_amax(SpecReader& spec);
-std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
-std::unique_ptr<Op> read_gemm(SpecReader& spec);
-std::unique_ptr<Op> read_kv_write(SpecReader& spec);
-std::unique_ptr<Op> read_kv_gather(SpecReader& spec);
-
 }  // namespace jit

@@ -6,9 +6,11 @@
 
 #include <jit/spec.hpp>
 
-#include "compiler/plan/op.hpp"
+#include "compiler/spec/operand.hpp"
 
 namespace jit {
+
+class Op;
 
 // The launch path keeps its arguments on the stack, in arrays of these sizes.
 inline constexpr size_t kMaxOperands = 24;
@@ -16,7 +18,7 @@ inline constexpr size_t kMaxDims = 32;
 
 struct Spec::Parsed {
   std::string op_name;
-  std::unique_ptr<const Op> op;
+  std::shared_ptr<const Op> op;
   std::vector<Operand> operands;
   std::vector<Dim> dims;  // In the order in which the op reads them, whatever the order of the keys.
 

@@ -207,7 +207,7 @@ std::string SpecReader::canonical(bool anonymous) const {
   return root.dump();
 }
 
-Spec SpecReader::finish(std::string op_name, std::unique_ptr<const Op> op) && {
+Spec SpecReader::finish(std::string op_name, std::shared_ptr<const Op> op) && {
   Words names;
   for (const Dim& dim : dims_) names.push_back(dim.name);
   for (const std::string& key : root_["dims"].keys()) {

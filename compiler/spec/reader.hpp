@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -58,7 +59,7 @@ class SpecReader {
 
   const std::vector<Dim>& dims() const { return dims_; }
 
-  Spec finish(std::string op_name, std::unique_ptr<const Op> op) &&;
+  Spec finish(std::string op_name, std::shared_ptr<const Op> op) &&;
 
  private:
   Shape read_extents(const Node& list, size_t min_count, size_t max_count);

@@ -9,6 +9,7 @@
 #include <fmt/ranges.h>
 
 #include "compiler/plan/in_place.hpp"
+#include "compiler/plan/op.hpp"
 #include "compiler/spec/words.hpp"
 #include "runtime/launch/footprint.hpp"
 

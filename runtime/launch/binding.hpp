@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <span>
 
-#include <jit/kernel.hpp>
+#include <jit/options.hpp>
+#include <jit/tensor.hpp>
 
 #include "compiler/spec/parsed.hpp"
 

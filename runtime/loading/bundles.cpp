@@ -3,6 +3,7 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <jit/error.hpp>
 
 #include "cache/bundle.hpp"
 #include "cache/folder.hpp"

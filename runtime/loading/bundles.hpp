@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include <jit/runtime.hpp>
+#include <jit/options.hpp>
 
 #include "compiler/plan/tuning.hpp"
 

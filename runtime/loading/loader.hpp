@@ -5,7 +5,8 @@
 #include <mutex>
 #include <string>
 
-#include <jit/runtime.hpp>
+#include <jit/options.hpp>
+#include <jit/reports.hpp>
 
 #include "cache/store.hpp"
 #include "compiler/plan/tuning.hpp"

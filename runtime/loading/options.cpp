@@ -6,7 +6,8 @@
 #include <sstream>
 
 #include <fmt/format.h>
-#include <jit/runtime.hpp>
+#include <jit/error.hpp>
+#include <jit/options.hpp>
 
 #include "compiler/spec/words.hpp"
 

@@ -1,6 +1,7 @@
 #include <random>
 #include <set>
 
+#include "compiler/plan/op.hpp"
 #include "runtime/launch/binding.hpp"
 #include "runtime/launch/footprint.hpp"
 #include "tests/support/errors.hpp"

@@ -4,13 +4,9 @@
 #include <string_view>
 #include <vector>
 
-namespace jit {
+#include "compiler/emit/templates.hpp"
 
-// A header that generated source may include, under the path it is included by.
-struct SourceFile {
-  std::string_view path;
-  std::string_view text;  // Followed by a NUL.
-};
+namespace jit {
 
 // What libkernjit_llvm.so offers. It is a module of its own so that only users of the cpu target need
 // LLVM. All of it is thread-safe, and failures are std::runtime_error with the compiler's diagnostics.

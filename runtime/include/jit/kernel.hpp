@@ -7,25 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include <jit/options.hpp>
 #include <jit/spec.hpp>
 #include <jit/tensor.hpp>
 
-struct CUstream_st;
-
 namespace jit {
-
-using Stream = CUstream_st*;  // A cudaStream_t or a CUstream.
-
-struct LaunchOptions {
-  // Kernel::workspace_bytes() of memory, aligned to 16. It needs no initialization, and launches that may
-  // run at the same time must not share it.
-  void* workspace = nullptr;
-  std::size_t workspace_bytes = 0;
-  // Leaves the other SMs to concurrent work; 0 takes all. The result does not depend on it.
-  int max_sms = 0;
-  // Lets the kernel start up while its predecessor on the stream finishes. Stream order holds either way.
-  bool overlap = true;
-};
 
 // A cheap, thread-safe handle. It stays valid after the Runtime that made it is gone.
 class Kernel {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "compiler/plan/op.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "tools/kernjit/bench/indices.hpp"
 #include "tools/kernjit/run/run.hpp"

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "compiler/spec/parsed.hpp"
+#include "compiler/spec/words.hpp"
 #include "tools/kernjit/cli/commands.hpp"
 #include "tools/kernjit/cli/shared.hpp"
 
