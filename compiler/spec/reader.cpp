@@ -46,18 +46,14 @@ int read_align(const Node& node, int fallback, DType dtype) {
 }  // namespace
 
 DType read_dtype(const Node& node, const DTypes& allowed) {
-  // In the order of DType.
-  static const Words kTorchNames = {"float32",     "float16", "bfloat16", "float8_e4m3fn",
-                                    "float8_e5m2", "int32",   "int64"};
   std::string_view typed = node.is_string() ? std::string_view(node.string()) : "";
   if (const size_t dot = typed.find('.'); find_word(typed.substr(0, dot), {"torch"}))
     typed.remove_prefix(dot + 1);
-  if (const auto index = find_word(typed, kTorchNames)) {
-    const auto dtype = static_cast<DType>(*index);
-    if (std::ranges::count(allowed, dtype) != 0) return dtype;
-  }
   Words names;
-  for (const DType dtype : allowed) names.push_back(name_of(dtype));
+  for (const DType dtype : allowed) {
+    if (find_word(typed, {info_of(dtype).torch_name})) return dtype;
+    names.push_back(name_of(dtype));
+  }
   return allowed[node.word(names)];
 }
 

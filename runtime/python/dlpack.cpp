@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "runtime/python/torch.hpp"
 
@@ -84,20 +85,18 @@ int Borrowed::device() const {
 }
 
 Tensor Borrowed::tensor() const {
-  using Code = nb::dlpack::dtype_code;
-  // In the order of DType.
-  constexpr Code kCodes[] = {Code::Float,       Code::Float, Code::Bfloat, Code::Float8_E4M3FN,
-                             Code::Float8_E5M2, Code::Int,   Code::Int};
   const auto rank = static_cast<size_t>(raw_.ndim);
-  for (size_t i = 0; i < std::size(kCodes); ++i) {
-    const auto dtype = static_cast<DType>(i);
-    if (Code{raw_.dtype.code} != kCodes[i] || raw_.dtype.bits != 8 * size_of(dtype) || raw_.dtype.lanes != 1)
+  for (const DTypeInfo& info : kDTypes) {
+    if (raw_.dtype.code != info.dlpack_code || raw_.dtype.bits != info.bits || raw_.dtype.lanes != 1)
       continue;
-    return {data(), dtype, Sizes(std::span(raw_.shape, rank)),
+    return {data(), info.dtype, Sizes(std::span(raw_.shape, rank)),
             Sizes(std::span(raw_.strides, raw_.strides != nullptr ? rank : 0))};
   }
-  throw InputError(fmt::format("{} is {}: expected f32, f16, bf16, e4m3, e5m2, i32 or i64", name_,
-                               nb::str(nb::getattr(object_, "dtype", nb::none())).c_str()));
+  std::vector<std::string_view> names;
+  for (const DTypeInfo& info : kDTypes) names.push_back(info.name);
+  throw InputError(fmt::format("{} is {}: expected {} or {}", name_,
+                               nb::str(nb::getattr(object_, "dtype", nb::none())).c_str(),
+                               fmt::join(names.begin(), names.end() - 1, ", "), names.back()));
 }
 
 Stream Borrowed::current_stream() const {

@@ -164,6 +164,9 @@ NB_MODULE(_native, module) {
   module.def("launch_checked", &launch_checked, "kernel"_a, "tensors"_a, "workspace"_a.none(),
              "overlap"_a = true);
   module.def("signature", &signature, "tensors"_a);
+  nb::dict torch_names;
+  for (const DTypeInfo& info : kDTypes) torch_names[nb::cast(info.name)] = info.torch_name;
+  module.attr("torch_names") = torch_names;
   module.def("canonical", [](std::string_view spec) { return Spec::parse(spec).canonical(); }, "spec"_a);
   module.def(
       "device_target",

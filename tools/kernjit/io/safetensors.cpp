@@ -34,8 +34,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr std::int64_t kLengthBytes = 8;
 constexpr size_t kMaxRank = 64;  // NumPy's.
-constexpr std::string_view kDTypeNames[] = {"F32",     "F16", "BF16", "F8_E4M3",
-                                            "F8_E5M2", "I32", "I64"};  // By DType.
 
 template <typename Exception = InputError, typename... Args>
 [[noreturn]] void fail(const fs::path& path, fmt::format_string<Args...> cause, Args&&... args) {
@@ -154,11 +152,13 @@ HostTensor SafetensorsFile::read(const std::string& name) const {
   if (found == entries_.end()) fail(path_, "has no tensor '{}'", name);
   const Entry& entry = found->second;
 
-  const auto* known = std::ranges::find(kDTypeNames, entry.dtype);
-  if (known == std::end(kDTypeNames)) {
-    fail(path_, "tensor '{}' has dtype {}; allowed: {}", name, entry.dtype, fmt::join(kDTypeNames, ", "));
+  const auto* known = std::ranges::find(kDTypes, entry.dtype, &DTypeInfo::safetensors_name);
+  if (known == std::end(kDTypes)) {
+    std::vector<std::string_view> names;
+    for (const DTypeInfo& info : kDTypes) names.push_back(info.safetensors_name);
+    fail(path_, "tensor '{}' has dtype {}; allowed: {}", name, entry.dtype, fmt::join(names, ", "));
   }
-  const auto dtype = static_cast<DType>(known - kDTypeNames);
+  const DType dtype = known->dtype;
   const std::optional<std::int64_t> bytes = dense_bytes(dtype, entry.shape);
   if (!bytes) fail(path_, "the shape {} of tensor '{}' overflows 64 bits", entry.shape, name);
   if (*bytes != entry.end - entry.begin) {
@@ -181,7 +181,7 @@ void write_safetensors(const fs::path& path, const std::map<std::string, HostTen
         fail<Error>(path, "tensor '{}' has {} bytes, which is not {} {}", name, tensor.bytes.size(),
                     name_of(tensor.dtype), tensor.shape);
       }
-      header[name] = {{"dtype", kDTypeNames[static_cast<int>(tensor.dtype)]},
+      header[name] = {{"dtype", info_of(tensor.dtype).safetensors_name},
                       {"shape", tensor.shape},
                       {"data_offsets", {offset, offset + tensor.bytes.size()}}};
       offset += tensor.bytes.size();

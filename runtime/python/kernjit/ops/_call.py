@@ -15,15 +15,7 @@ from ._spec import Conversion, SpecBuilder, Tensors
 
 Describe = Callable[[Tensors, dict[str, Any]], SpecBuilder]
 
-DTYPES = {
-    "f32": torch.float32,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "i32": torch.int32,
-    "i64": torch.int64,
-}
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, theirs) for name, theirs in _native.torch_names.items()}
 
 
 class _Call(NamedTuple):
