@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include "compiler/emit/members.hpp"
 #include "compiler/plan/plan_limits.hpp"
 #include "compiler/spec/hash.hpp"
 
@@ -48,8 +49,7 @@ std::string arguments_struct(const Spec::Parsed& spec, const Launch& launch, siz
   text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", spec.operands.size());
   if (!spec.dims.empty()) text += fmt::format("  i64 dim[{}];\n", spec.dims.size());
   text += fmt::format("\n  static constexpr int kThreads = {};\n", launch.threads);
-  for (const std::string& member : launch.members) text += fmt::format("  {}\n", member);
-  return text + "};\n\n";
+  return text + declarations(launch.members, !spec.dims.empty()) + "};\n\n";
 }
 
 std::string entry_point(const Launch& launch, size_t number, std::string_view function,

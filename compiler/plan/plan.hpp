@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/spec/operand.hpp"
+#include "compiler/plan/members.hpp"
 
 namespace jit {
 
@@ -37,21 +37,18 @@ struct Launch {
   bool has_counter = false;
 
   std::vector<TensorMap> maps;
-  std::vector<std::string> members;
+  std::vector<Member> members;
 
-  void constant(std::string_view name, std::integral auto value) {
-    declare("int", name, std::to_string(value));
+  void constant(std::string name, std::integral auto value) { add(std::move(name), static_cast<i64>(value)); }
+  void constant(std::string name, bool value) { add(std::move(name), value); }
+  void constant(std::string name, float value) { add(std::move(name), value); }
+  void enumerator(std::string name, std::string type, std::string_view value) {
+    add(std::move(name), member::Enumerator{std::move(type), std::string(value)});
   }
-  void constant(std::string_view name, bool value) { declare("bool", name, value ? "true" : "false"); }
-  void constant(std::string_view name, float value);
-  void enumerator(std::string_view name, std::string_view type, std::string_view value);
-  void type(std::string_view name, DType dtype);
-  // Member functions, since they may depend on named dimensions.
-  void extent(std::string_view name, const Extent& value);
-  void view(std::string_view name, const Operand& operand);
-
- private:
-  void declare(std::string_view type, std::string_view name, std::string_view value);
+  void type(std::string name, DType dtype) { add(std::move(name), dtype); }
+  void extent(std::string name, const Extent& value) { add(std::move(name), value); }
+  void view(std::string name, const Operand& operand) { add(std::move(name), operand); }
+  void add(std::string name, Member::Value value);
 };
 
 struct Plan {

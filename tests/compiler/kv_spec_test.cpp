@@ -6,6 +6,7 @@
 #include <jit/error.hpp>
 #include <jit/ops.hpp>
 
+#include "compiler/emit/members.hpp"
 #include "compiler/plan/planner.hpp"
 #include "tests/kernels/kv_case.hpp"
 #include "tests/support/compiles.hpp"
@@ -137,7 +138,7 @@ TEST(KvSpec, TheCanonicalFormKeepsAllThatShapesTheKernel) {
   std::ranges::copy(kv_cache_cases(), std::back_inserter(cases));
   cases.push_back({.sections = {12, 10, 10}, .interleaved = true});
   const auto members = [](const Spec& spec) {
-    return plan_for(spec, Target::sm_90a, {}).launches[0].members;
+    return declarations(plan_for(spec, Target::sm_90a, {}).launches[0].members, true);
   };
   for (const KvCase& c : cases) {
     const Spec spec = Spec::parse(c.write_spec());
@@ -181,8 +182,8 @@ TEST(KvSpec, ThePlanSaysWhatIsSlow) {
 TEST(KvSpec, PartsThatAreLoadedAlikeShareTheCodeOfK) {
   const auto sharing = [](const Keys& changes) {
     const Plan plan = plan_for(Spec::parse(write(changes)), Target::sm_90a, {});
-    return std::ranges::count_if(plan.launches[0].members, [](const std::string& member) {
-      return member.ends_with("kFollowsKeys = true;");
+    return std::ranges::count_if(plan.launches[0].members, [](const Member& member) {
+      return declarations({&member, 1}, true).find("kFollowsKeys = true;") != std::string::npos;
     });
   };
   EXPECT_EQ(sharing({}), 3);

@@ -90,10 +90,8 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
   return launch;
 }
 
-// As the tensor cores' instructions spell them: left, then right.
-std::string operand_types(const Gemm& op, const GemmTile& tile) {
-  return fmt::format("{}.{}", name_of((tile.swap ? op.b : op.a).codes.dtype),
-                     name_of((tile.swap ? op.a : op.b).codes.dtype));
+member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns = 0) {
+  return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns};
 }
 
 Launch mma_launch(const Gemm& op, const GemmTile& tile) {
@@ -102,32 +100,8 @@ Launch mma_launch(const Gemm& op, const GemmTile& tile) {
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
   launch.constant("kWidthB", op.b.codes.aligned_elements(op.dims));
-  launch.members.push_back(
-      fmt::format(R"(KJ_FN static void mma(float* d, const u32* left, const u32* right) {{
-    asm("mma.sync.aligned.m16n8k32.row.col.f32.{}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
-  }})",
-                  operand_types(op, tile)));
+  launch.add("mma", instruction(op, tile));
   return launch;
-}
-
-std::string wgmma_function(const Gemm& op, const GemmTile& tile) {
-  const int count = tile.right / tile.pieces / 2;
-  std::vector<std::string> places;
-  std::vector<std::string> registers;
-  for (int i = 0; i < count; ++i) {
-    places.push_back(fmt::format("%{}", i));
-    registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
-  }
-  return fmt::format(R"(KJ_FN static void mma(float* d, u64 left, u64 right, bool add) {{
-    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
-                 "{{{}}}, %{}, %{}, p, 1, 1;}}"
-                 : {}
-                 : "l"(left), "l"(right), "r"(int(add)));
-  }})",
-                     count + 2, 2 * count, operand_types(op, tile), fmt::join(places, ", "), count, count + 1,
-                     fmt::join(registers, ", "));
 }
 
 TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
@@ -162,7 +136,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.persistent = true;
   launch.maps = {tensor_map(op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
   // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
-  const auto add_edge = [&](std::string_view constant, TensorMap map, bool in_place) {
+  const auto add_edge = [&](const char* constant, TensorMap map, bool in_place) {
     const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
     launch.constant(constant, ragged);
     if (ragged) launch.maps.push_back({map.view.name + "_edge", map.view, map.box, true});
@@ -186,7 +160,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kResident", tile.resident);
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
-  launch.members.push_back(wgmma_function(op, tile));
+  launch.add("mma", instruction(op, tile, tile.right / tile.pieces));
   return {.launches = {launch}};
 }
 

@@ -166,15 +166,4 @@ int fixed_extent(const Node& operand, const Extent& extent, std::string_view wha
   return static_cast<int>(value);
 }
 
-void add_part(Launch& launch, std::string_view type, std::string_view function, const Launch& part,
-              std::span<const Dim> dims) {
-  auto& members = launch.members;
-  members.insert(members.end(),
-                 {fmt::format("struct {} {{", type), "  void* const* data;", "  const i64* dim;"});
-  for (const std::string& member : part.members) members.push_back("  " + member);
-  members.emplace_back("};");
-  members.push_back(fmt::format("KJ_FN {} {}() const {{ return {{data, {}}}; }}", type, function,
-                                dims.empty() ? "nullptr" : "dim"));
-}
-
 }  // namespace jit

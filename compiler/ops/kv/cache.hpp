@@ -41,9 +41,4 @@ int fixed_extent(const Node& operand, const Extent& extent, std::string_view wha
 inline constexpr int kMostHeads = 1 << 16;
 inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/base/cuda/pack.cuh.
 
-// Gives `launch` a nested struct with the members of `part`, and a function that returns it. That is how
-// one template serves q, k and v, each with constants of its own.
-void add_part(Launch& launch, std::string_view type, std::string_view function, const Launch& part,
-              std::span<const Dim> dims);
-
 }  // namespace jit

@@ -47,7 +47,7 @@ struct KvGather final : Op {
       part.constant("kCacheWidth", std::gcd(cache.aligned_channels(dims), std::gcd(cache.channels, kPack)));
       part.constant("kOutWidth", outs[i].vector_width(dims));
       part.view("out", outs[i].with_rank(4));
-      add_part(launch, i == 0 ? "Keys" : "Values", i == 0 ? "keys" : "values", part, dims);
+      launch.add(i == 0 ? "keys" : "values", member::Part{i == 0 ? "Keys" : "Values", part.members});
     }
     // For each cache; the one with the smaller heads leaves some idle.
     const Extent items =

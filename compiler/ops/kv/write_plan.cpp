@@ -106,10 +106,11 @@ Launch describe(const KvWrite& op, const Part& part) {
   return launch;
 }
 
-void add(Launch& launch, const KvWrite& op, const Part& part, const Launch& members) {
-  if (part.in.name == "q") add_part(launch, "Queries", "queries", members, op.dims);
-  if (part.in.name == "k") add_part(launch, "Keys", "keys", members, op.dims);
-  if (part.in.name == "v") add_part(launch, "Values", "values", members, op.dims);
+// As a struct of its own, so that one template serves q, k and v.
+void add(Launch& launch, const Part& part, const Launch& members) {
+  if (part.in.name == "q") launch.add("queries", member::Part{"Queries", members.members});
+  if (part.in.name == "k") launch.add("keys", member::Part{"Keys", members.members});
+  if (part.in.name == "v") launch.add("values", member::Part{"Values", members.members});
 }
 
 Launch begin(const KvWrite& op, std::string file) {
@@ -121,7 +122,7 @@ Launch begin(const KvWrite& op, std::string file) {
 
 Plan cpu_plan(const KvWrite& op) {
   Launch launch = begin(op, "kv/cpu/kv_write.hpp");
-  for (const Part& part : op.parts) add(launch, op, part, describe(op, part));
+  for (const Part& part : op.parts) add(launch, part, describe(op, part));
   return {.launches = {launch}};
 }
 
@@ -133,7 +134,7 @@ void describe_widths(Launch& launch, const KvWrite& op, const Part& part, const 
         "\"channels\" to be multiples of that",
         part.in.name, spread.run, kPack));
   }
-  const auto width = [&](std::string_view name, const Operand& operand, int aligned) {
+  const auto width = [&](const char* name, const Operand& operand, int aligned) {
     launch.constant(name, std::gcd(aligned, spread.run));
     if (aligned >= std::min(spread.run, 16 / size_of(operand.dtype))) return;
     std::string reason = fmt::format(
@@ -194,7 +195,7 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
     members.constant("kInboxBytes", spread.inbox_bytes);
     members.constant("kTilePitch", spread.tile_pitch);
     describe_widths(members, op, part, spread, plan);
-    add(launch, op, part, members);
+    add(launch, part, members);
     stripe_warps += warps;
   }
   const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;

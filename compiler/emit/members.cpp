@@ -1,0 +1,92 @@
+#include "compiler/emit/members.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace jit {
+namespace {
+
+// Nine digits name a float32 exactly.
+std::string literal(float value) { return fmt::format("{:.8e}f", value); }
+
+std::string view(const Operand& operand) {
+  const auto element =
+      fmt::format("{}{}", operand.access == Access::read ? "const " : "", name_of(operand.dtype));
+  return fmt::format("View<{0}, {1}>{{({0}*)data[{2}], {{{3}}}, {{{4}}}}}", element, operand.rank(),
+                     operand.index, text(operand.shape, {}), text(operand.strides, {}));
+}
+
+std::string mma_sync(std::string_view name, std::string_view types) {
+  return fmt::format(R"(KJ_FN static void {}(float* d, const u32* left, const u32* right) {{
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.{}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  }})",
+                     name, types);
+}
+
+std::string wgmma(std::string_view name, std::string_view types, int columns) {
+  const int count = columns / 2;
+  std::vector<std::string> places;
+  std::vector<std::string> registers;
+  for (int i = 0; i < count; ++i) {
+    places.push_back(fmt::format("%{}", i));
+    registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
+  }
+  return fmt::format(R"(KJ_FN static void {}(float* d, u64 left, u64 right, bool add) {{
+    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
+                 "{{{}}}, %{}, %{}, p, 1, 1;}}"
+                 : {}
+                 : "l"(left), "l"(right), "r"(int(add)));
+  }})",
+                     name, count + 2, columns, types, fmt::join(places, ", "), count, count + 1,
+                     fmt::join(registers, ", "));
+}
+
+struct Declaration {
+  std::string_view name;
+  bool has_dims;
+
+  std::string constant(std::string_view type, std::string_view value) const {
+    return fmt::format("static constexpr {} {} = {};", type, name, value);
+  }
+
+  std::string operator()(bool value) const { return constant("bool", value ? "true" : "false"); }
+  std::string operator()(i64 value) const { return constant("int", std::to_string(value)); }
+  std::string operator()(float value) const { return constant("float", literal(value)); }
+  std::string operator()(const member::Enumerator& chosen) const {
+    return constant(chosen.type, chosen.type + "::" + chosen.value);
+  }
+  std::string operator()(DType dtype) const { return fmt::format("using {} = {};", name, name_of(dtype)); }
+
+  std::string operator()(const Extent& extent) const {
+    return fmt::format("KJ_FN i64 {}() const {{ return {}; }}", name, extent.code());
+  }
+
+  std::string operator()(const Operand& operand) const {
+    return fmt::format("KJ_FN auto {}() const {{ return {}; }}", name, view(operand));
+  }
+
+  std::string operator()(const member::Part& part) const {
+    return fmt::format(
+        "struct {0} {{\n  void* const* data;\n  const i64* dim;\n{1}  }};\n"
+        "  KJ_FN {0} {2}() const {{ return {{data, {3}}}; }}",
+        part.type, declarations(part.members, true), name, has_dims ? "dim" : "nullptr");
+  }
+
+  std::string operator()(const member::Mma& mma) const {
+    const std::string types = fmt::format("{}.{}", name_of(mma.left), name_of(mma.right));
+    return mma.wgmma_columns == 0 ? mma_sync(name, types) : wgmma(name, types, mma.wgmma_columns);
+  }
+};
+
+}  // namespace
+
+std::string declarations(std::span<const Member> members, bool has_dims) {
+  std::string text;
+  for (const auto& [name, value] : members)
+    text += fmt::format("  {}\n", std::visit(Declaration{name, has_dims}, value));
+  return text;
+}
+
+}  // namespace jit

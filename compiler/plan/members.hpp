@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "compiler/spec/operand.hpp"
+
+// What a planner can tell a template. compiler/emit/members.cpp writes each as a member of the launch's
+// struct.
+namespace jit {
+
+struct Member;
+
+namespace member {
+
+struct Enumerator {
+  std::string type, value;
+};
+
+// A nested struct, which the member returns. Its own members may use the launch's operands and dimensions.
+struct Part {
+  std::string type;
+  std::vector<Member> members;
+};
+
+// A function that wraps one instruction of the tensor cores, whose list of registers C++ cannot compute.
+struct Mma {
+  DType left{}, right{};
+  int wgmma_columns = 0;  // With none, it is mma.sync.
+};
+
+}  // namespace member
+
+// An Extent and an Operand become functions, since they may depend on named dimensions.
+struct Member {
+  using Value =
+      std::variant<bool, i64, float, member::Enumerator, DType, Extent, Operand, member::Part, member::Mma>;
+
+  std::string name;
+  Value value;
+};
+
+}  // namespace jit
