@@ -59,6 +59,12 @@ json of(const TensorSpec& tensor) {
                  {"align", of(tensor.align)}});
 }
 
+json of(const InputSpecs& inputs) {
+  json result;
+  for (const auto& [name, tensor] : inputs) result[name] = of(tensor);
+  return result;
+}
+
 json of(const ScaleSpec& scale) {
   return object({{"block", of(scale.block)}, {"layout", of(scale.layout)}, {"strides", of(scale.strides)}});
 }
@@ -124,6 +130,8 @@ QuantizeSpec::operator Spec() const {
                 {"norm", of(norm)},
                 {"weight", of(weight)},
                 {"residual", of(residual)},
+                {"prologue", of(prologue)},
+                {"inputs", of(inputs)},
                 {"dims", of(dims)}});
 }
 
@@ -162,6 +170,8 @@ GemmSpec::operator Spec() const {
                 {"batch_invariant", batch_invariant},
                 {"constant_weights", constant_weights},
                 {"expected_rows", of(expected_rows)},
+                {"epilogue", of(epilogue)},
+                {"inputs", of(inputs)},
                 {"activation", of(activation)},
                 {"dims", of(dims)}});
 }

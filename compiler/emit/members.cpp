@@ -43,6 +43,16 @@ std::string wgmma(std::string_view name, std::string_view types, int columns) {
                      fmt::join(registers, ", "));
 }
 
+struct NodeCode {
+  std::string operator()(Expression::Variable variable) const {
+    return fmt::format("values[{}]", variable.slot);
+  }
+  std::string operator()(float number) const { return literal(number); }
+  std::string operator()(const Expression::Call& call) const {
+    return fmt::format("fn::{}(t{})", call.function->name, fmt::join(call.arguments, ", t"));
+  }
+};
+
 struct Declaration {
   std::string_view name;
   bool has_dims;
@@ -77,6 +87,22 @@ struct Declaration {
   std::string operator()(const member::Mma& mma) const {
     const std::string types = fmt::format("{}.{}", name_of(mma.left), name_of(mma.right));
     return mma.wgmma_columns == 0 ? mma_sync(name, types) : wgmma(name, types, mma.wgmma_columns);
+  }
+
+  // From the tree alone: no character of the user's text gets here.
+  std::string operator()(const Expression& expression) const {
+    std::string body;
+    for (size_t at = 0; const auto& node : expression.nodes)
+      body += fmt::format("    const float t{} = {};\n", at++, std::visit(NodeCode(), node));
+    return fmt::format("KJ_FN static float {}(const float* values) {{\n{}    return t{};\n  }}", name, body,
+                       expression.nodes.size() - 1);
+  }
+
+  std::string operator()(const member::Inputs& inputs) const {
+    std::string body;
+    for (size_t slot = Formula::kFirstInput; const auto& [operand, width] : inputs)
+      body += fmt::format("    visit({}, {}, Width<{}>());\n", slot++, view(operand), width);
+    return fmt::format("KJ_FN void {}(auto visit) const {{\n{}  }}", name, body);
   }
 };
 

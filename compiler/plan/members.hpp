@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "compiler/spec/operand.hpp"
+#include "compiler/expression/formula.hpp"
 
 // What a planner can tell a template. compiler/emit/members.cpp writes each as a member of the launch's
 // struct.
@@ -30,12 +30,19 @@ struct Mma {
   int wgmma_columns = 0;  // With none, it is mma.sync.
 };
 
+// A formula's inputs as the kernel sees them. A function visits each, with the width of its aligned runs.
+struct Input {
+  Operand view;
+  int width = 1;
+};
+using Inputs = std::vector<Input>;
+
 }  // namespace member
 
 // An Extent and an Operand become functions, since they may depend on named dimensions.
 struct Member {
-  using Value =
-      std::variant<bool, i64, float, member::Enumerator, DType, Extent, Operand, member::Part, member::Mma>;
+  using Value = std::variant<bool, i64, float, member::Enumerator, DType, Extent, Operand, member::Part,
+                             member::Mma, Expression, member::Inputs>;
 
   std::string name;
   Value value;

@@ -48,6 +48,8 @@ struct Launch {
   void type(std::string name, DType dtype) { add(std::move(name), dtype); }
   void extent(std::string name, const Extent& value) { add(std::move(name), value); }
   void view(std::string name, const Operand& operand) { add(std::move(name), operand); }
+  // As templates/base/functions.hpp describes it.
+  void formula(const Formula& formula, member::Inputs inputs);
   void add(std::string name, Member::Value value);
 };
 

@@ -57,10 +57,19 @@ DType read_dtype(const Node& node, const DTypes& allowed) {
   return allowed[node.word(names)];
 }
 
-void SpecReader::allow_keys(Words keys) const {
-  keys.insert(keys.end(), {"op", "dims"});
-  root_.allow_keys(keys);
+void check_name(const Node& place, const std::string& name) {
+  if (!is_identifier(name))
+    place.fail(
+        fmt::format("a name has up to {} letters, digits and '_', and begins with no digit", kLongestName));
 }
+
+void SpecReader::allow_keys(Words keys) {
+  keys_ = std::move(keys);
+  keys_.insert(keys_.end(), {"op", "dims"});
+  root_.allow_keys(keys_);
+}
+
+bool SpecReader::is_key(std::string_view name) const { return std::ranges::count(keys_, name) != 0; }
 
 bool SpecReader::flag(const std::string& key) {
   const bool value = root_[key].flag();
@@ -91,7 +100,8 @@ Shape SpecReader::read_extents(const Node& list, size_t min_count, size_t max_co
 }
 
 Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
-  const Node node = root_[name];
+  const Node node = (rule.within.empty() ? root_ : root_[rule.within])[name];
+  const std::string path = rule.within.empty() ? name : rule.within + '/' + name;
   if (operands_.size() == kMaxOperands)
     node.fail(fmt::format("a spec has at most {} operands", kMaxOperands));
   if (!node && !rule.shape) node.fail("this operand is required, with its dtype and shape");
@@ -102,7 +112,7 @@ Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
   Operand operand{.name = name, .index = static_cast<int>(operands_.size()), .access = rule.access};
   const auto default_dtype = rule.dtypes.size() == 1 ? rule.dtypes[0] : rule.default_dtype;
   operand.dtype = !node["dtype"] && default_dtype ? *default_dtype : read_dtype(node["dtype"], rule.dtypes);
-  if (operand.dtype != default_dtype) record(name + "/dtype", std::string(name_of(operand.dtype)));
+  if (operand.dtype != default_dtype) record(path + "/dtype", std::string(name_of(operand.dtype)));
 
   if (rule.shape) {
     operand.shape = *rule.shape;
@@ -111,7 +121,7 @@ Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
           fmt::format("the rest of the spec makes it [{}]; it may be left out", text(operand.shape, dims_)));
     }
   } else {
-    operand.shape = shapes_[name + "/shape"] = read_extents(node["shape"], rule.min_rank, rule.max_rank);
+    operand.shape = shapes_[path + "/shape"] = read_extents(node["shape"], rule.min_rank, rule.max_rank);
   }
 
   const Shape dense = dense_strides(operand.shape);
@@ -124,11 +134,11 @@ Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
     }
     operand.strides = given;
   }
-  if (operand.strides != dense) shapes_[name + "/strides"] = operand.strides;
+  if (operand.strides != dense) shapes_[path + "/strides"] = operand.strides;
 
   const int default_align = rule.element_aligned ? size_of(operand.dtype) : 16;
   operand.align = read_align(node["align"], default_align, operand.dtype);
-  if (operand.align != default_align) record(name + "/align", i64{operand.align});
+  if (operand.align != default_align) record(path + "/align", i64{operand.align});
 
   check_layout(node, operand);
   return operands_.emplace_back(std::move(operand));

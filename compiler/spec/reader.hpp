@@ -31,7 +31,11 @@ struct OperandRule {
   Words other_keys;              // That the op reads from the operand's object itself.
   // The strides that another key implies, given dtype and shape. Strides in the spec must then agree.
   std::function<Shape(const Operand&)> implied_strides;
+  std::string within;  // The object that holds the operand, if that is not the spec itself.
 };
+
+// Refuses a name of the user's that is not a short identifier.
+void check_name(const Node& place, const std::string& name);
 
 DType read_dtype(const Node& node, const DTypes& allowed);
 
@@ -44,7 +48,8 @@ class SpecReader {
 
   Node operator[](std::string_view key) const { return root_[key]; }
   // "op" and "dims" are always allowed.
-  void allow_keys(Words keys) const;
+  void allow_keys(Words keys);
+  bool is_key(std::string_view name) const;
 
   // The canonical form gets these by itself, less whatever has its default value.
   Operand operand(const std::string& name, const OperandRule& rule);
@@ -68,6 +73,7 @@ class SpecReader {
   std::string canonical(bool anonymous) const;
 
   Node root_;
+  Words keys_;
   std::vector<Operand> operands_;
   std::vector<Dim> dims_;
   std::map<int, i64> limits_;

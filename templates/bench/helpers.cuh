@@ -2,7 +2,7 @@
 
 #include "base/cuda/grid.cuh"
 #include "base/cuda/pack.cuh"
-#include "base/layers.hpp"
+#include "base/functions.hpp"
 #include "bench/arguments.hpp"
 
 // The benchmark's own kernels: random data, references, the copy that memory-bound ops are held to, and the
@@ -93,7 +93,7 @@ KJ_KERNEL swiglu_rows(const bf16* gate_and_up, bf16* out, u32 packs, u32 packs_a
   const auto gate = load_pack<kPack>(from, 1, kPack),
              up = load_pack<kPack>(from + packs_across * kPack, 1, kPack);
   store_pack<kPack>(out + i64(pack) * kPack, 1, kPack,
-                    make_pack<bf16>([&](int i) { return swiglu(gate[i], up[i]); }));
+                    make_pack<bf16>([&](int i) { return fn::silu(gate[i]) * up[i]; }));
 }
 
 KJ_KERNEL compare(bench::Numbers got, bench::Numbers want, i64 count, float rtol, bench::Sums* sums) {

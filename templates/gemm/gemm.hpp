@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/layers.hpp"
+#include "base/functions.hpp"
 
 // What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
 // which a and out have stride 0.
@@ -11,15 +11,16 @@ constexpr int kDepth = 128;
 
 enum class Groups { none, stacked, masked };
 
-// Of the output. Under SwiGLU each column takes two rows of b: its gate, and half of b further on its up.
+// Of the output. Under a gated epilogue each column takes two rows of b: its gate, and half of b further on
+// its up.
 template <class K>
-constexpr int kTileColumns = K::kSwiglu ? K::kTileN / 2 : K::kTileN;
+constexpr int kTileColumns = K::kGated ? K::kTileN / 2 : K::kTileN;
 
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
   static constexpr bool kIsB = kB;
-  static constexpr bool kGated = kB && K::kSwiglu;
+  static constexpr bool kGated = kB && K::kGated;
   static constexpr int kTile = kB ? K::kTileN : K::kTileM;
   // Rows that share a scale, and parts of steps that do; 0 means all of them.
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/layers.hpp"
+#include "base/norm.hpp"
 
 // The arithmetic on one head of a part P: RMSNorm and RoPE of q or k, and the scaling before an FP8 cache.
 

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "base/layers.hpp"
+#include "base/functions.hpp"
 #include "base/scale_rule.hpp"
 
 // Addressing for every quantize kernel. x, q and the scales are [batch, batch, rows, columns]; q's shape
-// includes the padding, and the scales' shape that of their layout. Under SwiGLU x is the gate half.
+// includes the padding, and the scales' shape that of their layout. Under a gated prologue x is the gate
+// half.
 
 struct Batch {
   i64 outer, inner;

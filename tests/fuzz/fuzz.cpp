@@ -17,6 +17,7 @@
 #include "cache/bundle.hpp"
 #include "cache/maintenance.hpp"
 #include "compiler/emit/emit.hpp"
+#include "compiler/emit/members.hpp"
 #include "compiler/plan/planner.hpp"
 #include "runtime/loading/bundles.hpp"
 #include "tests/support/scratch.hpp"
@@ -52,6 +53,16 @@ std::string as_file(std::string_view bytes) {
   require(::ftruncate(file, 0) == 0 && ::pwrite(file, bytes.data(), bytes.size(), 0) == std::ssize(bytes),
           "no memory");
   return fmt::format("/proc/self/fd/{}", file);
+}
+
+void fuzz_expression(std::string_view input) {
+  const Words names = {"y", "gate", "up", "r"};
+  const auto expression = attempt([&] { return Expression::parse(input, names); });
+  if (!expression) return;
+  const Expression again = Expression::parse(expression->text(names), names);
+  require(declarations(std::array{Member{"f", again}}, false) ==
+              declarations(std::array{Member{"f", *expression}}, false),
+          "the text parses to another tree");
 }
 
 void fuzz_spec(std::string_view input) {
@@ -184,8 +195,13 @@ extern "C" size_t LLVMFuzzerCustomMutator(std::uint8_t* data, size_t size, size_
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, size_t size) {
   using namespace jit::test;
   static const std::map<std::string, void (*)(std::string_view)> kTargets = {
-      {"spec", fuzz_spec},   {"manifest", fuzz_manifest}, {"config", fuzz_config},
-      {"entry", fuzz_entry}, {"bundle", fuzz_bundle},     {"safetensors", fuzz_safetensors}};
+      {"spec", fuzz_spec},
+      {"expression", fuzz_expression},
+      {"manifest", fuzz_manifest},
+      {"config", fuzz_config},
+      {"entry", fuzz_entry},
+      {"bundle", fuzz_bundle},
+      {"safetensors", fuzz_safetensors}};
   static const char* const name = std::getenv("KERNJIT_FUZZ_TARGET");
   static const auto target = kTargets.at(name == nullptr ? "spec" : name);
   target({reinterpret_cast<const char*>(data), size});

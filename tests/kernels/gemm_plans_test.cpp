@@ -122,6 +122,15 @@ class GemmPlans : public GemmFixture {
     return spec;
   }
 
+  static GemmSpec with_epilogue(GemmSpec spec, bool halves) {
+    const Size rows = spec.a.shape.end()[-2];
+    const auto columns = std::get<std::int64_t>(spec.b.shape.end()[-2]) / (halves ? 2 : 1);
+    spec.epilogue = halves ? reference::kGatedEpilogue : reference::kPlainEpilogue;
+    spec.inputs = {
+        {"by_column", {f32, {columns}}}, {"r", {bf16, {rows, columns}}}, {"by_row", {f16, {rows, 1}}}};
+    return spec;
+  }
+
   static GemmSpec stacked(std::int64_t m) {
     return gemm_of({m, kK}, {4, 200, kK}, per_block(1), per_block(128));
   }
@@ -146,6 +155,17 @@ TEST_P(GemmPlans, SwigluWithFewRows) { check_families(gated(fast_rowwise(kFew), 
 TEST_P(GemmPlans, SwigluWithManyRows) { check_families(gated(fast_rowwise(kMany), 168)); }
 TEST_P(GemmPlans, SwigluOfBlocksWithFewRows) { check_families(gated(blockwise(kFew, 128), 256)); }
 TEST_P(GemmPlans, SwigluOfBlocksWithManyRows) { check_families(gated(blockwise(kMany, 128), 192)); }
+
+TEST_P(GemmPlans, EpilogueWithFewRows) { check_families(with_epilogue(fast_rowwise(kFew), false)); }
+TEST_P(GemmPlans, EpilogueWithManyRows) { check_families(with_epilogue(blockwise(kMany, 128), false)); }
+TEST_P(GemmPlans, EpilogueOfMaskedBatches) {
+  check_families(with_epilogue(masked(kMany), false), {130, 0, kMany});
+}
+TEST_P(GemmPlans, GatedEpilogueOfStackedGroups) {
+  GemmSpec spec = stacked(500);
+  spec.b.shape[1] = 208;
+  check_families(with_epilogue(spec, true), {299, 0, 17, 150});
+}
 
 TEST_P(GemmPlans, BlocksOf64AlongK) {
   check_families(gemm_of({kMany, kK}, {kN, kK}, per_block(1, 64, "gemm"), per_block(64, 64)));

@@ -69,6 +69,11 @@ std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostT
   const std::vector<double> held = values_of(inputs.at("out"));
   const std::vector<i64> matrices = matrix_of_each_row(inputs);
 
+  const auto input = [&](const char* name) {
+    return spec.epilogue ? values_of(inputs.at(name)) : std::vector<double>();
+  };
+  const std::vector<double> by_column = input("by_column"), r = input("r"), by_row = input("by_row");
+
   const i64 width = inputs.at("out").shape.back();
   std::vector<std::optional<double>> out(held.size());
   for (i64 i = 0; i < std::ssize(out); ++i) {
@@ -80,6 +85,9 @@ std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostT
     };
     double value = product(i % width);
     if (spec.activation == "swiglu") value = value / (1 + std::exp(-value)) * product(i % width + width);
+    if (spec.epilogue == kGatedEpilogue) value = std::max(value, 2 * product(i % width + width));
+    if (spec.epilogue)
+      value = value * by_column[i % width] + r[i % r.size()] - by_row[i / width % by_row.size()];
     out[i] = value + (spec.accumulate ? held[i] : 0);
   }
   return out;

@@ -78,7 +78,7 @@ TEST(QuantizeFusionSpec, RefusesWhatItCannotFuse) {
        {std::array{"[4, 7]", "fbgemm_row", R"("activation": "swiglu")", "7 must be even"},
         {R"([4, "K"])", "fbgemm_row", R"("activation": "swiglu")", "multiple_of"},
         {"[4, 8]", "fbgemm_row", R"("activation": "gelu")", "swiglu"},
-        {"[4, 8]", "fbgemm_row", R"("activation": "swiglu", "norm": {})", "either"},
+        {"[4, 8]", "fbgemm_row", R"("activation": "swiglu", "prologue": "x")", "either"},
         {"[4, 8]", "fbgemm_row", R"("residual": {})", R"(needs "norm")"},
         {"[4, 8]", "fbgemm_row", R"("norm": {}, "transpose": true)", "transpose"},
         {"[4, 8]", "te_128x128", R"("norm": {})", "needs the block"},

@@ -55,6 +55,14 @@ CALLS = {
     "gemm swiglu": lambda x: gemm(quantize(x), quantize(x), activation="swiglu"),
     "gemm": lambda x: gemm(quantize(x), quantize(x), x[0, :6]),
     "gemm_out": lambda x: gemm(quantize(x), quantize(x), out=x.new_ones(6, 6), accumulate=True),
+    "prologue": lambda x: quantize(x, prologue="gate * s", inputs={"s": x[0, :128]}),
+    "prologue and residual": lambda x: quantize(
+        x, prologue="x * s", inputs={"s": x[0]}, weight=x[0], residual=x.clone()
+    ),
+    "epilogue": lambda x: gemm(quantize(x), quantize(x), epilogue="up + r", inputs={"r": x[:, :3]}),
+    "epilogue into out": lambda x: gemm(
+        quantize(x), quantize(x), out=x.new_ones(6, 6), epilogue="y + r", inputs={"r": x[:, :6]}
+    ),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),
     "linear": lambda x: nn.Linear(256, 32, device=x.device).requires_grad_(False)(x),
 }

@@ -14,7 +14,7 @@ inline testing::AssertionResult holds(std::string_view text, std::string_view pa
 
 // Whether `action` throws an `Exception` whose message holds `part`.
 template <class Exception = InputError, class Action>
-testing::AssertionResult refuses(Action action, std::string_view part) {
+testing::AssertionResult refuses(const Action& action, std::string_view part) {
   try {
     action();
   } catch (const Exception& error) {

@@ -30,6 +30,8 @@ struct TensorSpec {
   std::optional<int> align = {};
 };
 
+using InputSpecs = std::map<std::string, TensorSpec>;
+
 struct ScaleSpec {
   Block block;
   std::optional<std::string> layout = {};
@@ -65,6 +67,8 @@ struct QuantizeSpec {
   std::optional<NormSpec> norm = {};
   std::optional<TensorSpec> weight = {}, residual = {};
   DimSpecs dims = {};
+  std::optional<std::string> prologue = {};
+  InputSpecs inputs = {};
 
   operator Spec() const;
 };
@@ -106,6 +110,8 @@ struct GemmSpec {
   std::optional<std::string> activation = {};
   DimSpecs dims = {};
   std::optional<std::int64_t> expected_rows = {};
+  std::optional<std::string> epilogue = {};
+  InputSpecs inputs = {};
 
   operator Spec() const;
 };

@@ -61,7 +61,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       stall_(op.fast_accum ? 0 : costs.promotion * tile.slabs / tile.resident),
       least_step_(step(0)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
-      out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.swiglu ? 2 : 1)) {
+      out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
   const double waits = tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1);
   between_tiles_ = epilogue_ + waits;
 }

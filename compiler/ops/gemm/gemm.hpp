@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/expression/formula.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/scales.hpp"
 
@@ -32,7 +33,7 @@ struct Gemm final : Op {
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
   std::optional<i64> expected_rows;  // In one group.
-  bool swiglu = false;               // b holds all gate rows, then all up rows, and out is half as wide.
+  Formula epilogue;                  // If it is gated, b holds all gate rows and then all up rows.
   bool accumulate = false;
   bool fast_accum = false;
   bool batch_invariant = false;

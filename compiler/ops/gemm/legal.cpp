@@ -75,7 +75,7 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       break;
     }
   }
-  if (op.swiglu && op.n().known_divisor(op.dims) % 16 != 0) {
+  if (op.epilogue.gated && op.n().known_divisor(op.dims) % 16 != 0) {
     obstacles.push_back(fmt::format("TMA cannot pair gate and up: the {} rows of b are no multiple of 16",
                                     op.n().text(op.dims)));
   }

@@ -20,7 +20,6 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   launch.constant("kTileN", tile_n);
   launch.constant("kParts", op.parts());
   launch.constant("kHasBias", op.bias.has_value());
-  launch.constant("kSwiglu", op.swiglu);
   launch.constant("kAccumulate", op.accumulate);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
   for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
@@ -34,6 +33,10 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
   launch.view("out", op.out);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
+  member::Inputs inputs;
+  for (const Operand& input : op.epilogue.inputs)
+    inputs.push_back({input.with_rank(3), input.vector_width(op.dims)});
+  launch.formula(op.epilogue, std::move(inputs));
   return launch;
 }
 
@@ -61,7 +64,7 @@ std::string label_of(const Gemm& op) {
   }
   for (const auto& [word, present] : {std::pair{"fast", op.fast_accum},
                                       {"bias", op.bias.has_value()},
-                                      {"swiglu", op.swiglu},
+                                      {op.epilogue.gated ? "gated" : "epilogue", !op.epilogue.is_identity()},
                                       {"add", op.accumulate}}) {
     if (present) words.emplace_back(word);
   }
@@ -109,10 +112,10 @@ TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
   return {view.name + "_map", view, {1, box_rows, box_columns}};
 }
 
-// Under SwiGLU one box takes eight rows of gate and eight of up in turn.
+// Under a gated epilogue one box takes eight rows of gate and eight of up in turn.
 TensorMap weights_map(const Gemm& op, int box_rows) {
   TensorMap map = tensor_map(op.b.codes, box_rows, Gemm::kDepth);
-  if (!op.swiglu) return map;
+  if (!op.epilogue.gated) return map;
   const Operand b = map.view;
   map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
   map.view.strides = {b.stride(0), b.stride(1) * 8, b.stride(1) * op.out.extent(2), b.stride(1), 1};
@@ -142,7 +145,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
     if (ragged) launch.maps.push_back({map.view.name + "_edge", map.view, map.box, true});
   };
   add_edge("kEdgeA", launch.maps[0], op.groups != Groups::stacked);
-  add_edge("kEdgeB", launch.maps[1], !op.swiglu);
+  add_edge("kEdgeB", launch.maps[1], !op.epilogue.gated);
   if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);
   launch.constant("kPieces", tile.pieces);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/gemm/gemm.hpp"
-#include "compiler/spec/layers.hpp"
 
 namespace jit {
 namespace {
@@ -76,7 +75,8 @@ int Gemm::parts() const {
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   spec.allow_keys({"a", "b", "a_scale", "b_scale", "bias", "out", "group_sizes", "row_counts", "accumulate",
-                   "fast_accum", "batch_invariant", "constant_weights", "activation", "expected_rows"});
+                   "fast_accum", "batch_invariant", "constant_weights", "activation", "expected_rows",
+                   "epilogue", "inputs"});
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   check_shapes(spec, a, b);
@@ -95,13 +95,13 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
 
   op->accumulate = spec.flag("accumulate");
   Shape out = a.shape;
-  const auto gated = read_activation(spec, op->n(), "the rows of b");
-  op->swiglu = gated.has_value();
-  out.back() = gated.value_or(op->n());
+  op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
+  out.back() = op->epilogue.width(op->n());
   op->out = spec.operand("out", {.dtypes = kFloatTypes,
                                  .shape = out,
                                  .access = op->accumulate ? Access::update : Access::write})
                 .with_rank(3);
+  op->epilogue.read_inputs(spec, out);
 
   // Block scales move the sum to float32 at every step, whatever is allowed.
   op->fast_accum = spec["fast_accum"].flag() && !op->a.block_scaled() && !op->b.block_scaled();

@@ -40,7 +40,7 @@ int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const Gemm::Factor& factor = of_b ? op.b : op.a;
   if (!factor.block_scaled()) return of_b ? n() : m();
   if (!of_b && op.groups == Gemm::Groups::stacked) return 1;  // A group starts at any row.
-  const bool gated = of_b && op.swiglu;
+  const bool gated = of_b && op.epilogue.gated;
   const i64 up_begins = gated ? op.n().known_divisor(op.dims) / 2 : 0;
   const auto span =
       static_cast<int>(std::gcd(std::gcd(of_b ? columns(op) : m(), factor.grid.rows), up_begins));
@@ -49,7 +49,7 @@ int GemmTile::scale_span(const Gemm& op, bool of_b) const {
 
 int GemmTile::scales(const Gemm& op, bool of_b) const {
   const int span = scale_span(op, of_b);
-  return (of_b ? n() : m()) / span * (of_b && op.swiglu && op.b.block_scaled() && span > 1 ? 2 : 1);
+  return (of_b ? n() : m()) / span * (of_b && op.epilogue.gated && op.b.block_scaled() && span > 1 ? 2 : 1);
 }
 
 int GemmTile::scale_registers(const Gemm& op) const {

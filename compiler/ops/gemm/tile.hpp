@@ -31,7 +31,7 @@ struct GemmTile {
   int consumers() const { return teams * warpgroups; }
   // From a counter, by a third warp beside the producers, for which two resident blocks lack the registers.
   bool deals_tiles() const { return split == 1 && resident == 1; }
-  int columns(const Gemm& op) const { return op.swiglu ? n() / 2 : n(); }  // Of the output.
+  int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
   // One box of stores, and the warps that fill it. Where K is split, a block has only some warps' sums.
   int panel_warps() const { return swap && split == 1 ? 4 : 1; }

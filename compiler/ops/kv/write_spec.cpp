@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/kv/write.hpp"
-#include "compiler/spec/layers.hpp"
+#include "compiler/spec/norm.hpp"
 
 namespace jit {
 namespace {

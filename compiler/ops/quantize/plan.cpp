@@ -79,6 +79,7 @@ class Planner {
   int run_lanes() const {
     return op_.norm && grid_.block == Block::tile ? static_cast<int>(grid_.cols / kPack) : 0;
   }
+  bool loads_more() const { return op_.prologue.gated || !op_.prologue.inputs.empty(); }
   bool per_tensor() const { return grid_.block == Block::tensor; }
   bool scans_first() const { return op_.workspace_bytes() != 0 || op_.outputs.empty(); }
   bool column_major() const {
@@ -122,7 +123,7 @@ class Planner {
 
   std::vector<Spread> spreads(std::optional<i64> packs) const {
     // 32 registers, or half as many where as much again is loaded beside them.
-    const int most_held = (op_.swiglu || op_.norm ? 8 : 16) / size_of(op_.x.dtype);
+    const int most_held = (loads_more() || op_.norm ? 8 : 16) / size_of(op_.x.dtype);
     std::vector<Spread> result;
     for (int group = 1; packs && group <= 1024; group *= 2) {
       const i64 held = std::max<i64>(ceil_div(*packs, group), 1);
@@ -141,7 +142,7 @@ class Planner {
 
   double cost(const Spread& spread, std::optional<i64> packs, RowRange rows) const {
     // Bytes in each thread over 8. A norm's two reductions cost more with more warps.
-    const double best_load = op_.norm || (rows.max > kFewRows && !op_.swiglu) ? 8 : 4;
+    const double best_load = op_.norm || (rows.max > kFewRows && !loads_more()) ? 8 : 4;
     const double best_held = best_load / size_of(op_.x.dtype);
     const bool splits_lines = spread.group < std::min<i64>(8, packs.value_or(8));
     const double best_threads = rows.max <= kFewRows ? 128 : 256;
@@ -157,9 +158,18 @@ class Planner {
   Extent up_offset() const { return op_.x.extent(-1) * op_.x.stride(-1); }
   int load_width(bool turned) const {
     if (turned && op_.row_counts) return 1;  // A count could end anywhere in a vector.
-    const i64 up = op_.swiglu ? up_offset().known_divisor(op_.dims) : 0;
+    const i64 up = op_.prologue.gated ? up_offset().known_divisor(op_.dims) : 0;
     return std::gcd(oriented(op_.x, turned).vector_width(op_.dims),
                     static_cast<int>(std::gcd(block_width(), up)));
+  }
+
+  member::Inputs inputs(bool turned) const {
+    member::Inputs result;
+    for (const Operand& input : op_.prologue.inputs) {
+      const Operand view = oriented(input, turned);
+      result.push_back({view, std::gcd(view.vector_width(op_.dims), load_width(turned))});
+    }
+    return result;
   }
 
   std::string file_of(std::string_view kernel) const {
@@ -187,9 +197,10 @@ class Planner {
     launch.constant("kReportsAmax", op_.reports_amax());
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
-    launch.constant("kSwiglu", op_.swiglu);
+    launch.constant("kHasPrologue", !op_.prologue.is_identity());
+    launch.formula(op_.prologue, inputs(turned));
     launch.view("x", oriented(op_.x, turned));
-    if (op_.swiglu) launch.extent("up_offset", up_offset());
+    if (op_.prologue.gated) launch.extent("up_offset", up_offset());
     if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
     if (op_.multiplier) launch.view("multiplier", *op_.multiplier);
     if (op_.amax) launch.view("amax", *op_.amax);

@@ -3,9 +3,10 @@
 #include <optional>
 #include <vector>
 
+#include "compiler/expression/formula.hpp"
 #include "compiler/ops/quantize/recipe.hpp"
 #include "compiler/plan/op.hpp"
-#include "compiler/spec/layers.hpp"
+#include "compiler/spec/norm.hpp"
 
 namespace jit {
 
@@ -26,8 +27,8 @@ struct Quantize final : Op {
   static constexpr i64 kLongestNormRow = 65536;
 
   Recipe recipe;
-  Operand x;  // Under SwiGLU, its gate half.
-  bool swiglu = false;
+  Operand x;  // Under a gated prologue, its gate half.
+  Formula prologue;
   std::optional<Norm> norm;
   std::vector<Output> outputs;  // q, and then q_t.
   std::optional<Operand> scale_ub;

@@ -55,7 +55,6 @@ void read_scalars(SpecReader& spec, Quantize& op) {
 Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
   const Node node = spec["norm"];
   node.allow_keys({"eps", "weight"});
-  if (op.swiglu) node.fail(R"(give either this or "activation")");
   if (op.outputs.size() > 1) node.fail(R"(this cannot go with "transpose")");
   const ScaleGrid& grid = op.recipe.grid;
   const bool in_runs =
@@ -81,13 +80,12 @@ Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
                    "scale", "q_t", "scale_t", "multiplier", "amax", "activation", "norm", "weight",
-                   "residual"});
+                   "residual", "prologue", "inputs"});
   auto op = std::make_unique<Quantize>();
   op->x = read_x(spec);
-  if (const auto half = read_activation(spec, op->x.extent(-1), "the last axis of x")) {
-    op->swiglu = true;
-    op->x.shape.back() = *half;
-  }
+  op->prologue = Formula::read(spec, "prologue", "x", op->x.extent(-1), "the last axis of x");
+  op->x.shape.back() = op->prologue.width(op->x.extent(-1));
+  op->prologue.read_inputs(spec, op->x.shape);
   op->recipe = Recipe::read(spec);
   const bool transpose = spec.flag("transpose");
 

@@ -42,7 +42,10 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
                        B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0), bias);
     };
     for (i64 c = 0; c < cols; c += kTerms) {
-      const float value = K::kSwiglu ? swiglu(finished(c), finished(c + 1)) : finished(c);
+      float values[K::kValues] = {finished(c), finished(c), finished(c + kTerms - 1)};
+      k.for_each_input(
+          [&](int slot, auto input, auto) { values[slot] = widen(*input.at(batch, row, n + c / kTerms)); });
+      const float value = K::evaluate(values);
       auto& out = *k.out().at(batch, row, n + c / kTerms);
       out = narrow<typename K::Out>(K::kAccumulate ? value + widen(out) : value);
     }

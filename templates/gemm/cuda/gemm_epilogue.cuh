@@ -88,29 +88,54 @@ struct OutRun {
   }
 };
 
-// Where a thread's i-th result begins among its sums. Under SwiGLU that is the gate's.
+// Where a thread's i-th result begins among its sums. Under a gated epilogue that is the gate's.
 template <class K>
 KJ_FN constexpr int first_sum_of(int i) {
-  return K::kSwiglu ? 2 * i - i % (K::kSwap ? 2 : 4) : i;
+  return K::kGated ? 2 * i - i % (K::kSwap ? 2 : 4) : i;
 }
 
+// Within a tile: the column of the output that a row of b goes into.
 template <class K>
-KJ_FN float result(const Sums<K>& sums, int slab, int i) {
-  const float* sum = &sums.value[slab][first_sum_of<K>(i)];
-  if constexpr (K::kSwiglu) return swiglu(*sum, sum[K::kSwap ? 2 : 4]);
-  return *sum;
+KJ_FN int column_of(u32 b_row) {
+  return K::kGated ? b_row / 16 * 8 + b_row % 8 : b_row;
+}
+
+// The element of an epilogue's input that goes with sum `i`, or for one past the edge any other. Neighbours
+// in a row ask for the same pair, which the compiler then loads once.
+template <class K, int kWidth, class T>
+KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab, int i) {
+  constexpr int kRun = K::kSwap ? 1 : lesser(kWidth, 2);
+  struct alignas(kRun * sizeof(T)) Run {
+    T element[kRun];
+  };
+  const int left = Sums<K>::left(slab, i), right = Sums<K>::right(i - i % kRun);
+  const int row = lesser<int>(tile.m + (K::kSwap ? right : left), input.shape[1] - 1);
+  const int column = lesser<int>(tile.n + column_of<K>(K::kSwap ? left : right), input.shape[2] - kRun);
+  const Run run = *reinterpret_cast<const Run*>(input.at(tile.batch, row, column));
+  return widen(run.element[i % kRun]);
+}
+
+// A thread's i-th value of the output.
+template <class K>
+KJ_FN float result(const K& k, const Tile& tile, const Sums<K>& sums, int slab, int i) {
+  const int first = first_sum_of<K>(i);
+  const float* sum = &sums.value[slab][first];
+  float values[K::kValues] = {*sum, *sum, sum[!K::kGated ? 0 : K::kSwap ? 2 : 4]};
+  k.for_each_input([&](int slot, auto input, auto width) {
+    values[slot] = input_for<K, decltype(width)::kElements>(input, tile, slab, first);
+  });
+  return K::evaluate(values);
 }
 
 // Straight from the registers: for any strides, type and edge.
 template <class K>
 KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int slab) {
   constexpr int kRun = K::kSwap ? 1 : 2;
-  constexpr int kCount = Sums<K>::kCount / (K::kSwiglu ? 2 : 1);
+  constexpr int kCount = Sums<K>::kCount / (K::kGated ? 2 : 1);
   constexpr int kBatch = lesser(kCount & -kCount, 16);  // Their loads are in flight together.
-  const auto column_of = [](u32 b_row) { return int(K::kSwiglu ? b_row / 16 * 8 + b_row % 8 : b_row); };
   const auto out = k.out();
   const int m = tile.m + (K::kSwap ? sums.right(0) : sums.left(slab, 0));
-  const int n = tile.n + column_of(K::kSwap ? sums.left(slab, 0) : sums.right(0));
+  const int n = tile.n + column_of<K>(K::kSwap ? sums.left(slab, 0) : sums.right(0));
   auto* corner = out.at(tile.batch, m, n);
   const int rows_left = tile.m_end - m, cols_left = tile.n_end - n;
 #pragma unroll
@@ -120,13 +145,14 @@ KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int sla
     for (int i = 0; i < kBatch; i += kRun) {
       const int sum = first_sum_of<K>(first + i);
       const int left = sum / 2 % 2 * 8, right = sum / 4 * 8 + sum % 2;  // From the thread's first sum.
-      const int row = K::kSwap ? right : left, col = column_of(K::kSwap ? left : right);
+      const int row = K::kSwap ? right : left, col = column_of<K>(K::kSwap ? left : right);
       runs[i / kRun].open(k, corner + row * out.stride[1] + col * out.stride[2],
                           row < rows_left ? cols_left - col : 0);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; i += kRun) {
-      runs[i / kRun].store(k, result(sums, slab, first + i), result(sums, slab, first + i + kRun - 1));
+      runs[i / kRun].store(k, result(k, tile, sums, slab, first + i),
+                           result(k, tile, sums, slab, first + i + kRun - 1));
     }
   }
 }

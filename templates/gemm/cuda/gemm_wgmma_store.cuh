@@ -23,7 +23,7 @@ class PanelStore {
 #pragma unroll
       for (int i = 0; i < lesser(K::kPanels, kCount - first) * kWords; ++i) {
         const int panel = first + i / kWords;
-        round[i] = word_of(sums, panel / kPerSlab, panel % kPerSlab * kWords + i % kWords);
+        round[i] = word_of(finished, sums, panel / kPerSlab, panel % kPerSlab * kWords + i % kWords);
       }
       if (!K::kDeferStore || first != kLastRound) send(first);
     }
@@ -45,11 +45,11 @@ class PanelStore {
   static constexpr int kLastRound = (kCount - 1) / greater(K::kPanels, 1) * K::kPanels;
   static constexpr int kWords = kBytes / 4 / (32 * kWarps);  // Of a panel, in each lane.
 
-  KJ_FN static u32 word_of(const Sums<K>& sums, int slab, int i) {
+  KJ_FN u32 word_of(const Tile& whole, const Sums<K>& sums, int slab, int i) const {
     if constexpr (sizeof(Out) == 4) {
-      return bits_of(result(sums, slab, i));
+      return bits_of(result(k, whole, sums, slab, i));
     } else {
-      return narrow_pair<Out>(result(sums, slab, 2 * i), result(sums, slab, 2 * i + 1));
+      return narrow_pair<Out>(result(k, whole, sums, slab, 2 * i), result(k, whole, sums, slab, 2 * i + 1));
     }
   }
 

@@ -5,11 +5,13 @@
 // What is to be quantized, by row and column of the region.
 template <class K>
 KJ_FN auto inputs_of(const K& k, const Region& region) {
-  return [x = k.x(), first = region.at(k.x(), 0, 0), &k](i64 r, i64 c) {
-    const auto* gate = first + r * x.stride[2] + c * x.stride[3];
-    if constexpr (K::kSwiglu)
-      return widen(narrow<typename K::In>(swiglu(widen(*gate), widen(gate[k.up_offset()]))));
-    return widen(*gate);
+  return [x = k.x(), region, &k](i64 r, i64 c) {
+    const auto* own = region.at(x, r, c);
+    if (!K::kHasPrologue) return widen(*own);
+    float values[K::kValues] = {widen(*own), widen(*own)};
+    if constexpr (K::kGated) values[2] = widen(own[k.up_offset()]);
+    k.for_each_input([&](int slot, auto input, auto) { values[slot] = widen(*region.at(input, r, c)); });
+    return widen(narrow<typename K::In>(K::evaluate(values)));
   };
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/norm.hpp"
 #include "quantize/cpu/quantize_blocks.hpp"
 
 // A region is a row. Its scale is the tensor's, its own, or one for each run of K::kRunLanes eights.
@@ -8,15 +9,15 @@ void quantize_norm(const K& k, i64 index) {
   using In = typename K::In;
   const Region row = locate_region(k, index);
   const i64 count = row.rows_in > 0 ? row.cols_in : 0;
+  const auto x = inputs_of(k, row);
   const auto input = [&](i64 c) {
     if constexpr (K::kHasResidual) return widen(*row.at(k.residual(), 0, c));
-    return widen(*row.at(k.x(), 0, c));
+    return x(0, c);
   };
 
   double squares = 0;  // In one running sum, float32 would lose more than the GPU's tree does.
   for (i64 c = 0; c < count; ++c) {
-    if constexpr (K::kHasResidual)
-      *row.at(k.residual(), 0, c) = narrow<In>(input(c) + widen(*row.at(k.x(), 0, c)));
+    if constexpr (K::kHasResidual) *row.at(k.residual(), 0, c) = narrow<In>(input(c) + x(0, c));
     squares += input(c) * input(c);
   }
   const float inverse = inverse_rms(squares, k.x().shape[3], K::kEps);

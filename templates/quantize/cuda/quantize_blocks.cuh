@@ -33,12 +33,13 @@ struct BlockShare {
     const auto x = k.x();
     const auto* first = block.at(x, 0, 0);
     Input<K> inputs[K::kHeld];  // All loads are in flight before the first is needed.
+    const auto count = [&](i64 row, i64 col) { return row < block.rows_in ? block.cols_in - col : 0; };
     for_each_pack(round, [&](int h, i64 row, i64 col) {
-      inputs[h].load(k, first + row * x.stride[2] + col * x.stride[3],
-                     row < block.rows_in ? block.cols_in - col : 0);
+      inputs[h].load(k, first + row * x.stride[2] + col * x.stride[3], count(row, col));
     });
-#pragma unroll
-    for (int h = 0; h < K::kHeld; ++h) held[h] = inputs[h].values();
+    for_each_pack(round, [&](int h, i64 row, i64 col) {
+      held[h] = inputs[h].values(k, block, row, col, count(row, col));
+    });
   }
 
   KJ_FN float held_amax() const {

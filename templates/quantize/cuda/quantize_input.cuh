@@ -1,9 +1,9 @@
 #pragma once
 
 #include "base/cuda/pack.cuh"
-#include "base/layers.hpp"
+#include "quantize/quantize.hpp"
 
-// Eight values to quantize: those of x, or SwiGLU of its halves rounded to x's type.
+// Eight values to quantize: those of x, or the prologue's, rounded to x's type. Past `count` they are zeros.
 template <class K>
 struct Input {
   using In = typename K::In;
@@ -11,11 +11,25 @@ struct Input {
 
   KJ_FN void load(const K& k, const In* from, i64 count) {
     x = load_pack<K::kLoadWidth>(from, k.x().stride[3], count);
-    if constexpr (K::kSwiglu) up = load_pack<K::kLoadWidth>(from + k.up_offset(), k.x().stride[3], count);
+    if constexpr (K::kGated) up = load_pack<K::kLoadWidth>(from + k.up_offset(), k.x().stride[3], count);
   }
 
-  KJ_FN Pack<In> values() const {
-    if constexpr (K::kSwiglu) return make_pack<In>([&](int i) { return swiglu(x[i], up[i]); });
-    return x;
+  // They begin at `row` and `col` of the region.
+  KJ_FN Pack<In> values(const K& k, const Region& region, i64 row, i64 col, i64 count) const {
+    if (!K::kHasPrologue) return x;
+    float values[kPack][K::kValues];
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) values[i][0] = values[i][1] = x[i], values[i][2] = K::kGated ? up[i] : 0;
+    k.for_each_input([&](int slot, auto input, auto width) {
+      const bool alike = input.stride[3] == 0;
+      const auto pack = load_pack<decltype(width)::kElements>(region.at(input, row, col), input.stride[3],
+                                                              alike ? lesser<i64>(count, 1) : count);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) values[i][slot] = alike ? pack[0] : pack[i];
+    });
+    return make_pack<In>([&](int i) {
+      const float value = K::evaluate(values[i]);
+      return i / K::kLoadWidth * K::kLoadWidth < count ? value : 0;
+    });
   }
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/norm.hpp"
 #include "quantize/cuda/quantize_blocks.cuh"
 
 // Adds the residual, writes that back, and normalizes: all in the registers that hold one row.

@@ -62,7 +62,7 @@ struct StagedTile {
   // block; it has a barrier on either side.
   KJ_FN void load(const K& k, const Region& region, i64 top) {
     constexpr int kBytes = K::kLoadWidth * sizeof(In);
-    constexpr bool kAsync = kBytes >= 4 && !K::kSwiglu;  // cp.async moves no less, and only copies.
+    constexpr bool kAsync = kBytes >= 4 && !K::kHasPrologue;  // cp.async moves no less, and only copies.
     constexpr u32 kWidth = kAsync ? K::kLoadWidth : kPack;
     constexpr u32 kAcross = K::kTileCols / kWidth, kStep = K::kThreads / kAcross;
     const u32 first_row = threadIdx.x / kAcross, col = threadIdx.x % kAcross * kWidth;
@@ -79,8 +79,9 @@ struct StagedTile {
                            row < rows && cols > 0 ? kBytes : 0);
       } else {
         Input<K> input;
-        input.load(k, from, row < rows ? cols : 0);
-        put(row, col, input.values());
+        const int count = row < rows ? cols : 0;
+        input.load(k, from, count);
+        put(row, col, input.values(k, region, top + row, col, count));
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");

@@ -15,7 +15,9 @@ from ._spec import Conversion, SpecBuilder, Tensors
 
 Describe = Callable[[Tensors, dict[str, Any]], SpecBuilder]
 
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, theirs) for name, theirs in _native.torch_names.items()}
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, theirs) for name, theirs in _native.torch_names.items()
+}
 
 
 class _Call(NamedTuple):

@@ -40,8 +40,8 @@ def dispatch(function: Callable[..., _Result], op: CustomOp, *arguments: Any) ->
     """Calls a function, or its custom op if PyTorch is watching. The op costs more than the launch."""
     if not is_traced():
         return function(*arguments)
-    refuse_distributed(zip(op.names, arguments, strict=True))
+    refuse_distributed(zip(op.names, arguments, strict=False))
     with torch.no_grad():
         if op.writer is not None and torch.compiler.is_dynamo_compiling():
-            return cast(_Result, op.writer.trace(*arguments))
+            return cast(_Result, op.writer.trace(*arguments, *[None] * (len(op.names) - len(arguments))))
         return cast(_Result, op.op(*arguments))

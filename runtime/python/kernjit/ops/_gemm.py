@@ -1,6 +1,6 @@
 """Scaled FP8 matrix products."""
 
-import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from . import _scales
 from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
-from ._options import dtype_named, encode_values
+from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, result_width, split_inputs
+from ._options import decoded, dtype_named, encode_values
 from ._quantize import Quantized
 from ._spec import SpecBuilder, Tensors
 
@@ -23,7 +24,7 @@ def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
 
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     a_block, a_layout, b_block, b_layout = options.pop("scales")
-    dtype, tokens = options.pop("dtype"), options.pop("tokens")
+    dtype, tokens, inputs = options.pop("dtype"), options.pop("tokens"), options.pop("inputs", ())
     builder = SpecBuilder("gemm", tensors, out={"dtype": dtype}, **options)
     groups = tensors["group_sizes"]
     if groups is not None or tensors["row_counts"] is not None:
@@ -44,6 +45,7 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.data("out")
     else:
         raise ValueError(f'tokens is {tokens!r}: expected "m" or "k"')
+    describe_inputs(builder, inputs)
     builder.small("bias", "group_sizes", "row_counts")
     if tensors["bias"] is not None:  # Batches may share one.
         builder.spec["bias"]["shape"] = tensors["bias"].shape
@@ -59,6 +61,7 @@ def _gemm(
     group_sizes: Tensor | None,
     row_counts: Tensor | None,
     options: str,
+    *inputs: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
     tensors = {
@@ -71,24 +74,29 @@ def _gemm(
         "row_counts": row_counts,
         "out": out,
     }
+    if inputs:
+        add_inputs(tensors, decoded(options)["inputs"], inputs)
     result: Tensor = run(_describe, options, tensors)["out"]
     return result
 
 
 def _gemm_out(*arguments: Any) -> None:
-    mark_written(_gemm(*arguments))
+    mark_written(_gemm(*arguments[:8], *arguments[9:], out=arguments[8]))
 
 
 def _fake_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
-    options = json.loads(others[-1])
-    columns = b.shape[-2] // 2 if options["activation"] == "swiglu" else b.shape[-2]
+    options = decoded(others[5])
+    columns = result_width(b.shape[-2], options, "epilogue")
     return a.new_empty((*a.shape[:-1], columns), dtype=dtype_named(options["dtype"]))
 
 
 _INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
-_gemm_op = CustomOp("gemm", f"({_INPUTS}, str options) -> Tensor", _gemm, _fake_gemm)
+_gemm_op = CustomOp("gemm", f"({_INPUTS}, str options, {INPUTS_SCHEMA}) -> Tensor", _gemm, _fake_gemm)
 _gemm_out_op = CustomOp(
-    "gemm_out", f"({_INPUTS}, str options, Tensor(a!) out) -> ()", _gemm_out, writes_views=True
+    "gemm_out",
+    f"({_INPUTS}, str options, Tensor(a!) out, {INPUTS_SCHEMA}) -> ()",
+    _gemm_out,
+    writes_views=True,
 )
 
 
@@ -101,6 +109,8 @@ def gemm(
     out: Tensor | None = None,
     accumulate: bool = False,
     activation: Literal["swiglu"] | None = None,
+    epilogue: str | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
     group_sizes: Tensor | None = None,
     row_counts: Tensor | None = None,
     expected_rows: int | None = None,
@@ -112,7 +122,8 @@ def gemm(
     """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups. The result is bfloat16 by default.
 
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
-    Under "swiglu" the first half of b's rows is the gate, and the result has N / 2 columns.
+    `epilogue` is what to store, as an expression in y and the names of `inputs`. If it uses gate and up
+    instead, as "swiglu" does, those are the halves of b's rows and the result has N / 2 columns.
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
@@ -124,12 +135,16 @@ def gemm(
         raise ValueError("accumulate needs an out to add to")
     if out is not None and dtype not in (None, out.dtype):
         raise ValueError(f"dtype is {dtype}, and out is {out.dtype}")
+    names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(
-        "scales dtype accumulate activation expected_rows fast_accum batch_invariant constant_weights tokens",
+        "scales dtype accumulate activation epilogue inputs expected_rows fast_accum batch_invariant "
+        "constant_weights tokens",
         (a.block, a.layout, b.block, b.layout),
         dtype or torch.bfloat16,
         accumulate,
         activation,
+        epilogue,
+        names,
         expected_rows,
         fast_accum,
         batch_invariant,
@@ -138,6 +153,6 @@ def gemm(
     )
     arguments = (a.q, b.q, a.scale, b.scale, bias, group_sizes, row_counts, options)
     if out is None:
-        return dispatch(_gemm, _gemm_op, *arguments)
-    dispatch(_gemm_out, _gemm_out_op, *arguments, out)
+        return dispatch(_gemm, _gemm_op, *arguments, *more)
+    dispatch(_gemm_out, _gemm_out_op, *arguments, out, *more)
     return out

@@ -1,6 +1,7 @@
 """A call's options as text, which can be both a key and an argument of a custom op."""
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
@@ -51,6 +52,12 @@ def encode_values(names: str, *values: Any) -> str:
 
 def encode(**options: Any) -> str:
     return encode_values(" ".join(options), *options.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def decoded(options: str) -> Mapping[str, Any]:
+    """Undoes `encode`. Callers share the result."""
+    return cast(Mapping[str, Any], json.loads(options))
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -13,7 +13,8 @@ from .._runtime import to_json
 from . import _scales
 from ._call import DTYPES, mark_written, run
 from ._custom_op import CustomOp, dispatch
-from ._options import constant, dtype_named, encode, encode_values
+from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, result_width, split_inputs
+from ._options import constant, decoded, dtype_named, encode, encode_values
 from ._spec import SpecBuilder, Tensors
 
 Block = str | tuple[int, int]
@@ -49,12 +50,14 @@ def _recipe(options: str) -> tuple[torch.dtype, Block, str]:
 
 
 def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
+    inputs = options.pop("inputs", ())
     builder = SpecBuilder("quantize", tensors, **options)
     if tensors["weight"] is not None:
         builder.spec.setdefault("norm", {})
     builder.data("x", -2)
     builder.data("residual", -2)
     builder.data("weight")
+    describe_inputs(builder, inputs)
     for name in "scale", "scale_ub", "multiplier", "amax":
         _scales.as_vector(builder, name)
     builder.small("scale", "scale_ub", "row_counts", "multiplier", "amax")
@@ -71,12 +74,20 @@ _INPUTS = ("x", "scale", "scale_ub", "row_counts", "multiplier", "amax", "weight
 _OUTPUTS = ("q", "scale", "q_t", "scale_t", "amax")
 
 
-def _quantize(options: str, *arguments: Tensor | None) -> list[Tensor]:
-    """`arguments` are the inputs, and then the residual if there is one."""
-    inputs = dict(zip((*_INPUTS, "residual"), arguments, strict=False))
-    tensors = run(_describe_quantize, options, inputs.copy())
-    mark_written(inputs.get("residual"))
-    return [tensors[name] for name in _OUTPUTS if inputs.get(name) is None and tensors.get(name) is not None]
+def _quantize(options: str, *arguments: Tensor | None, residual: Tensor | None = None) -> list[Tensor]:
+    """`arguments` are those of _INPUTS, and then the prologue's."""
+    given = dict(zip(_INPUTS, arguments, strict=False), residual=residual)
+    if more := arguments[len(_INPUTS) :]:
+        add_inputs(given, decoded(options)["inputs"], more)
+    tensors = run(_describe_quantize, options, given.copy())
+    mark_written(residual)
+    return [tensors[name] for name in _OUTPUTS if given.get(name) is None and tensors.get(name) is not None]
+
+
+def _quantize_residual(options: str, *arguments: Tensor | None) -> list[Tensor]:
+    """The residual stands before the prologue's inputs."""
+    at = len(_INPUTS)
+    return _quantize(options, *arguments[:at], *arguments[at + 1 :], residual=arguments[at])
 
 
 def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
@@ -87,10 +98,9 @@ def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
 def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tensor]:
     scale, _, _, multiplier = others[:4]
     dtype, block, layout = _recipe(options)
-    members = json.loads(options)
+    members = decoded(options)
     padded = list(x.shape)
-    columns = padded[-1] // 2 if members["activation"] == "swiglu" else padded[-1]
-    padded[-1] = _scales.round_up(columns, members["pad_to"])
+    padded[-1] = _scales.round_up(result_width(padded[-1], members, "prologue"), members["pad_to"])
     if x.dim() > 1:
         padded[-2] = _scales.round_up(padded[-2], members["pad_rows_to"])
     outputs = []
@@ -105,11 +115,11 @@ def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tens
 
 
 _SCHEMA = ", ".join(["str options", *(f"Tensor? {name}" for name in _INPUTS)])
-_quantize_op = CustomOp("quantize", f"({_SCHEMA}) -> Tensor[]", _quantize, _fake_quantize)
+_quantize_op = CustomOp("quantize", f"({_SCHEMA}, {INPUTS_SCHEMA}) -> Tensor[]", _quantize, _fake_quantize)
 _quantize_residual_op = CustomOp(
     "quantize_residual",
-    f"({_SCHEMA}, Tensor(a!) residual) -> (Tensor, Tensor, Tensor)",
-    lambda *arguments: _as_three(_quantize(*arguments)),
+    f"({_SCHEMA}, Tensor(a!) residual, {INPUTS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    lambda *arguments: _as_three(_quantize_residual(*arguments)),
     lambda *arguments: _as_three(_fake_quantize(*arguments)),
     writes_views=True,
 )
@@ -128,31 +138,38 @@ def quantize(
     multiplier: Tensor | None = None,
     amax: Tensor | None = None,
     activation: Literal["swiglu"] | None = None,
+    prologue: str | None = None,
+    inputs: Mapping[str, Tensor] | None = None,
     weight: Tensor | None = None,
     norm: Mapping[str, Any] | None = None,
     residual: Tensor | None = None,
 ) -> Quantized:
     """Quantizes `x`, whose second-last axis holds the tokens. The keywords are the spec's keys.
 
-    The recipe "static" reads `scale`, and "te_delayed" reads `multiplier`. "swiglu" halves the last axis.
+    The recipe "static" reads `scale`, and "te_delayed" reads `multiplier`.
+    `prologue` is what to quantize, as an expression in x and the names of `inputs`. If it uses gate and up
+    instead, as "swiglu" does, those are the halves of the last axis.
     `weight` switches RMSNorm on, and `norm` holds its further fields. `residual` is updated in place to
     x + residual, which is then what the norm takes.
     """
+    names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(
-        "recipe pad_to pad_rows_to transpose activation norm",
+        "recipe pad_to pad_rows_to transpose activation prologue inputs norm",
         recipe,
         pad_to,
         pad_rows_to,
         transpose,
         activation,
+        prologue,
+        names,
         norm,
     )
     _, block, layout = _recipe(options)
     arguments = (options, x, scale, scale_ub, row_counts, multiplier, amax, weight)
     if residual is None:
-        q, *rest = dispatch(_quantize, _quantize_op, *arguments)
+        q, *rest = dispatch(_quantize, _quantize_op, *arguments, *more)
     else:
-        q, *rest = dispatch(_quantize, _quantize_residual_op, *arguments, residual)
+        q, *rest = dispatch(_quantize_residual, _quantize_residual_op, *arguments, residual, *more)
     if scale is None:
         scale, *rest = rest
     transposed = Quantized(rest[0], rest[1], block, layout) if transpose else None

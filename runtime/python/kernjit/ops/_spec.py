@@ -46,16 +46,18 @@ class SpecBuilder:
         *,
         multiple_of: int = 1,
         strides: Sequence[int] | None = None,
+        within: str | None = None,
     ) -> None:
         """An operand whose extent along `axis` is bound at launch.
 
         `strides` are known to be a layout's own: they are stated even if they are dense, and compiled in.
+        `within` is the key of the object that holds the operand, if that is not the spec itself.
         """
         tensor = self.tensors.get(operand)
         if tensor is None:
             return
         shape: list[int | str] = list(tensor.shape)
-        entry = self._entry(operand, tensor)
+        entry = self._entry(operand, tensor, within)
         entry["shape"] = shape
         axis = axis % len(shape) if axis is not None and -len(shape) <= axis < len(shape) else None
         if axis is not None:
@@ -84,8 +86,9 @@ class SpecBuilder:
                 for i, (_, stride) in enumerate(axes)
             ]
 
-    def _entry(self, operand: str, tensor: Tensor) -> dict[str, Any]:
-        entry: dict[str, Any] = self.spec.setdefault(operand, {})
+    def _entry(self, operand: str, tensor: Tensor, within: str | None = None) -> dict[str, Any]:
+        holder = self.spec if within is None else self.spec.setdefault(within, {})
+        entry: dict[str, Any] = holder.setdefault(operand, {})
         entry["dtype"] = tensor.dtype
         return entry
 

@@ -69,7 +69,7 @@ class ViewWriter:
     ) -> None:
         self._options, self._written, self._function = options, written, function
         self._plain = getattr(torch.ops.kernjit, name)
-        arguments, results = schema.split(") -> ")
+        arguments, results = schema.replace("=None", "").split(") -> ")
         self._on_roots = torch.library.custom_op(
             f"kernjit::{name}_on_roots",
             self._run,

@@ -1,0 +1,97 @@
+"""Epilogues and prologues."""
+
+import pytest
+import torch
+from torch.nn.functional import gelu, silu
+
+from kernjit import gemm, quantize
+from support import BF16_ROUNDING, all_same_bits, error, kernels_loaded, randn, same_bits, values
+
+
+def test_an_epilogue_with_broadcast_inputs(device):
+    a, b = quantize(randn(device, 3, 20, 128)), quantize(randn(device, 3, 48, 128))
+    inputs = {
+        "gain": randn(device, 48, dtype=torch.float32),
+        "r": randn(device, 48, 20).T,
+        "by_batch": randn(device, 3, 1, 1, dtype=torch.float16),
+        "by_row": randn(device, 20, 1).expand(20, 48),
+        "one": randn(device, 1)[0],
+    }
+    actual = gemm(a, b, epilogue="gelu_tanh(y) * gain + r * by_batch - by_row / one", inputs=inputs)
+    gain, r, by_batch, by_row, one = (tensor.cpu().double() for tensor in inputs.values())
+    expected = gelu(values(a) @ values(b).mT, approximate="tanh") * gain + r * by_batch - by_row / one
+    assert error(actual, expected) < BF16_ROUNDING
+
+
+def test_a_gated_epilogue_over_groups(device):
+    a, b = quantize(randn(device, 12, 128), "te_1x128"), quantize(randn(device, 2, 64, 128), "te_128x128")
+    sizes, weights = torch.tensor([5, 7], device=device), randn(device, 12, 1)
+    epilogue = "silu(min(gate, 10)) * clamp(up, -10, 10) * weights"
+    actual = gemm(a, b, group_sizes=sizes, epilogue=epilogue, inputs={"weights": weights})
+    gate, up = torch.cat([values(a)[:5] @ values(b)[0].T, values(a)[5:] @ values(b)[1].T]).chunk(2, -1)
+    assert error(actual, silu(gate.clamp(max=10)) * up.clamp(-10, 10) * weights.cpu()) < BF16_ROUNDING
+
+
+def test_a_prologue_gives_the_bits_of_its_result(device):
+    x, smooth = randn(device, 9, 256), randn(device, 256, dtype=torch.float32)
+    actual = quantize(x, "mslk_row", prologue="x * smooth", inputs={"smooth": smooth})
+    assert all_same_bits(actual[:2], quantize((x * smooth).bfloat16(), "mslk_row")[:2])
+
+
+def test_a_residual_of_any_length_takes_one_kernel(device):
+    b = quantize(randn(device, 32, 128))
+    loaded = []
+    for tokens in 1, 2, 7:
+        a, r = quantize(randn(device, tokens, 128)), randn(device, tokens, 32)
+        actual = gemm(a, b, epilogue="y + r", inputs={"r": r})
+        assert error(actual, values(a) @ values(b).T + r.cpu()) < BF16_ROUNDING
+        loaded.append(kernels_loaded(device))
+    assert loaded[0] == loaded[-1]
+
+
+def test_under_torch_compile(device):
+    def work(x, residual, gain, weight, out):
+        smoothed = {"prologue": "x * gain", "inputs": {"gain": gain}}
+        first = quantize(x, weight=gain, residual=residual, **smoothed)
+        hidden = gemm(first, weight, epilogue="gelu(gate) * up + r", inputs={"r": x})
+        gemm(quantize(hidden, **smoothed), weight, out=out[:, 8:], epilogue="y * s", inputs={"s": gain[:1]})
+        return hidden
+
+    gain, weight = randn(device, 64), quantize(randn(device, 128, 64))
+    compiled = torch.compile(work, fullgraph=True, backend="aot_eager")
+    for tokens in 5, 9, 14:
+        x, first = randn(device, tokens, 64), [randn(device, tokens, 64), randn(device, tokens, 136)]
+        second = [tensor.clone() for tensor in first]
+        assert same_bits(
+            compiled(x, first[0], gain, weight, first[1]), work(x, second[0], gain, weight, second[1])
+        )
+        assert all_same_bits(first, second)
+
+
+def test_a_cuda_graph_sees_new_inputs(gpu):
+    a, b, r = quantize(randn(gpu, 8, 128)), quantize(randn(gpu, 32, 128)), randn(gpu, 8, 32)
+    gemm(a, b, epilogue="y + r", inputs={"r": r})
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = gemm(a, b, epilogue="y + r", inputs={"r": r})
+    r.copy_(randn(gpu, 8, 32))
+    graph.replay()
+    assert same_bits(out, gemm(a, b, epilogue="y + r", inputs={"r": r}))
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "make_inputs", "kind", "cause"),
+    [
+        ("y + gian", lambda r: {"gain": r}, ValueError, 'column 5.*did you mean "gain"'),
+        ("y + r", lambda r: {"r": r[:3]}, ValueError, "does not broadcast"),
+        ("y + r", lambda r: {"r": r.double()}, ValueError, "inputs.r.dtype"),
+        ("y + bias", lambda r: {"bias": r}, ValueError, "give the input another"),
+        ("y + dims", lambda r: {"dims": r}, ValueError, "give the input another"),
+        ("y + r", lambda r: {"r": 2.0}, TypeError, "is a float"),
+        ("y + r", lambda r: [r], TypeError, "is a list"),
+        ("y", lambda r: dict.fromkeys("cdefghijk", r), ValueError, "at most 8"),
+    ],
+)
+def test_refusals(device, epilogue, make_inputs, kind, cause):
+    a = quantize(randn(device, 8, 128))
+    with pytest.raises(kind, match=cause):
+        gemm(a, a, epilogue=epilogue, inputs=make_inputs(randn(device, 8, 8)))
