@@ -91,15 +91,20 @@ void check_dim(const Dim& dim, i64 value) {
   }
 }
 
-std::vector<OperandInfo> Spec::operands(const DimValues& dims) const {
+std::vector<i64> dim_values(std::span<const Dim> known, const DimValues& dims) {
   std::vector<i64> values;
-  for (const Dim& dim : parsed_->dims) {
+  for (const Dim& dim : known) {
     const auto found = dims.find(dim.name);
     if (found == dims.end())
       throw InputError(fmt::format("no value is given for the dimension {}", dim.name));
     check_dim(dim, found->second);
     values.push_back(found->second);
   }
+  return values;
+}
+
+std::vector<OperandInfo> Spec::operands(const DimValues& dims) const {
+  const std::vector<i64> values = dim_values(parsed_->dims, dims);
   std::vector<OperandInfo> infos;
   for (const Operand& operand : parsed_->operands) {
     OperandInfo info{

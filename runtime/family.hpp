@@ -15,6 +15,7 @@ class Kernel::Family {
 
   const Spec& spec() const { return spec_; }
   Target target() const { return loader_->target(); }
+  const Workspace& workspace() const { return workspace_; }
   const std::vector<RowRange>& ranges() const { return ranges_; }
 
   const Module& module(size_t variant);
@@ -24,6 +25,7 @@ class Kernel::Family {
   Spec spec_;
   std::shared_ptr<Loader> loader_;
   Extent rows_;
+  Workspace workspace_;
   std::vector<RowRange> ranges_;
   std::vector<std::atomic<const Module*>> modules_;
 };

@@ -42,11 +42,12 @@ void check_limits(const Launch& launch) {
   }
 }
 
-std::string arguments_struct(const Spec::Parsed& spec, const Launch& launch, size_t number) {
+std::string arguments_struct(const Spec::Parsed& spec, Target target, const Launch& launch, size_t number) {
+  const size_t pointers = spec.operands.size() + spec.op->workspace(target).temporaries.size();
   std::string text = fmt::format("\nstruct Launch{} {{\n", number);
   for (const TensorMap& map : launch.maps) text += fmt::format("  TensorMap {};\n", map.name);
   if (launch.has_counter) text += "  u64* counter;\n";
-  text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", spec.operands.size());
+  text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", pointers);
   if (!spec.dims.empty()) text += fmt::format("  i64 dim[{}];\n", spec.dims.size());
   text += fmt::format("\n  static constexpr int kThreads = {};\n", launch.threads);
   return text + declarations(launch.members, !spec.dims.empty()) + "};\n\n";
@@ -95,7 +96,7 @@ Source emit(const Spec& spec, const Plan& plan, Target target, std::span<const S
     std::erase(label, '=');
     std::ranges::replace(label, ' ', '_');
     source.symbols.push_back(fmt::format("kernjit_{}_{}{}", function, label, number));
-    source.text += arguments_struct(spec.parsed(), launch, number);
+    source.text += arguments_struct(spec.parsed(), target, launch, number);
     source.text += entry_point(launch, number, function, source.symbols.back(), target);
   }
   collect_headers(source.text, templates, source.headers);

@@ -22,9 +22,9 @@ struct Source {
 
 std::vector<std::string> flags_for(Target target);
 
-// Each symbol takes one struct: the launch's tensor maps, a pointer per operand, the workspace, an i64
-// for LaunchOptions::overlap, and one per named dimension. On the cpu target it comes by address, with a
-// range of work items.
+// Each symbol takes one struct: the launch's tensor maps, a pointer per operand and temporary, the workspace,
+// an i64 for LaunchOptions::overlap, and one per named dimension. On the cpu target it comes by address, with
+// a range of work items.
 Source emit(const Spec& spec, const Plan& plan, Target target,
             std::span<const SourceFile> templates = template_files());
 

@@ -10,6 +10,7 @@
 
 #include "compiler/plan/plan.hpp"
 #include "compiler/plan/target.hpp"
+#include "compiler/plan/workspace.hpp"
 
 namespace jit {
 
@@ -54,7 +55,8 @@ class Op {
   virtual std::optional<Candidate> candidate_named(Target target, RowRange rows, std::string_view name) const;
   // Divides the ranges further, among a few plans. With none, each range takes its cheapest candidate.
   virtual std::span<const TableEntry> table(Target /*target*/) const { return {}; }
-  virtual size_t workspace_bytes() const { return 0; }
+  // For all of its plans, since a caller allocates before one is chosen.
+  virtual Workspace workspace(Target /*target*/) const { return {}; }
 };
 
 }  // namespace jit

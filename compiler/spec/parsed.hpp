@@ -29,5 +29,7 @@ struct Spec::Parsed {
 
 // Throws an InputError if `value` breaks the dimension's bounds or its promise of divisibility.
 void check_dim(const Dim& dim, i64 value);
+// In the order of `known`, each checked.
+std::vector<i64> dim_values(std::span<const Dim> known, const DimValues& dims);
 
 }  // namespace jit

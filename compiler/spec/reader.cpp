@@ -150,6 +150,13 @@ std::optional<Operand> SpecReader::optional_operand(const std::string& name, con
   return operand(name, rule);
 }
 
+Operand SpecReader::temporary(std::string name, DType dtype, const Shape& shape) {
+  const size_t index = operands_.size() + temporaries_++;
+  if (index >= kMaxOperands)
+    root_.fail(fmt::format("a spec has at most {} operands and temporaries", kMaxOperands));
+  return {std::move(name), static_cast<int>(index), dtype, shape, dense_strides(shape), 16, Access::update};
+}
+
 // As far as constants tell: named extents are tried at 2 or their bound, and launches check the rest.
 void SpecReader::check_layout(const Node& node, const Operand& operand) const {
   std::vector<i64> small;

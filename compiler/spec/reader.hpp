@@ -56,6 +56,9 @@ class SpecReader {
   std::optional<Operand> optional_operand(const std::string& name, const OperandRule& rule);
   bool flag(const std::string& key);
 
+  // A dense tensor that only the op's own launches see. All operands must have been read.
+  Operand temporary(std::string name, DType dtype, const Shape& shape);
+
   // Puts anything else that bears on the result into the canonical form, at a path like "recipe/rule".
   void record(const std::string& path, Value value) { values_[path] = std::move(value); }
 
@@ -74,6 +77,7 @@ class SpecReader {
 
   Node root_;
   Words keys_;
+  size_t temporaries_ = 0;
   std::vector<Operand> operands_;
   std::vector<Dim> dims_;
   std::map<int, i64> limits_;

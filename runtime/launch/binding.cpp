@@ -9,7 +9,6 @@
 #include <fmt/ranges.h>
 
 #include "compiler/plan/in_place.hpp"
-#include "compiler/plan/op.hpp"
 #include "compiler/spec/words.hpp"
 #include "runtime/launch/footprint.hpp"
 
@@ -35,7 +34,8 @@ bool stride_matters(const Tensor& tensor, size_t axis) { return tensor.shape[axi
       written, allowed_in_place ? fmt::format(", or exactly the elements of {}", other) : ""));
 }
 
-void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, const LaunchOptions& options) {
+void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, size_t workspace_bytes,
+                    const LaunchOptions& options) {
   const size_t count = spec.operands.size();
   Footprint footprints[kMaxOperands];
   for (size_t i = 0; i < count; ++i) std::construct_at(&footprints[i], *tensors[i]);
@@ -53,7 +53,7 @@ void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, cons
     }
   }
 
-  const auto used = static_cast<i64>(std::min(spec.op->workspace_bytes(), options.workspace_bytes));
+  const auto used = static_cast<i64>(std::min(workspace_bytes, options.workspace_bytes));
   if (used == 0) return;
   const Tensor workspace{options.workspace, DType::e4m3, {used}};
   const Footprint scratch(workspace);
@@ -65,14 +65,21 @@ void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, cons
 
 }  // namespace
 
-Binding::Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, const LaunchOptions& options)
-    : spec_(spec), options_(options) {
+Binding::Binding(const Spec::Parsed& spec, const Workspace& workspace, std::span<const Argument> arguments,
+                 const LaunchOptions& options)
+    : spec_(spec), workspace_(workspace), options_(options) {
   if (options.max_sms < 0)
     throw InputError(fmt::format("max_sms is {}: expected 0 or more", options.max_sms));
   match(arguments);
   bind_dims();
   for (const Operand& operand : spec.operands) check(operand, *tensors_[operand.index]);
-  check_disjoint(spec, tensors_, options);
+  check_disjoint(spec, tensors_, workspace.bytes(dims()), options);
+}
+
+const void* Binding::data(size_t index) const {
+  const size_t operands = spec_.operands.size();
+  if (index < operands) return tensors_[index]->data;
+  return static_cast<const std::byte*>(options_.workspace) + workspace_.offset(index - operands, dims());
 }
 
 void Binding::match(std::span<const Argument> arguments) {
@@ -175,11 +182,15 @@ void Binding::write(std::byte* to) const {
       throw InputError(fmt::format("{} is a null pointer", operand.name));
     to = static_cast<std::byte*>(mempcpy(to, &tensor.data, sizeof(void*)));
   }
-  const size_t needed = spec_.op->workspace_bytes();
+  const size_t needed = workspace_.bytes(dims());
   const auto workspace = reinterpret_cast<uintptr_t>(options_.workspace);
   if (needed != 0 && (workspace == 0 || workspace % 16 != 0 || options_.workspace_bytes < needed)) {
     throw InputError(fmt::format("the workspace is {} bytes at {}: this kernel needs {} bytes, aligned to 16",
                                  options_.workspace_bytes, options_.workspace, needed));
+  }
+  for (const Operand& temporary : workspace_.temporaries) {
+    const void* pointer = data(temporary.index);
+    to = static_cast<std::byte*>(mempcpy(to, static_cast<const void*>(&pointer), sizeof pointer));
   }
   to = static_cast<std::byte*>(mempcpy(to, &workspace, sizeof workspace));
   const i64 overlap = options_.overlap ? 1 : 0;

@@ -6,6 +6,7 @@
 #include <jit/options.hpp>
 #include <jit/tensor.hpp>
 
+#include "compiler/plan/workspace.hpp"
 #include "compiler/spec/parsed.hpp"
 
 namespace jit {
@@ -16,10 +17,12 @@ class Binding {
   static constexpr size_t kMaxBytes = (kMaxOperands + 2 + kMaxDims) * 8;
 
   // Throws an InputError for any tensor that differs from the spec.
-  Binding(const Spec::Parsed& spec, std::span<const Argument> arguments, const LaunchOptions& options);
+  Binding(const Spec::Parsed& spec, const Workspace& workspace, std::span<const Argument> arguments,
+          const LaunchOptions& options);
 
   std::span<const i64> dims() const { return {dims_, spec_.dims.size()}; }
-  const void* data(int operand) const { return tensors_[operand]->data; }
+  // Of an operand or a temporary.
+  const void* data(size_t index) const;
 
   // Writes the pointers and dimensions as the generated struct has them (compiler/emit/emit.hpp). It is for
   // launches with work to do, so only here are null pointers refused.
@@ -31,6 +34,7 @@ class Binding {
   void check(const Operand& operand, const Tensor& tensor) const;
 
   const Spec::Parsed& spec_;
+  const Workspace& workspace_;
   const LaunchOptions& options_;
   const Tensor* tensors_[kMaxOperands] = {};
   i64 dims_[kMaxDims] = {};

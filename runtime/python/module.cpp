@@ -88,15 +88,21 @@ void bind_results(nb::module_& module) {
       .def_ro("errors", &BatchReport::errors);
 }
 
+DimValues values_in(const nb::kwargs& dims) {
+  DimValues values;
+  if (!nb::try_cast(dims, values)) throw InputError("each dimension's value must be an integer");
+  return values;
+}
+
 void bind_kernel(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
       .def("__call__", &launch, nb::kw_only(), "stream"_a = nb::none(), "workspace"_a = nb::none(),
            "max_sms"_a = 0, "overlap"_a = true, "tensors"_a)
       .def("operands",
+           [](const Kernel& self, const nb::kwargs& dims) { return self.operands(values_in(dims)); })
+      .def("workspace_bytes_for",
            [](const Kernel& self, const nb::kwargs& dims) {
-             DimValues values;
-             if (!nb::try_cast(dims, values)) throw InputError("each dimension's value must be an integer");
-             return self.operands(values);
+             return self.workspace_bytes_for(values_in(dims));
            })
       .def_prop_ro("spec", [](const Kernel& self) { return self.spec().canonical(); })
       .def_prop_ro("hash", [](const Kernel& self) { return self.spec().hash(); })

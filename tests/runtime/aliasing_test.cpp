@@ -69,7 +69,8 @@ void place(const std::string& json, const std::map<std::string, i64>& offsets, i
     arguments.push_back({operand.name, {address(offset), operand.dtype, operand.shape, operand.strides}});
   }
   const LaunchOptions options{const_cast<void*>(address(workspace)), 1 << 20};
-  [[maybe_unused]] const Binding binding(spec.parsed(), arguments, options);
+  const Workspace layout = spec.parsed().op->workspace(Target::cpu);
+  [[maybe_unused]] const Binding binding(spec.parsed(), layout, arguments, options);
 }
 
 testing::AssertionResult overlaps(const std::string& json, const std::map<std::string, i64>& offsets,
@@ -105,7 +106,7 @@ TEST(Aliasing, K15_AnOutputMayNotOverlapAnInputAnOutputOrTheWorkspace) {
       overlaps(quantize(R"("recipe": "te_delayed")"), {{"multiplier", 0}, {"amax", 0}}, "multiplier"));
 
   const std::string tensor = quantize(R"("recipe": "te_current")");
-  const auto needed = static_cast<i64>(Spec::parse(tensor).parsed().op->workspace_bytes());
+  const auto needed = static_cast<i64>(Spec::parse(tensor).parsed().op->workspace(Target::cpu).bytes({}));
   EXPECT_TRUE(
       refuses([&] { place(tensor, {{"x", 0}}, 16 - needed); }, "give the workspace memory of its own"));
   EXPECT_NO_THROW(place(tensor, {{"x", 0}}, -needed));

@@ -42,7 +42,8 @@ struct Quantize final : Op {
   Extent rows() const override;
   std::vector<i64> row_limits(Target target) const override;
   std::vector<Candidate> candidates(Target target, RowRange rows) const override;
-  size_t workspace_bytes() const override;
+  Workspace workspace(Target /*target*/) const override { return {workspace_bytes()}; }
+  size_t workspace_bytes() const;
 };
 
 }  // namespace jit

@@ -23,8 +23,9 @@ class Kernel {
   const Spec& spec() const;
   std::string_view target() const;
   std::vector<OperandInfo> operands(const DimValues& dims = {}) const { return spec().operands(dims); }
-  // Enough for every launch; usually 0.
+  // Enough for every launch; usually 0. Throws an InputError if it grows with a name that has no "max".
   std::size_t workspace_bytes() const;
+  std::size_t workspace_bytes_for(const DimValues& dims) const;
 
   // Checks the tensors against the spec, binds its named dimensions from them, and enqueues the kernel.
   // Once the variant for these rows is resident (see warmup), it neither allocates nor synchronizes.

@@ -110,7 +110,8 @@ void time_entrants(Gpu& gpu, Contest& contest) {
   for (Entrant& entrant : contest.entrants) {
     const Step step = [&](size_t set) {
       const std::vector<Argument> arguments = workload.arguments(set);
-      entrant.module->launch(Binding(spec.parsed(), arguments, options), gpu.stream(), options);
+      entrant.module->launch(Binding(spec.parsed(), workload.workspace_layout(), arguments, options),
+                             gpu.stream(), options);
     };
     try {
       if (entrant.module == nullptr) throw Error(entrant.failure);

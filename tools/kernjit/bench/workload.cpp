@@ -7,6 +7,7 @@
 
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/parsed.hpp"
+#include "runtime/launch/driver.hpp"
 #include "tools/kernjit/bench/indices.hpp"
 #include "tools/kernjit/run/run.hpp"
 
@@ -28,7 +29,8 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
     : spec_(spec),
       operands_(spec.operands(dims)),
       sets_(std::min(ceil_div(kRotationBytes, std::max<i64>(bytes(), 1)), kMostSets)),
-      workspace_(spec.parsed().op->workspace_bytes(), true) {
+      layout_(spec.parsed().op->workspace(cuda::target_of(cuda::current_device()))),
+      workspace_(layout_.bytes(dim_values(spec.parsed().dims, dims)), true) {
   for (const OperandInfo& operand : operands_) {
     const Buffer& buffer = buffers_.emplace_back(pitch_of(operand) * sets_, true);
     if (operand.dtype >= DType::i32) {

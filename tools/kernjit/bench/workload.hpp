@@ -3,6 +3,7 @@
 #include <string_view>
 #include <vector>
 
+#include "compiler/plan/workspace.hpp"
 #include "tools/kernjit/bench/gpu.hpp"
 
 namespace jit::tools {
@@ -22,6 +23,7 @@ class Workload {
   bool has(std::string_view name) const;
   Tensor tensor(std::string_view name, size_t set = 0) const;
   std::vector<Argument> arguments(size_t set) const;
+  const Workspace& workspace_layout() const { return layout_; }
   LaunchOptions options(bool overlap) const { return {workspace_.data(), workspace_.size(), 0, overlap}; }
 
   // Of an i32 or i64 operand that is dense. Every set gets the same.
@@ -38,6 +40,7 @@ class Workload {
   std::vector<OperandInfo> operands_;
   size_t sets_;
   std::vector<Buffer> buffers_;
+  Workspace layout_;
   Buffer workspace_;
 };
 

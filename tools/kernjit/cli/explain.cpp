@@ -101,13 +101,16 @@ void print_variant(const Json& variant, bool in_full) {
 
 void print_report(const Json& report) {
   for (const char* key : {"spec", "hash", "target", "workspace_bytes"})
-    fmt::print("{:<17}{}\n", key, plain(report[key]));
+    fmt::print("{:<17}{}\n", key, report[key].is_null() ? "unbounded" : plain(report[key]));
   fmt::print("\n");
   for (const Json& operand : report["operands"]) {
     fmt::print("{:<13}{:<8}{:<6}{}, strides {}, align {}\n", plain(operand["name"]), plain(operand["access"]),
                plain(operand["dtype"]), plain(operand["shape"]), plain(operand["strides"]),
                plain(operand["align"]));
   }
+  for (const Json& temporary : report["temporaries"])
+    fmt::print("in the workspace: {}, {} {}\n", plain(temporary["name"]), plain(temporary["dtype"]),
+               plain(temporary["shape"]));
   std::set<std::string> seen;
   for (const Json& variant : report["variants"]) print_variant(variant, seen.insert(variant["key"]).second);
 }
@@ -146,10 +149,15 @@ int ExplainCommand::operator()(Options options) const {
     described[i] = describe(parsed, loader.target(), ranges[i]);
     described[i].update(binaries[variant_of_range[i]]);
   });
+  const Workspace workspace = parsed.parsed().op->workspace(loader.target());
+  const auto most_bytes = workspace.most_bytes(parsed.parsed().dims);
   Json report = {{"spec", Json::parse(parsed.canonical())},
                  {"hash", parsed.hash()},
                  {"target", name_of(loader.target())},
-                 {"workspace_bytes", parsed.parsed().op->workspace_bytes()}};
+                 {"workspace_bytes", most_bytes ? Json(*most_bytes) : Json()},
+                 {"temporaries", Json::array()}};
+  for (const Operand& temporary : workspace.temporaries)
+    report["temporaries"].push_back(describe(temporary, parsed.parsed().dims));
   for (const Operand& operand : parsed.parsed().operands)
     report["operands"].push_back(describe(operand, parsed.parsed().dims));
   report["variants"] = described;

@@ -12,7 +12,8 @@
 namespace jit::tools {
 namespace {
 
-DimValues dims_from(const Spec::Parsed& spec, const HostTensors& inputs) {
+DimValues dims_from(const Spec& whole, const HostTensors& inputs) {
+  const Spec::Parsed& spec = whole.parsed();
   DimValues dims;
   for (const Operand& operand : spec.operands) {
     const auto input = inputs.find(operand.name);
@@ -26,12 +27,11 @@ DimValues dims_from(const Spec::Parsed& spec, const HostTensors& inputs) {
       if (const auto dim = operand.shape[axis].as_dim()) dims.try_emplace(spec.dims[*dim].name, shape[axis]);
     }
   }
-  return dims;
+  return with_named_strides(whole, dims);
 }
 
 std::vector<PlacedTensor> place(const Spec& spec, const HostTensors& inputs, bool on_gpu) {
-  const std::vector<OperandInfo> operands =
-      spec.operands(with_named_strides(spec, dims_from(spec.parsed(), inputs)));
+  const std::vector<OperandInfo> operands = spec.operands(dims_from(spec, inputs));
   std::vector<PlacedTensor> placed;
   for (const OperandInfo& operand : operands) {
     if (const auto input = inputs.find(operand.name); input != inputs.end()) {
@@ -53,8 +53,10 @@ std::vector<PlacedTensor> place(const Spec& spec, const HostTensors& inputs, boo
   return placed;
 }
 
-HostTensors launch(const Kernel& kernel, const std::vector<PlacedTensor>& placed, LaunchOptions options) {
-  const Buffer workspace(kernel.workspace_bytes(), kernel.target() != "cpu");
+HostTensors launch(const Kernel& kernel, const HostTensors& inputs, const std::vector<PlacedTensor>& placed,
+                   LaunchOptions options) {
+  const Buffer workspace(kernel.workspace_bytes_for(dims_from(kernel.spec(), inputs)),
+                         kernel.target() != "cpu");
   if (workspace.size() != 0) workspace.fill(0x7f);  // Large floats, should a kernel rely on its contents.
   options.workspace = workspace.data();
   options.workspace_bytes = workspace.size();
@@ -98,12 +100,12 @@ DimValues with_named_strides(const Spec& spec, DimValues dims) {
 }
 
 HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options) {
-  return launch(kernel, place(kernel.spec(), inputs, kernel.target() != "cpu"), options);
+  return launch(kernel, inputs, place(kernel.spec(), inputs, kernel.target() != "cpu"), options);
 }
 
 HostTensors run_spec(Runtime& runtime, const Spec& spec, const HostTensors& inputs) {
   const std::vector<PlacedTensor> placed = place(spec, inputs, runtime.target() != "cpu");
-  return launch(runtime.get_kernel(spec), placed, {});
+  return launch(runtime.get_kernel(spec), inputs, placed, {});
 }
 
 }  // namespace jit::tools

@@ -61,7 +61,8 @@ def _prepare(describe: Describe, options: str, tensors: Tensors) -> _Call:
     ]
     written = [old.name for old in operands if old.access != "read" and tensors.get(old.name) is not None]
     launch = _constant_weights.launch if builder.spec.get("constant_weights") else _native.launch_checked
-    return _Call(kernel, launch, device, builder.conversions, allocations, kernel.workspace_bytes, written)
+    workspace_bytes = kernel.workspace_bytes_for(**builder.dims)
+    return _Call(kernel, launch, device, builder.conversions, allocations, workspace_bytes, written)
 
 
 def _find(describe: Describe, options: str, tensors: Tensors) -> _Call:
