@@ -16,6 +16,7 @@ json object(std::initializer_list<std::pair<const char*, json>> members) {
 }
 
 json of(const TensorSpec& tensor);
+json of(const RecipeSpec& recipe);
 json of(const NormSpec& norm);
 json of(const RopeSpec& rope);
 json of(const KvCacheSpec& cache);
@@ -170,6 +171,11 @@ GemmSpec::operator Spec() const {
                 {"batch_invariant", batch_invariant},
                 {"constant_weights", constant_weights},
                 {"expected_rows", of(expected_rows)},
+                {"recipe", of(recipe)},
+                {"out_scale", of(out_scale)},
+                {"scale_ub", of(scale_ub)},
+                {"multiplier", of(multiplier)},
+                {"amax", of(amax)},
                 {"epilogue", of(epilogue)},
                 {"inputs", of(inputs)},
                 {"activation", of(activation)},

@@ -1,6 +1,13 @@
 #include "compiler/plan/plan.hpp"
 
+#include <fmt/format.h>
+
 namespace jit {
+
+std::string template_file(std::string_view family, std::string_view kernel, Target target) {
+  return target == Target::cpu ? fmt::format("{}/cpu/{}.hpp", family, kernel)
+                               : fmt::format("{}/cuda/{}.cuh", family, kernel);
+}
 
 void Launch::formula(const Formula& formula, member::Inputs inputs) {
   constant("kGated", formula.gated);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/plan/members.hpp"
+#include "compiler/plan/target.hpp"
 
 namespace jit {
 
@@ -18,6 +19,9 @@ struct TensorMap {
   // The box is for the last rows alone, where they do not fill `box`. TMA is slow at rows past the end.
   bool for_last_rows = false;
 };
+
+// For a kernel that each target has: such as "quantize/cuda/quantize_blocks.cuh".
+std::string template_file(std::string_view family, std::string_view kernel, Target target);
 
 // One call of a template. The template gets a struct with the members declared here (see emit.cpp).
 struct Launch {

@@ -51,6 +51,14 @@ KJ_FN int rows_of_group(const K& k, i64 group) {
   return clamp<i64>(*k.counts().at(group), 0, k.a().shape[1]);
 }
 
+// Of all stacked groups, for a quantize that follows and must not read the rows past them.
+template <class K>
+KJ_FN void store_total_rows(const K& k) {
+  i64 total = 0;
+  for (i64 group = 0; group < k.counts().shape[0]; ++group) total += rows_of_group(k, group);
+  *k.total_rows().data = total;
+}
+
 // Scales that cover all of K, and the bias. One order for every kernel, whichever way round it holds a and b.
 template <class K>
 KJ_FN float finish(float sum, float a_scale, float b_scale, float bias) {

@@ -1,64 +1,12 @@
-#include <algorithm>
-#include <random>
-#include <set>
+#include "tests/kernels/gemm_plans_fixture.hpp"
 
-#include "compiler/ops/gemm/tile.hpp"
-#include "compiler/plan/planner.hpp"
-#include "runtime/loading/loader.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
-#include "tests/support/program.hpp"
-
-// The wgmma kernel has many families, chosen by constants. These tests run them whatever the cost model says.
 namespace jit::test {
 namespace {
 
 using enum DType;
-using Feature = std::function<bool(const GemmTile&)>;
-using Features = std::vector<Feature>;
 
-#define WITH(condition) [](const GemmTile& tile) { return condition; }
-
-std::vector<GemmTile> legal_tiles(const Spec& spec) {
-  const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
-  std::vector<GemmTile> tiles;
-  for (const GemmTile& shape : wgmma_shapes(op)) {
-    for (const GemmTile& tile : in_clusters(op, shape))
-      std::ranges::copy(completions(op, tile), std::back_inserter(tiles));
-  }
-  return tiles;
-}
-
-class GemmPlans : public GemmFixture {
+class GemmPlans : public GemmPlansFixture {
  protected:
-  static Target target() { return resolve_target(GetParam()); }
-  static RowRange rows_of(const Spec& spec) { return variants_of(spec, target()).at(0); }
-
-  // One for each feature that any has. They are drawn by lot, so that features meet in many combinations.
-  // Other targets have one plan.
-  static std::set<std::string> plans_with(const Spec& spec, const Features& features) {
-    std::vector<GemmTile> tiles = legal_tiles(spec);
-    std::seed_seq seed(spec.hash().begin(), spec.hash().end());
-    std::mt19937 generator(seed);
-    std::set<std::string> plans;
-    for (const Feature& feature : features) {
-      std::ranges::shuffle(tiles, generator);
-      const auto found = std::ranges::find_if(tiles, feature);
-      if (found != tiles.end()) plans.insert("wgmma " + found->name());
-    }
-    EXPECT_GT(2 * plans.size(), features.size()) << spec.canonical();
-    return target() == Target::sm_90a ? plans
-                                      : std::set{chosen_candidate(spec, target(), rows_of(spec)).name};
-  }
-
-  static Runtime runtime_with(const Spec& spec, const std::string& plan) {
-    Tuning tuning;
-    tuning.choose(spec, target(), rows_of(spec), plan);
-    EXPECT_EQ(chosen_candidate(spec, target(), rows_of(spec), tuning).name, plan);
-    const Scratch folder;
-    write_file(folder / "tuning.json", tuning.json());
-    return Runtime({.target = GetParam(), .tuning = folder / "tuning.json"});
-  }
-
   // Each plan is exact on small integers. On data that rounds, batch_invariant makes them agree in every bit.
   static void check_plans(const GemmSpec& spec, const Features& features,
                           const std::vector<double>& counts = {}) {

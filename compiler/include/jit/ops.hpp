@@ -112,6 +112,8 @@ struct GemmSpec {
   std::optional<std::int64_t> expected_rows = {};
   std::optional<std::string> epilogue = {};
   InputSpecs inputs = {};
+  std::optional<RecipeSpec> recipe = {};
+  std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {};
 
   operator Spec() const;
 };

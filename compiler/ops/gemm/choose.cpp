@@ -7,10 +7,6 @@ namespace {
 
 constexpr std::string_view kWgmma = "wgmma ";
 
-bool uses_wgmma(const Gemm& op, Target target) {
-  return target == Target::sm_90a && tma_obstacles(op).empty();
-}
-
 Candidate wgmma_candidate(const Gemm& op, const GemmTile& tile, const GemmProblem& problem) {
   return {std::string(kWgmma) + tile.name(), TileModel(op, tile).cost(problem),
           [&op, tile] { return wgmma_plan(op, tile); }};
@@ -19,7 +15,7 @@ Candidate wgmma_candidate(const Gemm& op, const GemmTile& tile, const GemmProble
 Candidate mma_candidate(const Gemm& op, Target target, const GemmProblem& problem) {
   const GemmTile tile = mma_tile(op, problem);
   return {"mma " + tile.name(), 0, [&op, target, tile] {
-            Plan plan = mma_plan(op, tile);
+            Plan plan = mma_plan(op, target, tile);
             plan.slow_because = {"wgmma exists on sm_90a alone"};
             if (target == Target::sm_90a) plan.slow_because = tma_obstacles(op);
             return plan;
@@ -28,6 +24,10 @@ Candidate mma_candidate(const Gemm& op, Target target, const GemmProblem& proble
 
 }  // namespace
 
+bool Gemm::uses_wgmma(Target target) const {
+  return target == Target::sm_90a && tma_obstacles(*this).empty();
+}
+
 i64 Gemm::row_scale() const {
   return groups == Groups::stacked ? std::max<i64>(batches().constant().value_or(2) / 2, 1) : 1;
 }
@@ -35,7 +35,7 @@ i64 Gemm::row_scale() const {
 std::vector<i64> Gemm::row_limits(Target target) const {
   if (target == Target::cpu) return {};
   std::vector<i64> limits = {16, 32, 64};
-  if (uses_wgmma(*this, target)) limits = {8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
+  if (uses_wgmma(target)) limits = {8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096};
   for (i64& limit : limits) limit *= row_scale();
   return limits;
 }
@@ -43,7 +43,7 @@ std::vector<i64> Gemm::row_limits(Target target) const {
 std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
   if (target == Target::cpu) return {{"tiles", 0, [this] { return cpu_plan(*this); }}};
   const GemmProblem problem(*this, rows.typical());
-  if (!uses_wgmma(*this, target)) return {mma_candidate(*this, target, problem)};
+  if (!uses_wgmma(target)) return {mma_candidate(*this, target, problem)};
   std::vector<Candidate> result;
   for (const GemmTile& tile : offered_tiles(*this)) {
     if (suits(tile, problem)) result.push_back(wgmma_candidate(*this, tile, problem));
@@ -52,7 +52,7 @@ std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
 }
 
 std::optional<Candidate> Gemm::candidate_named(Target target, RowRange rows, std::string_view name) const {
-  if (!uses_wgmma(*this, target)) return Op::candidate_named(target, rows, name);
+  if (!uses_wgmma(target)) return Op::candidate_named(target, rows, name);
   const auto tile =
       name.starts_with(kWgmma) ? wgmma_tile_named(*this, name.substr(kWgmma.size())) : std::nullopt;
   if (!tile) return std::nullopt;
@@ -60,7 +60,7 @@ std::optional<Candidate> Gemm::candidate_named(Target target, RowRange rows, std
 }
 
 std::span<const TableEntry> Gemm::table(Target target) const {
-  if (rows().constant() || !uses_wgmma(*this, target)) return {};
+  if (rows().constant() || !uses_wgmma(target)) return {};
   std::call_once(table_made_, [this] {
     table_ = wgmma_table(*this);
     for (TableEntry& entry : table_) entry.plan.insert(0, kWgmma);

@@ -23,6 +23,7 @@ int sum_columns(const GemmTile& tile) { return tile.slabs * tile.right; }
 int port_rows(const GemmTile& tile) { return tile.slabs * (64 * tile.pieces + tile.right); }
 
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+  if (op.casts_itself) return c.epilogue + c.inbox_per_byte * tile.inbox_bytes();  // Its stores are wide.
   const double through_panels = tile.swap ? 0 : c.store_per_column * 16 / tile.panel_columns(op);
   const double store = tile.panels == 0 ? c.direct_store_per_column : through_panels;
   return c.epilogue + sum_columns(tile) * store + c.inbox_per_byte * tile.inbox_bytes();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/expression/formula.hpp"
+#include "compiler/ops/quantize/quantize.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/scales.hpp"
 
@@ -14,7 +15,8 @@ namespace jit {
 // Read in spec.cpp. legal.cpp lists the tiles that fit and offered.cpp the useful ones, cost.cpp scores them,
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
 struct Gemm final : Op {
-  static constexpr int kDepth = 128;  // Of K in one step; see templates/gemm/gemm.hpp.
+  static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
+  static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
   enum class Groups : std::uint8_t { none, stacked, masked };
 
@@ -28,7 +30,10 @@ struct Gemm final : Op {
   };
 
   Factor a, b;
-  Operand out;
+  Operand out;  // As the cpu and wgmma kernels store it: FP8 if `casts_itself`, else cast->x if there is one.
+  // With a recipe: from the bf16 result, in the workspace, to the output. See cast.hpp.
+  std::optional<Quantize> cast;
+  bool casts_itself = false;
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
@@ -48,6 +53,13 @@ struct Gemm final : Op {
   // Ranges of rows are this much longer for stacked groups, where what counts is the rows of one.
   i64 row_scale() const;
 
+  bool uses_wgmma(Target target) const;
+  // Whether a quantize follows the GEMM kernel.
+  bool casts_later(Target target) const;
+  // The columns of the output that a tile which casts must hold a multiple of.
+  int cast_columns() const;
+
+  Workspace workspace(Target target) const override;
   Extent rows() const override { return a.codes.extent(1); }
   std::vector<i64> row_limits(Target target) const override;
   std::vector<Candidate> candidates(Target target, RowRange rows) const override;

@@ -22,6 +22,7 @@ bool stores_by_tma(const Gemm& op, const GemmTile& tile) {
 
 // From the most panels to none.
 std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
+  if (op.casts_itself) return {tile};
   std::vector<GemmTile> result;
   const int whole_tile = tile.panels_in_tile(op);
   // Each round is a wait, which narrow tiles cannot afford.
@@ -96,7 +97,10 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
       }
     }
   }
-  std::erase_if(result, [&](const GemmTile& tile) { return !tile.has_registers(op); });
+  std::erase_if(result, [&](const GemmTile& tile) {
+    const bool cannot_cast = op.casts_itself && (tile.swap || tile.columns(op) % op.cast_columns() != 0);
+    return cannot_cast || !tile.has_registers(op);
+  });
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "compiler/ops/gemm/cast.hpp"
 #include "compiler/ops/gemm/tile.hpp"
 
 namespace jit {
@@ -10,11 +11,24 @@ namespace {
 
 using Groups = Gemm::Groups;
 
+void describe_output(const Gemm& op, Target target, Launch& launch) {
+  const bool quantizes = op.cast && !op.casts_later(target);
+  const Operand out = op.cast && !quantizes ? op.cast->x.with_rank(3) : op.out;
+  launch.view("out", out);
+  launch.constant("kOutWidth", out.vector_width(op.dims));
+  launch.constant("kQuantizes", quantizes);
+  if (op.cast && quantizes) {
+    op.cast->describe_scaling(launch);
+    launch.view("out_scale", op.cast->recipe.grid.view(op.cast->outputs[0].scale, 4));
+  } else {
+    launch.type("Out", out.dtype);
+  }
+}
+
 // What templates/gemm/gemm.hpp needs.
-Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
+Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int tile_n) {
   constexpr std::string_view kGroupNames[] = {"none", "stacked", "masked"};
   Launch launch{.file = std::move(file)};
-  launch.type("Out", op.out.dtype);
   launch.type("Bias", op.bias ? op.bias->dtype : DType::f32);
   launch.constant("kTileM", tile_m);
   launch.constant("kTileN", tile_n);
@@ -30,7 +44,7 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
     launch.view(factor->codes.name, factor->codes);
     launch.view(factor->scales.name, factor->scales);
   }
-  launch.view("out", op.out);
+  describe_output(op, target, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
   member::Inputs inputs;
@@ -42,8 +56,9 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n) {
 
 Launch cpu_launch(const Gemm& op) {
   constexpr int kTile = 32;
-  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, kTile);
-  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), kTile);
+  const int columns = op.casts_itself ? Gemm::kScaledColumns * (op.epilogue.gated ? 2 : 1) : kTile;
+  Launch launch = begin(op, Target::cpu, "gemm/cpu/gemm.hpp", kTile, columns);
+  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), columns);
   return launch;
 }
 
@@ -71,8 +86,8 @@ std::string label_of(const Gemm& op) {
   return fmt::format("{} {}", fmt::join(words, " "), name_of(op.out.dtype));
 }
 
-Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
-  Launch launch = begin(op, std::move(file), tile.m(), tile.n());
+Launch gpu_launch(const Gemm& op, Target target, std::string file, const GemmTile& tile) {
+  Launch launch = begin(op, target, std::move(file), tile.m(), tile.n());
   launch.label = label_of(op) + ' ' + tile.name();
   // With groups this is an upper bound, and the kernel counts the tiles itself.
   launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
@@ -89,7 +104,6 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile) {
   launch.constant("kSplit", tile.split);
   launch.constant("kScaleSpanA", tile.scale_span(op, false));
   launch.constant("kScaleSpanB", tile.scale_span(op, true));
-  launch.constant("kOutWidth", op.out.vector_width(op.dims));
   return launch;
 }
 
@@ -97,8 +111,8 @@ member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns 
   return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns};
 }
 
-Launch mma_launch(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile);
+Launch mma_launch(const Gemm& op, Target target, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, target, "gemm/cuda/gemm_mma.cuh", tile);
   launch.threads = 128;
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
@@ -125,12 +139,14 @@ TensorMap weights_map(const Gemm& op, int box_rows) {
 
 }  // namespace
 
-Plan cpu_plan(const Gemm& op) { return {.launches = {cpu_launch(op)}}; }
+Plan cpu_plan(const Gemm& op) { return with_cast(op, Target::cpu, cpu_launch(op), false); }
 
-Plan mma_plan(const Gemm& op, const GemmTile& tile) { return {.launches = {mma_launch(op, tile)}}; }
+Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
+  return with_cast(op, target, mma_launch(op, target, tile), tile.m() < 64);
+}
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile);
+  Launch launch = gpu_launch(op, Target::sm_90a, "gemm/cuda/gemm_wgmma.cuh", tile);
   launch.has_counter = tile.deals_tiles();
   const int other_warps = tile.moves_registers(op) ? 4
                           : launch.has_counter     ? 3
@@ -146,7 +162,10 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   };
   add_edge("kEdgeA", launch.maps[0], op.groups != Groups::stacked);
   add_edge("kEdgeB", launch.maps[1], !op.epilogue.gated);
-  if (tile.panels > 0) launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
+  if (tile.panels > 0) {
+    launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
+    launch.maps.back().name = "out_map";  // The view may be a temporary.
+  }
   launch.constant("kDeals", launch.has_counter);
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());
@@ -164,7 +183,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
   launch.add("mma", instruction(op, tile, tile.right / tile.pieces));
-  return {.launches = {launch}};
+  return with_cast(op, Target::sm_90a, std::move(launch), tile.m() < 128);
 }
 
 }  // namespace jit

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "compiler/ops/gemm/gemm.hpp"
+#include "compiler/ops/gemm/cast.hpp"
 
 namespace jit {
 namespace {
@@ -64,6 +64,15 @@ std::optional<i64> read_expected_rows(SpecReader& spec, bool grouped) {
   return rows;
 }
 
+void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
+  for (const char* key : {"out_scale", "scale_ub", "multiplier", "amax"}) {
+    if (spec[key]) spec[key].fail(R"(this needs a "recipe")");
+  }
+  const Access access = op.accumulate ? Access::update : Access::write;
+  op.out = spec.operand("out", {.dtypes = kFloatTypes, .shape = shape, .access = access}).with_rank(3);
+  op.dims = spec.dims();
+}
+
 }  // namespace
 
 int Gemm::parts() const {
@@ -74,9 +83,27 @@ int Gemm::parts() const {
 }
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
-  spec.allow_keys({"a", "b", "a_scale", "b_scale", "bias", "out", "group_sizes", "row_counts", "accumulate",
-                   "fast_accum", "batch_invariant", "constant_weights", "activation", "expected_rows",
-                   "epilogue", "inputs"});
+  spec.allow_keys({"a",
+                   "b",
+                   "a_scale",
+                   "b_scale",
+                   "bias",
+                   "out",
+                   "group_sizes",
+                   "row_counts",
+                   "accumulate",
+                   "fast_accum",
+                   "batch_invariant",
+                   "constant_weights",
+                   "activation",
+                   "expected_rows",
+                   "epilogue",
+                   "inputs",
+                   "recipe",
+                   "out_scale",
+                   "scale_ub",
+                   "multiplier",
+                   "amax"});
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   check_shapes(spec, a, b);
@@ -94,21 +121,17 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   op->expected_rows = read_expected_rows(spec, op->counts.has_value());
 
   op->accumulate = spec.flag("accumulate");
-  Shape out = a.shape;
-  op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
-  out.back() = op->epilogue.width(op->n());
-  op->out = spec.operand("out", {.dtypes = kFloatTypes,
-                                 .shape = out,
-                                 .access = op->accumulate ? Access::update : Access::write})
-                .with_rank(3);
-  op->epilogue.read_inputs(spec, out);
-
   // Block scales move the sum to float32 at every step, whatever is allowed.
   op->fast_accum = spec["fast_accum"].flag() && !op->a.block_scaled() && !op->b.block_scaled();
   if (op->fast_accum) spec.record("fast_accum", true);
   op->batch_invariant = spec.flag("batch_invariant");
   op->constant_weights = spec.flag("constant_weights");
-  op->dims = spec.dims();
+
+  Shape out = a.shape;
+  op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
+  out.back() = op->epilogue.width(op->n());
+  op->epilogue.read_inputs(spec, out);
+  spec["recipe"] ? read_cast(spec, *op, out) : read_plain_output(spec, *op, out);
   return op;
 }
 

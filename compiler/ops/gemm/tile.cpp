@@ -107,7 +107,8 @@ GemmProblem::GemmProblem(const Gemm& op, i64 rows)
     : batches(std::max<i64>(op.batches().constant().value_or(kTypicalBatches), 1)),
       m(std::max<i64>(rows, 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
-      k(op.k().constant().value_or(kTypicalExtent)) {
+      k(op.k().constant().value_or(kTypicalExtent)),
+      may_swap(!op.casts_itself) {
   const bool stacked = op.groups == Gemm::Groups::stacked;
   if (!op.expected_rows && (!stacked || batches == 1)) return;
   mean_group = static_cast<double>(m) / static_cast<double>(stacked ? batches : 1);

@@ -60,6 +60,7 @@ struct GemmTile {
 struct GemmProblem {
   i64 batches, m, n, k;   // m is per batch or group.
   double mean_group = 0;  // Rows, where the groups differ in size.
+  bool may_swap;
 
   GemmProblem(const Gemm& op, i64 rows);
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }
@@ -88,7 +89,7 @@ bool suits(const GemmTile& tile, const GemmProblem& problem);
 GemmTile mma_tile(const Gemm& op, const GemmProblem& problem);
 
 Plan cpu_plan(const Gemm& op);
-Plan mma_plan(const Gemm& op, const GemmTile& tile);
+Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile);
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile);
 
 }  // namespace jit

@@ -40,7 +40,8 @@ struct Regions {
 // Kernels see x at rank 4, and `turned` (transposed) where that puts its contiguous axis last.
 class Planner {
  public:
-  Planner(const Quantize& op, Target target) : op_(op), grid_(op.recipe.grid), cpu_(target == Target::cpu) {}
+  Planner(const Quantize& op, Target target)
+      : op_(op), grid_(op.recipe.grid), target_(target), cpu_(target == Target::cpu) {}
 
   std::vector<Candidate> candidates(RowRange rows) const {
     if (cpu_ || op_.outputs.empty()) return {{"blocks", 0, [*this] { return build({}, {}); }}};
@@ -172,42 +173,23 @@ class Planner {
     return result;
   }
 
-  std::string file_of(std::string_view kernel) const {
-    return cpu_ ? fmt::format("quantize/cpu/{}.hpp", kernel) : fmt::format("quantize/cuda/{}.cuh", kernel);
-  }
-
   // What every kernel needs: the recipe, x, and its division into regions (templates/quantize/quantize.hpp).
   Launch begin(std::string_view kernel, bool turned, const Regions& regions) const {
-    const Recipe& recipe = op_.recipe;
     const bool writes_scale =
         std::ranges::any_of(op_.outputs, [](const Output& out) { return out.scale.access == Access::write; });
-    Launch launch{
-        .file = file_of(kernel), .work = count(regions), .runs_when_empty = per_tensor() && writes_scale};
-    launch.type("In", op_.x.dtype);
-    launch.type("Out", recipe.format);
-    launch.enumerator("kRule", "Rule", recipe.rule_enumerator());
-    launch.constant("kAmaxFloor", recipe.amax_floor);
-    launch.constant("kPow2", recipe.pow2);
-    launch.constant("kInfToNan", recipe.inf_to_nan);
-    launch.constant("kPerTensor", per_tensor());
+    Launch launch{.file = template_file("quantize", kernel, target_),
+                  .work = count(regions),
+                  .runs_when_empty = per_tensor() && writes_scale};
+    op_.describe_scaling(launch);
     launch.constant("kPartials", scans_first() ? kPartials : 0);
     launch.constant("kTranspose", op_.outputs.size() > 1);
-    launch.constant("kHasScaleUb", op_.scale_ub.has_value());
-    launch.constant("kTakesAmax", op_.amax && !op_.reports_amax());
-    launch.constant("kReportsAmax", op_.reports_amax());
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
     launch.constant("kHasPrologue", !op_.prologue.is_identity());
     launch.formula(op_.prologue, inputs(turned));
     launch.view("x", oriented(op_.x, turned));
     if (op_.prologue.gated) launch.extent("up_offset", up_offset());
-    if (op_.scale_ub) launch.view("scale_ub", *op_.scale_ub);
-    if (op_.multiplier) launch.view("multiplier", *op_.multiplier);
-    if (op_.amax) launch.view("amax", *op_.amax);
     if (op_.row_counts) launch.view("row_counts", op_.row_counts->with_rank(2));
-    for (const Output& output : op_.outputs) {
-      if (per_tensor()) launch.view("tensor_" + output.scale.name, output.scale);
-    }
     launch.extent("padded_rows", padded(turned).extent(-2));
     launch.extent("padded_cols", padded(turned).extent(-1));
     launch.extent("region_rows", regions.rows);
@@ -224,12 +206,6 @@ class Planner {
     launch.work = ceil_div(launch.work, spread.threads / spread.group);
     launch.constant("kGroup", spread.group);
     launch.constant("kHeld", spread.held);
-    return launch;
-  }
-
-  Launch reset_launch(const Operand& amax) const {
-    Launch launch{.file = file_of("quantize_reset")};
-    launch.view("amax", amax);
     return launch;
   }
 
@@ -296,7 +272,7 @@ class Planner {
 
   Plan build(const Spread& spread, const TileShape& shape) const {
     Plan plan;
-    if (op_.amax && op_.reports_amax()) plan.launches.push_back(reset_launch(*op_.amax));
+    if (op_.reports_amax()) plan.launches.push_back(op_.reset_launch(target_, false));
     if (scans_first()) plan.launches.push_back(amax_launch());
     for (const Output& output : op_.outputs) {
       if (!in_tiles(output)) plan.launches.push_back(blocks_launch(output, spread));
@@ -336,10 +312,38 @@ class Planner {
 
   const Quantize& op_;
   ScaleGrid grid_;
+  Target target_;
   bool cpu_;
 };
 
 }  // namespace
+
+void Quantize::describe_scaling(Launch& launch) const {
+  const bool per_tensor = recipe.grid.block == Block::tensor;
+  launch.type("In", x.dtype);
+  launch.type("Out", recipe.format);
+  launch.enumerator("kRule", "Rule", recipe.rule_enumerator());
+  launch.constant("kAmaxFloor", recipe.amax_floor);
+  launch.constant("kPow2", recipe.pow2);
+  launch.constant("kInfToNan", recipe.inf_to_nan);
+  launch.constant("kPerTensor", per_tensor);
+  launch.constant("kHasScaleUb", scale_ub.has_value());
+  launch.constant("kTakesAmax", amax && !reports_amax());
+  launch.constant("kReportsAmax", reports_amax());
+  if (scale_ub) launch.view("scale_ub", *scale_ub);
+  if (multiplier) launch.view("multiplier", *multiplier);
+  if (amax) launch.view("amax", *amax);
+  for (const Output& output : outputs) {
+    if (per_tensor) launch.view(output.transposed ? "tensor_scale_t" : "tensor_scale", output.scale);
+  }
+}
+
+Launch Quantize::reset_launch(Target target, bool stores_scale) const {
+  Launch launch{.file = template_file("quantize", "quantize_reset", target)};
+  describe_scaling(launch);
+  launch.constant("kStoresScale", stores_scale);
+  return launch;
+}
 
 Extent Quantize::rows() const { return product(std::span(x.shape).first(x.rank() - 1)); }
 

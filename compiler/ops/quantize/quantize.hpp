@@ -39,6 +39,14 @@ struct Quantize final : Op {
 
   bool reports_amax() const { return amax && amax->access == Access::write; }
 
+  // For an op whose result leaves as FP8: reads "recipe", `q`, its scale and the scalars that the rule takes.
+  // The caller then sets `x` and `dims`.
+  static Quantize read_cast(SpecReader& spec, const std::string& q, const Shape& shape);
+  // For a kernel that casts by itself: what templates/base/scale_rule.hpp needs, and the launch that must
+  // precede it if it reports its amax.
+  void describe_scaling(Launch& launch) const;
+  Launch reset_launch(Target target, bool stores_scale) const;
+
   Extent rows() const override;
   std::vector<i64> row_limits(Target target) const override;
   std::vector<Candidate> candidates(Target target, RowRange rows) const override;

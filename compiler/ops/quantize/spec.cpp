@@ -16,14 +16,14 @@ void pad(SpecReader& spec, const std::string& key, Extent& extent) {
   extent = round_up(extent, multiple);
 }
 
-Quantize::Output read_output(SpecReader& spec, const Recipe& recipe, const Shape& shape, bool transposed) {
-  const std::string suffix = transposed ? "_t" : "";
+Quantize::Output read_output(SpecReader& spec, const Recipe& recipe, const std::string& q,
+                             const std::string& scale, const Shape& shape, bool transposed = false) {
   const bool scale_is_input = recipe.rule == Recipe::Rule::given && !transposed;
-  return {spec.operand("q" + suffix, {.dtypes = {recipe.format}, .shape = shape, .access = Access::write}),
-          spec.operand("scale" + suffix, {.dtypes = {DType::f32},
-                                          .shape = recipe.grid.shape_for(shape),
-                                          .access = scale_is_input ? Access::read : Access::write,
-                                          .element_aligned = true}),
+  return {spec.operand(q, {.dtypes = {recipe.format}, .shape = shape, .access = Access::write}),
+          spec.operand(scale, {.dtypes = {DType::f32},
+                               .shape = recipe.grid.shape_for(shape),
+                               .access = scale_is_input ? Access::read : Access::write,
+                               .element_aligned = true}),
           transposed};
 }
 
@@ -77,6 +77,14 @@ Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
 
 }  // namespace
 
+Quantize Quantize::read_cast(SpecReader& spec, const std::string& q, const Shape& shape) {
+  Quantize op;
+  op.recipe = Recipe::read(spec);
+  read_scalars(spec, op);
+  op.outputs = {read_output(spec, op.recipe, q, q + "_scale", shape)};
+  return op;
+}
+
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
                    "scale", "q_t", "scale_t", "multiplier", "amax", "activation", "norm", "weight",
@@ -105,10 +113,10 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   }
   read_scalars(spec, *op);
 
-  op->outputs = {read_output(spec, op->recipe, padded, false)};
+  op->outputs = {read_output(spec, op->recipe, "q", "scale", padded)};
   if (transpose) {
     std::swap(padded[rank - 2], padded[rank - 1]);
-    op->outputs.push_back(read_output(spec, op->recipe, padded, true));
+    op->outputs.push_back(read_output(spec, op->recipe, "q_t", "scale_t", padded, true));
   }
   for (const char* key : {"q_t", "scale_t"}) {
     if (!transpose && spec[key]) spec[key].fail(R"(this needs "transpose": true)");

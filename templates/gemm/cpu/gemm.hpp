@@ -1,6 +1,26 @@
 #pragma once
 
-#include "gemm/gemm.hpp"
+#include "gemm/gemm_cast.hpp"
+#include "quantize/cpu/quantize_amax.hpp"
+
+// `count` values of one row, from column n.
+template <class K>
+KJ_FN void store_row(const K& k, i64 batch, i64 row, i64 n, float* values, i64 count) {
+  if constexpr (K::kQuantizes) {
+    static_assert(kTileColumns<K> == kScaledColumns);
+    float amax = 0;
+    for (i64 c = 0; c < count; ++c) amax = max_abs(amax, values[c] = widen(narrow<bf16>(values[c])));
+    if constexpr (K::kReportsAmax) report_amax(k, amax);
+    const Scaling scaling = scaling_for(k, amax);
+    store_run_scale(k, batch, row, n, scaling.scale);
+    for (i64 c = 0; c < count; ++c) *k.out().at(batch, row, n + c) = cast_with<K>(scaling, values[c]);
+  } else {
+    for (i64 c = 0; c < count; ++c) {
+      auto& out = *k.out().at(batch, row, n + c);
+      out = narrow<typename K::Out>(K::kAccumulate ? values[c] + widen(out) : values[c]);
+    }
+  }
+}
 
 // Rows [m, m_end) of one matrix, by the tile's columns from n.
 template <class K>
@@ -41,14 +61,14 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
       return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
                        B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0), bias);
     };
+    float results[kTileColumns<K>];
     for (i64 c = 0; c < cols; c += kTerms) {
       float values[K::kValues] = {finished(c), finished(c), finished(c + kTerms - 1)};
       k.for_each_input(
           [&](int slot, auto input, auto) { values[slot] = widen(*input.at(batch, row, n + c / kTerms)); });
-      const float value = K::evaluate(values);
-      auto& out = *k.out().at(batch, row, n + c / kTerms);
-      out = narrow<typename K::Out>(K::kAccumulate ? value + widen(out) : value);
+      results[c / kTerms] = K::evaluate(values);
     }
+    store_row(k, batch, row, n, results, cols / kTerms);
   }
 }
 

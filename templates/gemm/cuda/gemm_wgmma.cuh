@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gemm/cuda/gemm_wgmma_cast.cuh"
 #include "gemm/cuda/gemm_wgmma_load.cuh"
 #include "gemm/cuda/gemm_wgmma_split.cuh"
 #include "gemm/cuda/gemm_wgmma_store.cuh"
@@ -48,7 +49,9 @@ class Consumer {
       if constexpr (K::kSplit > 1) {
         if (!split.gather(sums)) continue;
       }
-      if constexpr (K::kPanels > 0) {
+      if constexpr (K::kQuantizes) {
+        store_quantized(k, tile, sums);
+      } else if constexpr (K::kPanels > 0) {
         panels.store(tile, sums);
       } else {
 #pragma unroll

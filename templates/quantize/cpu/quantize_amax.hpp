@@ -24,6 +24,12 @@ KJ_FN float region_amax(const Region& region, Values value) {
   return amax;
 }
 
+template <class K>
+KJ_FN typename K::Out cast_with(Scaling scaling, float input) {
+  const float x = value_to_cast<K>(input);
+  return narrow<typename K::Out>(K::kRule == Rule::divisor ? x / scaling.factor : x * scaling.factor);
+}
+
 // Raises the output `amax`, which quantize_reset cleared. Magnitudes order as their bits do.
 template <class K>
 KJ_FN void report_amax(const K& k, float amax) {

@@ -19,14 +19,10 @@ KJ_FN void quantize_block(const K& k, const Region& block, i64 blocks_across, bo
                 scaling.scale);
   }
 
-  const auto cast = [&](float input) {
-    const float x = value_to_cast<K>(input);
-    return narrow<typename K::Out>(K::kRule == Rule::divisor ? x / scaling.factor : x * scaling.factor);
-  };
   for (i64 r = 0; r < block.rows_out; ++r) {
     const i64 held = r < block.rows_in ? block.cols_in : 0;
-    for (i64 c = 0; c < held; ++c) *block.at(k.q(), r, c) = cast(value(r, c));
-    for (i64 c = held; c < block.cols_out; ++c) *block.at(k.q(), r, c) = cast(0);
+    for (i64 c = 0; c < held; ++c) *block.at(k.q(), r, c) = cast_with<K>(scaling, value(r, c));
+    for (i64 c = held; c < block.cols_out; ++c) *block.at(k.q(), r, c) = cast_with<K>(scaling, 0);
   }
 }
 

@@ -1,9 +1,10 @@
 #pragma once
 
-#include "base/base.hpp"
+#include "base/scale_rule.hpp"
 
 // Clears the output `amax` for the next launch to raise, so that the caller need not.
 template <class K>
 void quantize_reset(const K& k, i64 /*item*/) {
   *k.amax().data = 0;
+  if constexpr (K::kStoresScale) *k.tensor_scale().data = scaling_for(k, 0).scale;
 }

@@ -16,7 +16,10 @@ struct Input {
 
   // They begin at `row` and `col` of the region.
   KJ_FN Pack<In> values(const K& k, const Region& region, i64 row, i64 col, i64 count) const {
-    if (!K::kHasPrologue) return x;
+    return K::kHasPrologue ? evaluated(k, region, row, col, count) : x;
+  }
+
+  KJ_FN Pack<In> evaluated(const K& k, const Region& region, i64 row, i64 col, i64 count) const {
     float values[kPack][K::kValues];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i][0] = values[i][1] = x[i], values[i][2] = K::kGated ? up[i] : 0;

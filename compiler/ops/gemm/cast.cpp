@@ -1,0 +1,71 @@
+#include "compiler/ops/gemm/cast.hpp"
+
+#include <algorithm>
+
+#include "compiler/ops/gemm/tile.hpp"
+
+namespace jit {
+namespace {
+
+constexpr i64 kFewRows = 64;
+constexpr i64 kManyRows = 16384;
+
+Launch count_rows_launch(const Gemm& op, Target target) {
+  Launch launch{.file = template_file("gemm", "gemm_count_rows", target)};
+  launch.view("a", op.a.codes);
+  launch.view("counts", *op.counts);
+  launch.view("total_rows", op.cast->row_counts->with_rank(1));
+  return launch;
+}
+
+}  // namespace
+
+void read_cast(SpecReader& spec, Gemm& op, const Shape& out) {
+  if (op.accumulate) spec["accumulate"].fail(R"(FP8 cannot be added to: leave out this or "recipe")");
+  Quantize& cast = op.cast.emplace(Quantize::read_cast(spec, "out", out));
+  op.dims = cast.dims = spec.dims();
+  cast.x = spec.temporary("result", DType::bf16, out);
+  cast.row_counts =
+      op.groups == Gemm::Groups::stacked ? spec.temporary("total_rows", DType::i64, {}) : op.counts;
+
+  const ScaleGrid& grid = cast.recipe.grid;
+  const bool in_runs =
+      grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == Gemm::kScaledColumns;
+  op.casts_itself = in_runs || !cast.recipe.scales_by_amax();
+  // A gated tile with a scale for each row of b has no registers for a whole run.
+  if (wgmma_shapes(op).empty()) op.casts_itself = false;
+  op.out = (op.casts_itself ? cast.outputs[0].q : cast.x).with_rank(3);
+}
+
+bool Gemm::casts_later(Target target) const {
+  return cast && !(casts_itself && (target == Target::cpu || uses_wgmma(target)));
+}
+
+int Gemm::cast_columns() const {
+  return cast->recipe.grid.block == ScaleGrid::Block::tensor ? 32 : kScaledColumns;
+}
+
+Workspace Gemm::workspace(Target target) const {
+  if (!casts_later(target)) return {};
+  Workspace space{cast->workspace_bytes(), {cast->x}};
+  if (groups == Groups::stacked) space.temporaries.push_back(*cast->row_counts);
+  return space;
+}
+
+Plan with_cast(const Gemm& op, Target target, Launch product, bool few_rows) {
+  Plan plan{.launches = {std::move(product)}};
+  if (!op.cast) return plan;
+  if (!op.casts_later(target)) {
+    if (op.cast->reports_amax())
+      plan.launches.insert(plan.launches.begin(), op.cast->reset_launch(target, true));
+    return plan;
+  }
+  if (op.groups == Gemm::Groups::stacked) plan.launches.push_back(count_rows_launch(op, target));
+  // A plan follows from its name alone, so the tile stands for the number of rows.
+  const i64 rows = op.cast->rows().constant().value_or(few_rows ? kFewRows : kManyRows);
+  const Plan cast = std::ranges::min(op.cast->candidates(target, {rows, rows}), {}, &Candidate::cost).build();
+  std::ranges::copy(cast.launches, std::back_inserter(plan.launches));
+  return plan;
+}
+
+}  // namespace jit
