@@ -47,12 +47,12 @@ std::optional<int> Extent::as_dim() const {
 }
 
 i64 Extent::evaluate(std::span<const i64> dims) const {
-  i64 value = coefficient_;
-  for (const Factor& f : factors_) {
-    value = saturating_product(
-        value, f.dividend.empty() ? dims[f.dim] : ceil_div(f.dividend[0].evaluate(dims), f.divisor));
-  }
-  return value;
+  struct Saturating {
+    static i64 number(i64 value) { return value; }
+    static i64 times(i64 a, i64 b) { return saturating_product(a, b); }
+    static i64 ceil_div(i64 value, i64 divisor) { return jit::ceil_div(value, divisor); }
+  };
+  return evaluate_with<Saturating>(dims);
 }
 
 i64 Extent::known_divisor(std::span<const Dim> dims) const {

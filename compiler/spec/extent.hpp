@@ -41,6 +41,18 @@ class Extent {
   // The index of the dimension, if this is nothing more than one.
   std::optional<int> as_dim() const;
   i64 evaluate(std::span<const i64> dims) const;
+  // In another arithmetic, which has `number`, `times` and `ceil_div`.
+  template <class Arithmetic>
+  auto evaluate_with(const auto& dims) const -> decltype(Arithmetic::number(0)) {
+    auto value = Arithmetic::number(coefficient_);
+    for (const Factor& f : factors_) {
+      value = Arithmetic::times(
+          value, f.dividend.empty() ? dims[f.dim]
+                                    : Arithmetic::ceil_div(
+                                          f.dividend[0].template evaluate_with<Arithmetic>(dims), f.divisor));
+    }
+    return value;
+  }
   // A number that divides every value this can take; 0 for the constant 0.
   i64 known_divisor(std::span<const Dim> dims) const;
 

@@ -18,6 +18,7 @@
 #include "compiler/spec/undisturbed.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
+#include "runtime/python/shapes.hpp"
 #include "runtime/python/torch.hpp"
 
 namespace jit::python {
@@ -166,6 +167,7 @@ NB_MODULE(_native, module) {
   bind_results(module);
   bind_kernel(module);
   bind_runtime(module);
+  bind_shapes(module);
   module.attr("version") = KERNJIT_VERSION;
   module.def("launch_checked", &launch_checked, "kernel"_a, "tensors"_a, "workspace"_a.none(),
              "overlap"_a = true);

@@ -95,3 +95,60 @@ def test_refusals(device, epilogue, make_inputs, kind, cause):
     a = quantize(randn(device, 8, 128))
     with pytest.raises(kind, match=cause):
         gemm(a, a, epilogue=epilogue, inputs=make_inputs(randn(device, 8, 8)))
+
+
+@pytest.mark.parametrize(
+    "recipe", ["vllm_group", "te_1x128", "fbgemm_row", "te_current", "static", "te_delayed"]
+)
+def test_a_recipe_gives_what_quantize_gives(device, recipe):
+    a, b = quantize(randn(device, 21, 128)), quantize(randn(device, 2 * 144, 128))
+    scalar = torch.tensor([0.5], device=device)
+    multiplier = {"multiplier": scalar} if recipe == "te_delayed" else {}
+    static = scalar if recipe == "static" else None
+    invariant = {"activation": "swiglu", "batch_invariant": True}
+    expected = quantize(gemm(a, b, **invariant), recipe, scale=static, **multiplier)
+
+    def work(a, b):
+        return gemm(a, b, recipe=recipe, out_scale=static, **multiplier, **invariant)
+
+    for actual in work(a, b), torch.compile(work, fullgraph=True, dynamic=True, backend="aot_eager")(a, b):
+        assert all_same_bits(actual[:2], expected[:2])
+        assert actual[2:5] == expected[2:5]
+        assert same_bits(actual.amax, expected.amax) if multiplier else actual.amax is None
+
+
+def test_rows_of_no_group_are_zeros_in_fp8_too(device):
+    a, b = quantize(randn(device, 12, 128)), quantize(randn(device, 2, 128, 128))
+    sizes = torch.tensor([5, 3], device=device)
+    for recipe in "vllm_group", "fbgemm_row":
+        expected = quantize(gemm(a, b, group_sizes=sizes), recipe)
+        assert torch.equal(values(gemm(a, b, group_sizes=sizes, recipe=recipe)), values(expected))
+
+
+def test_traced_shapes_follow_a_symbolic_number_of_tokens(device):
+    def work(x, weight):
+        hidden = gemm(quantize(x), weight, activation="swiglu", recipe="te_1x128")
+        padded = quantize(x, "te_128x128", prologue="gate * up", pad_to=48, pad_rows_to=16, transpose=True)
+        results = (*hidden[:2], *padded[:2], *padded.transposed[:2])
+        return [tuple(tensor.shape) for tensor in results]
+
+    weight = quantize(randn(device, 272, 64))
+    compiled = torch.compile(work, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 5, 130, 257:
+        x = randn(device, tokens, 64)
+        assert compiled(x, weight) == work(x, weight)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (lambda t: {"recipe": "vllm_group", "out": t}, "give no out or dtype"),
+        (lambda t: {"recipe": "vllm_group", "out_scale": t}, 'input of the rule "static" alone'),
+        (lambda t: {"recipe": "static"}, "out_scale"),
+        (lambda t: {"multiplier": t}, "need a recipe"),
+    ],
+)
+def test_refusals_of_a_recipe(device, keys, cause):
+    a = quantize(randn(device, 8, 128))
+    with pytest.raises(ValueError, match=cause):
+        gemm(a, a, **keys(torch.ones(1, device=device)))

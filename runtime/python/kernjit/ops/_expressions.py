@@ -1,8 +1,6 @@
 """Epilogues and prologues: their inputs as arguments of a custom op, and as operands of a spec."""
 
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -38,9 +36,3 @@ def describe_inputs(builder: SpecBuilder, names: Sequence[str]) -> None:
         shape = builder.tensors[name].shape
         by_token = len(shape) > 1 and shape[-2] == builder.dims.get("M")
         builder.data(name, -2 if by_token else None, within="inputs")
-
-
-def result_width(width: int, options: Mapping[str, Any], key: str) -> int:
-    """For the fake implementations."""
-    gated = str(options["activation"]).strip().lower() == "swiglu"
-    return width // 2 if gated or re.search(r"\b(gate|up)\b", options.get(key) or "") else width

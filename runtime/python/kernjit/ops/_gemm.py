@@ -1,7 +1,7 @@
 """Scaled FP8 matrix products."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,9 +9,11 @@ from torch import Tensor
 from . import _scales
 from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
-from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, result_width, split_inputs
-from ._options import decoded, dtype_named, encode_values
+from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
+from ._options import decoded, encode_values
 from ._quantize import Quantized
+from ._recipes import describe_scalars, grid_of
+from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
 
 
@@ -25,10 +27,14 @@ def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     a_block, a_layout, b_block, b_layout = options.pop("scales")
     dtype, tokens, inputs = options.pop("dtype"), options.pop("tokens"), options.pop("inputs", ())
-    builder = SpecBuilder("gemm", tensors, out={"dtype": dtype}, **options)
+    builder = SpecBuilder("gemm", tensors, **options)
+    if "recipe" in builder.spec:
+        describe_scalars(builder, "out_scale")
+    else:
+        builder.spec["out"] = {"dtype": dtype}
     groups = tensors["group_sizes"]
     if groups is not None or tensors["row_counts"] is not None:
-        builder.partly_written.add("out")
+        builder.partly_written.update(("out", "out_scale"))
     if groups is not None and a_block == "tensor" and groups.shape == (tensors["a_scale"].numel(),) != (1,):
         _scales.widen(builder, "a_scale")
         builder.convert("a_scale", _for_each_row)
@@ -84,14 +90,46 @@ def _gemm_out(*arguments: Any) -> None:
     mark_written(_gemm(*arguments[:8], *arguments[9:], out=arguments[8]))
 
 
-def _fake_gemm(a: Tensor, b: Tensor, *others: Any) -> Tensor:
+_OUTPUTS = ("out", "out_scale", "amax")
+_SCALARS = ("out_scale", "scale_ub", "multiplier")
+
+
+def _gemm_fp8(*arguments: Any) -> list[Tensor]:
+    """Takes _SCALARS after the options. Gives the codes, and then whichever of scales and amax it wrote."""
+    names = ("a", "b", "a_scale", "b_scale", "bias", "group_sizes", "row_counts", "options", *_SCALARS)
+    given = dict(zip(names, arguments, strict=False))
+    options = given.pop("options")
+    add_inputs(given, decoded(options)["inputs"], arguments[len(names) :])
+    tensors = run(_describe, options, given.copy())
+    return [tensors[name] for name in _OUTPUTS if given.get(name) is None and name in tensors]
+
+
+def _fake_outputs(a: Tensor, b: Tensor, *others: Any) -> list[Tensor]:
     options = decoded(others[5])
-    columns = result_width(b.shape[-2], options, "epilogue")
-    return a.new_empty((*a.shape[:-1], columns), dtype=dtype_named(options["dtype"]))
+    query = ShapeQuery("gemm", options, "activation epilogue recipe")
+    *batches, rows = query.sizes(a.shape[:-1])
+    for name, extent in ("a", rows), ("b", query.width(b.shape[-2], "epilogue")):
+        query.spec[name] = {"dtype": "e4m3", "shape": [*batches, extent, 1]}  # K bears on no output.
+        query.spec[f"{name}_scale"] = {"block": "tensor"}
+    if "recipe" not in query.spec:
+        query.spec["out"] = {"dtype": options["dtype"]}
+    outputs = query.new_outputs(a)
+    return [outputs[name] for name in _OUTPUTS if name in outputs]
 
 
 _INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
-_gemm_op = CustomOp("gemm", f"({_INPUTS}, str options, {INPUTS_SCHEMA}) -> Tensor", _gemm, _fake_gemm)
+_gemm_op = CustomOp(
+    "gemm",
+    f"({_INPUTS}, str options, {INPUTS_SCHEMA}) -> Tensor",
+    _gemm,
+    lambda *arguments: _fake_outputs(*arguments)[0],
+)
+_gemm_fp8_op = CustomOp(
+    "gemm_fp8",
+    f"({_INPUTS}, str options, {', '.join(f'Tensor? {name}' for name in _SCALARS)}, {INPUTS_SCHEMA}) -> Tensor[]",
+    _gemm_fp8,
+    _fake_outputs,
+)
 _gemm_out_op = CustomOp(
     "gemm_out",
     f"({_INPUTS}, str options, Tensor(a!) out, {INPUTS_SCHEMA}) -> ()",
@@ -100,7 +138,15 @@ _gemm_out_op = CustomOp(
 )
 
 
+@overload
 def gemm(
+    a: Quantized, b: Quantized, bias: Tensor | None = None, *, recipe: None = None, **keys: Any
+) -> Tensor: ...
+@overload
+def gemm(
+    a: Quantized, b: Quantized, bias: Tensor | None = None, *, recipe: str | Mapping[str, Any], **keys: Any
+) -> Quantized: ...
+def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to this signature.
     a: Quantized,
     b: Quantized,
     bias: Tensor | None = None,
@@ -111,6 +157,10 @@ def gemm(
     activation: Literal["swiglu"] | None = None,
     epilogue: str | None = None,
     inputs: Mapping[str, Tensor] | None = None,
+    recipe: str | Mapping[str, Any] | None = None,
+    out_scale: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    multiplier: Tensor | None = None,
     group_sizes: Tensor | None = None,
     row_counts: Tensor | None = None,
     expected_rows: int | None = None,
@@ -118,12 +168,14 @@ def gemm(
     batch_invariant: bool = False,
     constant_weights: bool = False,
     tokens: Literal["m", "k"] = "m",
-) -> Tensor:
+) -> Tensor | Quantized:
     """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups. The result is bfloat16 by default.
 
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
     `epilogue` is what to store, as an expression in y and the names of `inputs`. If it uses gate and up
     instead, as "swiglu" does, those are the halves of b's rows and the result has N / 2 columns.
+    With a `recipe` the result is a Quantized: what `quantize` would make of the bfloat16 one. The recipe
+    "static" reads `out_scale`, and "te_delayed" reads `multiplier`.
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
@@ -135,9 +187,16 @@ def gemm(
         raise ValueError("accumulate needs an out to add to")
     if out is not None and dtype not in (None, out.dtype):
         raise ValueError(f"dtype is {dtype}, and out is {out.dtype}")
+    if recipe is None:
+        if not (out_scale is scale_ub is multiplier is None):
+            raise ValueError("out_scale, scale_ub and multiplier need a recipe")
+    elif out is not None or dtype is not None:
+        raise ValueError(
+            "with a recipe the result is a new Quantized in the recipe's format: give no out or dtype"
+        )
     names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(
-        "scales dtype accumulate activation epilogue inputs expected_rows fast_accum batch_invariant "
+        "scales dtype accumulate activation epilogue inputs recipe expected_rows fast_accum batch_invariant "
         "constant_weights tokens",
         (a.block, a.layout, b.block, b.layout),
         dtype or torch.bfloat16,
@@ -145,6 +204,7 @@ def gemm(
         activation,
         epilogue,
         names,
+        recipe,
         expected_rows,
         fast_accum,
         batch_invariant,
@@ -152,6 +212,10 @@ def gemm(
         tokens,
     )
     arguments = (a.q, b.q, a.scale, b.scale, bias, group_sizes, row_counts, options)
+    if recipe is not None:
+        q, *rest = dispatch(_gemm_fp8, _gemm_fp8_op, *arguments, out_scale, scale_ub, multiplier, *more)
+        scale = rest[0] if out_scale is None else out_scale
+        return Quantized(q, scale, *grid_of(options), amax=None if multiplier is None else rest[-1])
     if out is None:
         return dispatch(_gemm, _gemm_op, *arguments, *more)
     dispatch(_gemm_out, _gemm_out_op, *arguments, out, *more)

@@ -1,6 +1,5 @@
 """To FP8 and back."""
 
-import functools
 import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -8,16 +7,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _native
-from .._runtime import to_json
 from . import _scales
-from ._call import DTYPES, mark_written, run
+from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
-from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, result_width, split_inputs
-from ._options import constant, decoded, dtype_named, encode, encode_values
+from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
+from ._options import decoded, dtype_named, encode, encode_values
+from ._recipes import Block, describe_scalars, grid_of
+from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
-
-Block = str | tuple[int, int]
 
 
 class Quantized(NamedTuple):
@@ -31,24 +28,6 @@ class Quantized(NamedTuple):
     amax: Tensor | None = None  # From delayed scaling.
 
 
-def _expanded(recipe: object) -> Any:
-    spec = {"op": "quantize", "x": {"dtype": "f32", "shape": [1, 1]}, "recipe": recipe}
-    return json.loads(_native.canonical(to_json(spec)))["recipe"]
-
-
-@functools.lru_cache(maxsize=1024)
-def _parse_recipe(options: str) -> tuple[torch.dtype, Block, str]:
-    recipe = _expanded(json.loads(options)["recipe"])
-    block = recipe["block"] if isinstance(recipe["block"], str) else tuple(recipe["block"])
-    return DTYPES[recipe["format"]], block, recipe.get("scale_layout", "plain")
-
-
-@constant
-def _recipe(options: str) -> tuple[torch.dtype, Block, str]:
-    """The format, block and layout, with the preset expanded."""
-    return _parse_recipe(options)
-
-
 def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     inputs = options.pop("inputs", ())
     builder = SpecBuilder("quantize", tensors, **options)
@@ -58,15 +37,8 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     builder.data("residual", -2)
     builder.data("weight")
     describe_inputs(builder, inputs)
-    for name in "scale", "scale_ub", "multiplier", "amax":
-        _scales.as_vector(builder, name)
-    builder.small("scale", "scale_ub", "row_counts", "multiplier", "amax")
-    rule = _expanded(options["recipe"])["rule"]
-    # Either would be taken for an output, and overwritten.
-    if tensors["scale"] is not None and rule != "static":
-        raise ValueError(f'scale is an input of the rule "static" alone, and this recipe has "{rule}"')
-    if tensors["amax"] is not None and tensors["multiplier"] is not None:
-        raise ValueError("amax is an output of delayed scaling: give either amax or multiplier")
+    describe_scalars(builder, "scale")
+    builder.small("row_counts")
     return builder
 
 
@@ -96,22 +68,13 @@ def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tensor]:
-    scale, _, _, multiplier = others[:4]
-    dtype, block, layout = _recipe(options)
-    members = decoded(options)
-    padded = list(x.shape)
-    padded[-1] = _scales.round_up(result_width(padded[-1], members, "prologue"), members["pad_to"])
-    if x.dim() > 1:
-        padded[-2] = _scales.round_up(padded[-2], members["pad_rows_to"])
-    outputs = []
-    for shape in [padded, [*padded[:-2], padded[-1], padded[-2]]] if members["transpose"] else [padded]:
-        outputs.append(x.new_empty(shape, dtype=dtype))
-        outputs.append(x.new_empty(_scales.scale_shape(shape, block, layout), dtype=torch.float32))
-    if scale is not None:
-        del outputs[1]
-    if multiplier is not None:
-        outputs.append(x.new_empty(1, dtype=torch.float32))
-    return outputs
+    query = ShapeQuery(
+        "quantize", decoded(options), "recipe pad_to pad_rows_to transpose activation prologue"
+    )
+    shape = [*query.sizes(x.shape[:-1]), query.width(x.shape[-1], "prologue")]
+    query.spec["x"] = {"dtype": "f32", "shape": shape}
+    outputs = query.new_outputs(x)
+    return [outputs[name] for name in _OUTPUTS if name in outputs]
 
 
 _SCHEMA = ", ".join(["str options", *(f"Tensor? {name}" for name in _INPUTS)])
@@ -164,7 +127,7 @@ def quantize(
         names,
         norm,
     )
-    _, block, layout = _recipe(options)
+    block, layout = grid_of(options)
     arguments = (options, x, scale, scale_ub, row_counts, multiplier, amax, weight)
     if residual is None:
         q, *rest = dispatch(_quantize, _quantize_op, *arguments, *more)

@@ -9,23 +9,17 @@ from typing import Any
 
 import torch
 
+from .. import _native
+from .._runtime import to_json
 from ._spec import SpecBuilder
 
 _NARROW = ("torch.bfloat16", "torch.float16", "torch.float8_e8m0fnu")
 
 
-def round_up(value: int, multiple: int) -> int:
-    return (value + multiple - 1) // multiple * multiple
-
-
-def scale_shape(shape: list[int], block: str | Sequence[int], layout: str) -> list[int]:
-    if isinstance(block, str):
-        return shape[:-1] if block == "row" and len(shape) > 1 else [1]
-    *batches, rows, columns = shape if len(shape) > 1 else [1, *shape]
-    down, across = (rows + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1]
-    if layout == "plain":
-        return [*batches, down, across]
-    return [*batches, across, round_up(down, 4)] if block[0] == 1 else [*batches, down, round_up(across, 4)]
+def _shape_of_block_scales(codes: Sequence[int], block: Sequence[int], layout: str) -> list[int]:
+    recipe = {"rule": "multiplier", "block": block, "scale_layout": layout}
+    spec = {"op": "quantize", "x": {"dtype": "f32", "shape": codes}, "recipe": recipe}
+    return next(shape for name, _, shape in _native.output_shapes(to_json(spec), {}) if name == "scale")
 
 
 def widen(builder: SpecBuilder, operand: str) -> None:
@@ -97,13 +91,8 @@ def grid(builder: SpecBuilder, operand: str, codes: str, block: Any, layout: str
             builder.convert(operand, lambda scale, _: scale.view(shape))
         if tuple(shape) != rows:
             builder.convert(operand, lambda scale, _: scale.expand(rows))
-    elif (
-        isinstance(block, list)
-        and len(block) == 2
-        and all(isinstance(n, int) and n > 0 for n in block)
-        and data
-    ):
-        shape = scale_shape(list(data), block, layout)
+    elif isinstance(block, list) and len(found) != max(len(data), 2):
+        shape = _shape_of_block_scales(data, block, layout)
         # Such as [rows, 1, columns, 1], which broadcasts over the codes when they are viewed as blocks.
         if len(found) != len(shape) and [n for n in found if n != 1] == [n for n in shape if n != 1]:
             builder.convert(operand, lambda scale, _: scale.view(shape))
