@@ -24,7 +24,7 @@ Spec read_spec(const Node& root) {
   for (const OpReader& op : kOps) names.push_back(op.name);
   if (root["kernels"]) root["kernels"].fail("expected one spec here, not a manifest");
   const OpReader& chosen = kOps[root["op"].word(names)];
-  SpecReader reader(root);
+  SpecReader reader(root, split_list(chosen.keys));
   auto op = chosen.read(reader);
   return std::move(reader).finish(std::string(chosen.name), std::move(op));
 }

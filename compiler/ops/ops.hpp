@@ -3,6 +3,8 @@
 #include <memory>
 #include <string_view>
 
+#include <jit/ops.hpp>
+
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/reader.hpp"
 
@@ -18,17 +20,18 @@ std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
 
 struct OpReader {
   std::string_view name;
+  std::string_view keys;
   std::unique_ptr<Op> (*read)(SpecReader&);
 };
 
 inline constexpr OpReader kOps[] = {
-    {"quantize", read_quantize},
-    {"dequantize", read_dequantize},
-    {"gemm", read_gemm},
-    {"kv_write", read_kv_write},
-    {"kv_gather", read_kv_gather},
-    {"amax", read_amax},
-    {"delayed_update", read_delayed_update},
+    {"quantize", QuantizeSpec::kKeys, read_quantize},
+    {"dequantize", DequantizeSpec::kKeys, read_dequantize},
+    {"gemm", GemmSpec::kKeys, read_gemm},
+    {"kv_write", KvWriteSpec::kKeys, read_kv_write},
+    {"kv_gather", KvGatherSpec::kKeys, read_kv_gather},
+    {"amax", AmaxSpec::kKeys, read_amax},
+    {"delayed_update", DelayedUpdateSpec::kKeys, read_delayed_update},
 };
 
 }  // namespace jit

@@ -63,9 +63,8 @@ void check_name(const Node& place, const std::string& name) {
         fmt::format("a name has up to {} letters, digits and '_', and begins with no digit", kLongestName));
 }
 
-void SpecReader::allow_keys(Words keys) {
-  keys_ = std::move(keys);
-  keys_.insert(keys_.end(), {"op", "dims"});
+SpecReader::SpecReader(Node root, Words keys) : root_(std::move(root)), keys_(std::move(keys)) {
+  keys_.emplace_back("op");
   root_.allow_keys(keys_);
 }
 

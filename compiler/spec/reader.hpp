@@ -44,11 +44,10 @@ class SpecReader {
  public:
   using Value = std::variant<bool, i64, float, std::string, std::vector<i64>>;
 
-  explicit SpecReader(Node root) : root_(std::move(root)) {}
+  // Refuses any key but "op" and `keys`.
+  SpecReader(Node root, Words keys);
 
   Node operator[](std::string_view key) const { return root_[key]; }
-  // "op" and "dims" are always allowed.
-  void allow_keys(Words keys);
   bool is_key(std::string_view name) const;
 
   // The canonical form gets these by itself, less whatever has its default value.

@@ -33,6 +33,14 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
+Words split_list(std::string_view list) {
+  Words words;
+  for (size_t comma = 0; (comma = list.find(", ")) != std::string_view::npos; list.remove_prefix(comma + 2))
+    words.push_back(list.substr(0, comma));
+  words.push_back(list);
+  return words;
+}
+
 std::optional<size_t> find_word(std::string_view typed, const Words& words) {
   const auto found = std::ranges::find(words, normalized(typed));
   return found == words.end() ? std::nullopt : std::optional<size_t>(found - words.begin());

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -14,6 +15,13 @@
 // that is left alone is left out. They convert to a Spec through the one parser, so the checks, the
 // messages and the hash are those of the JSON.
 
+// Lists a struct's fields, which are then the keys that the parser allows. The binding fails to compile if
+// one is left out. New fields go last, since programs may initialize by position.
+#define KERNJIT_KEYS(...)                                                                         \
+  static void count_fields(const auto& all) { [[maybe_unused]] const auto& [__VA_ARGS__] = all; } \
+  auto visit_fields(auto visit) const { return count_fields(*this), visit(__VA_ARGS__); }         \
+  static constexpr std::string_view kKeys = #__VA_ARGS__
+
 namespace jit {
 
 using Size = std::variant<std::int64_t, std::string>;  // A number, or a name bound at launch.
@@ -21,6 +29,8 @@ using Block = std::variant<std::string, std::array<std::int64_t, 2>>;
 
 struct DimSpec {
   std::optional<std::int64_t> min = {}, max = {}, multiple_of = {};
+
+  KERNJIT_KEYS(min, max, multiple_of);
 };
 using DimSpecs = std::map<std::string, DimSpec>;
 
@@ -28,6 +38,8 @@ struct TensorSpec {
   std::optional<DType> dtype = {};
   std::vector<Size> shape = {}, strides = {};
   std::optional<int> align = {};
+
+  KERNJIT_KEYS(dtype, shape, strides, align);
 };
 
 using InputSpecs = std::map<std::string, TensorSpec>;
@@ -36,6 +48,8 @@ struct ScaleSpec {
   Block block;
   std::optional<std::string> layout = {};
   std::vector<Size> strides = {};
+
+  KERNJIT_KEYS(block, layout, strides);
 };
 
 struct RecipeSpec {
@@ -47,6 +61,8 @@ struct RecipeSpec {
   std::optional<bool> pow2 = {};
   std::optional<std::string> scale_layout = {};
   bool inf_to_nan = false;
+
+  KERNJIT_KEYS(preset, format, block, rule, amax_floor, pow2, scale_layout, inf_to_nan);
 };
 
 struct NormSpec {
@@ -54,6 +70,8 @@ struct NormSpec {
   std::optional<std::string> weight = {};
   std::optional<std::array<std::int64_t, 2>> channels = {};  // This and k_only are for kv_write.
   std::optional<bool> k_only = {};
+
+  KERNJIT_KEYS(eps, weight, channels, k_only);
 };
 
 struct QuantizeSpec {
@@ -70,6 +88,8 @@ struct QuantizeSpec {
   std::optional<std::string> prologue = {};
   InputSpecs inputs = {};
 
+  KERNJIT_KEYS(x, recipe, pad_to, pad_rows_to, transpose, scale_ub, row_counts, q, scale, q_t, scale_t,
+               multiplier, amax, activation, norm, weight, residual, dims, prologue, inputs);
   operator Spec() const;
 };
 
@@ -79,6 +99,7 @@ struct DequantizeSpec {
   TensorSpec out;
   DimSpecs dims = {};
 
+  KERNJIT_KEYS(q, scale, out, dims);
   operator Spec() const;
 };
 
@@ -87,6 +108,7 @@ struct AmaxSpec {
   std::optional<TensorSpec> amax = {};
   DimSpecs dims = {};
 
+  KERNJIT_KEYS(x, amax, dims);
   operator Spec() const;
 };
 
@@ -98,6 +120,7 @@ struct DelayedUpdateSpec {
   std::optional<TensorSpec> amax = {}, multiplier = {};
   DimSpecs dims = {};
 
+  KERNJIT_KEYS(history, format, margin, algorithm, amax, multiplier, dims);
   operator Spec() const;
 };
 
@@ -115,6 +138,9 @@ struct GemmSpec {
   std::optional<RecipeSpec> recipe = {};
   std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {};
 
+  KERNJIT_KEYS(a, b, a_scale, b_scale, out, bias, group_sizes, row_counts, accumulate, fast_accum,
+               batch_invariant, constant_weights, activation, dims, expected_rows, epilogue, inputs, recipe,
+               out_scale, scale_ub, multiplier, amax);
   operator Spec() const;
 };
 
@@ -124,6 +150,8 @@ struct RopeSpec {
   bool interleaved = false;
   std::optional<std::array<std::int64_t, 2>> channels = {};
   bool k_only = false;
+
+  KERNJIT_KEYS(style, sections, interleaved, channels, k_only);
 };
 
 struct KvCacheSpec {
@@ -131,11 +159,15 @@ struct KvCacheSpec {
   std::vector<Size> shape = {}, strides = {};
   std::optional<int> align = {};
   std::optional<std::string> layout = {};
+
+  KERNJIT_KEYS(dtype, shape, strides, align, layout);
 };
 
 struct KvScaleSpec {
   std::optional<std::string> per = {};
   std::vector<Size> strides = {};
+
+  KERNJIT_KEYS(per, strides);
 };
 
 struct KvWriteSpec {
@@ -148,12 +180,14 @@ struct KvWriteSpec {
   KvCacheSpec k_cache;
   std::optional<KvCacheSpec> v_cache = {};
   std::optional<KvScaleSpec> k_scale = {}, v_scale = {};
-  std::optional<std::string> scale_rule = {};
   std::optional<std::int64_t> padding_slot = {};
   bool shuffle = false, in_place = false, return_kv = false;
   std::optional<TensorSpec> q_out = {}, k_out = {}, v_out = {};
   DimSpecs dims = {};
+  std::optional<std::string> scale_rule = {};
 
+  KERNJIT_KEYS(q, k, v, norm, rope, q_weight, k_weight, cos_sin, positions, slots, k_cache, v_cache, k_scale,
+               v_scale, padding_slot, shuffle, in_place, return_kv, q_out, k_out, v_out, dims, scale_rule);
   operator Spec() const;
 };
 
@@ -168,7 +202,11 @@ struct KvGatherSpec {
   std::optional<TensorSpec> v = {};
   DimSpecs dims = {};
 
+  KERNJIT_KEYS(k_cache, v_cache, k_scale, v_scale, padding_slot, shuffle, slots, block_table, seq_lens,
+               seq_starts, k, v, dims);
   operator Spec() const;
 };
 
 }  // namespace jit
+
+#undef KERNJIT_KEYS

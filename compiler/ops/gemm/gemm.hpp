@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compiler/expression/formula.hpp"
+#include "compiler/ops/gemm/flags.hpp"
 #include "compiler/ops/quantize/quantize.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/scales.hpp"
@@ -14,7 +15,7 @@ namespace jit {
 
 // Read in spec.cpp. legal.cpp lists the tiles that fit and offered.cpp the useful ones, cost.cpp scores them,
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
-struct Gemm final : Op {
+struct Gemm final : Op, GemmFlags {
   static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
   static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
@@ -39,10 +40,6 @@ struct Gemm final : Op {
   std::optional<Operand> counts;     // group_sizes or row_counts.
   std::optional<i64> expected_rows;  // In one group.
   Formula epilogue;                  // If it is gated, b holds all gate rows and then all up rows.
-  bool accumulate = false;
-  bool fast_accum = false;
-  bool batch_invariant = false;
-  bool constant_weights = false;
   std::vector<Dim> dims;
 
   const Extent& batches() const { return b.codes.extent(0); }

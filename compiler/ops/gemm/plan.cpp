@@ -34,7 +34,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   launch.constant("kTileN", tile_n);
   launch.constant("kParts", op.parts());
   launch.constant("kHasBias", op.bias.has_value());
-  launch.constant("kAccumulate", op.accumulate);
+  for (const GemmFlag& flag : kGemmFlags) launch.constant(flag.constant, op.*flag.member);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
   for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
     launch.constant(fmt::format("kScaleRows{}", letter),
@@ -172,13 +172,11 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kMoveRegisters", tile.moves_registers(op));
-  launch.constant("kPromote", !op.fast_accum);
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanelWarps", tile.panel_warps());
   launch.constant("kPanelRows", tile.panel_rows());
   launch.constant("kPanelColumns", tile.panel_columns(op));
   launch.constant("kDeferStore", tile.defer);
-  launch.constant("kConstantWeights", op.constant_weights);
   launch.constant("kResident", tile.resident);
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);

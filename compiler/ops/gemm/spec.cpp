@@ -64,6 +64,15 @@ std::optional<i64> read_expected_rows(SpecReader& spec, bool grouped) {
   return rows;
 }
 
+void read_flags(SpecReader& spec, Gemm& op) {
+  for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
+  // Block scales move the sum to float32 at every step, whatever is allowed.
+  if (op.a.block_scaled() || op.b.block_scaled()) op.fast_accum = false;
+  for (const GemmFlag& flag : kGemmFlags) {
+    if (op.*flag.member) spec.record(flag.key, true);
+  }
+}
+
 void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
   for (const char* key : {"out_scale", "scale_ub", "multiplier", "amax"}) {
     if (spec[key]) spec[key].fail(R"(this needs a "recipe")");
@@ -83,27 +92,6 @@ int Gemm::parts() const {
 }
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
-  spec.allow_keys({"a",
-                   "b",
-                   "a_scale",
-                   "b_scale",
-                   "bias",
-                   "out",
-                   "group_sizes",
-                   "row_counts",
-                   "accumulate",
-                   "fast_accum",
-                   "batch_invariant",
-                   "constant_weights",
-                   "activation",
-                   "expected_rows",
-                   "epilogue",
-                   "inputs",
-                   "recipe",
-                   "out_scale",
-                   "scale_ub",
-                   "multiplier",
-                   "amax"});
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   check_shapes(spec, a, b);
@@ -120,12 +108,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   }
   op->expected_rows = read_expected_rows(spec, op->counts.has_value());
 
-  op->accumulate = spec.flag("accumulate");
-  // Block scales move the sum to float32 at every step, whatever is allowed.
-  op->fast_accum = spec["fast_accum"].flag() && !op->a.block_scaled() && !op->b.block_scaled();
-  if (op->fast_accum) spec.record("fast_accum", true);
-  op->batch_invariant = spec.flag("batch_invariant");
-  op->constant_weights = spec.flag("constant_weights");
+  read_flags(spec, *op);
 
   Shape out = a.shape;
   op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");

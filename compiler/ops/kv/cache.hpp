@@ -13,8 +13,6 @@ struct KvCache {
   enum class Order : std::uint8_t { plain, shuffled_k, shuffled_v };
   enum class ScalePer : std::uint8_t { tensor, head, token_head };
 
-  // The keys that read() takes from the spec.
-  static inline const Words kKeys = {"k_cache", "v_cache", "k_scale", "v_scale", "shuffle", "padding_slot"};
   // K, and then V if it is wanted.
   static std::vector<KvCache> read(SpecReader& spec, bool with_values, Access access);
 

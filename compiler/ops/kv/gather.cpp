@@ -97,9 +97,6 @@ void read_lookup(SpecReader& spec, const Shape& rows, KvGather& op) {
 }  // namespace
 
 std::unique_ptr<Op> read_kv_gather(SpecReader& spec) {
-  Words keys = {"k", "v", "slots", "block_table", "seq_lens", "seq_starts"};
-  keys.insert(keys.end(), KvCache::kKeys.begin(), KvCache::kKeys.end());
-  spec.allow_keys(keys);
   auto op = std::make_unique<KvGather>();
   const Operand k =
       spec.operand("k", {.dtypes = kFloatTypes, .min_rank = 3, .max_rank = 4, .access = Access::write});

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <jit/ops.hpp>
 
 #include "compiler/ops/kv/write.hpp"
 #include "compiler/spec/norm.hpp"
@@ -34,7 +35,7 @@ bool reaches_queries(SpecReader& spec, const std::string& section) {
 
 void read_norm(SpecReader& spec, Part& keys, Part& queries) {
   const Node node = spec["norm"];
-  node.allow_keys({"eps", "weight", "channels", "k_only"});
+  node.allow_keys(split_list(NormSpec::kKeys));
   const auto [eps, one_plus] = RmsNorm::read(spec);
   KvWrite::Norm norm{.eps = eps, .one_plus = one_plus, .end = keys.channels};
   if (node["channels"]) std::tie(norm.begin, norm.end) = read_channels(node["channels"], keys.channels);
@@ -70,7 +71,7 @@ void read_sections(SpecReader& spec, KvWrite::Rope& rope) {
 
 void read_rope(SpecReader& spec, Part& keys, Part& queries) {
   const Node node = spec["rope"];
-  node.allow_keys({"style", "sections", "interleaved", "channels", "k_only"});
+  node.allow_keys(split_list(RopeSpec::kKeys));
   KvWrite::Rope rope{
       .cos_sin = spec.operand("cos_sin", {.dtypes = kFloatTypes, .min_rank = 2, .max_rank = 2}),
       .neox = !node["style"] || node["style"].word({"neox", "gptj"}) == 0};
@@ -135,10 +136,6 @@ Part read_queries(SpecReader& spec, const Part& keys, bool in_place) {
 }  // namespace
 
 std::unique_ptr<Op> read_kv_write(SpecReader& spec) {
-  Words keys = {"q",         "k",     "v",        "norm",      "q_weight", "k_weight", "rope",  "cos_sin",
-                "positions", "slots", "in_place", "return_kv", "q_out",    "k_out",    "v_out", "scale_rule"};
-  keys.insert(keys.end(), KvCache::kKeys.begin(), KvCache::kKeys.end());
-  spec.allow_keys(keys);
   const bool in_place = spec.flag("in_place");
   const bool return_kv = spec.flag("return_kv");
   if (!spec["q"]) refuse_without(spec, "q", in_place ? Words{"in_place"} : Words{"q_out", "q_weight"});

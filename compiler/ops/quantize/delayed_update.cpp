@@ -38,7 +38,6 @@ struct DelayedUpdate final : Op {
 }  // namespace
 
 std::unique_ptr<Op> read_delayed_update(SpecReader& spec) {
-  spec.allow_keys({"history", "amax", "multiplier", "format", "margin", "algorithm"});
   auto op = std::make_unique<DelayedUpdate>();
   op->history = spec.operand("history", {.dtypes = {DType::f32},
                                          .min_rank = 2,

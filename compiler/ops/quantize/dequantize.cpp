@@ -45,7 +45,6 @@ struct Dequantize final : Op {
 }  // namespace
 
 std::unique_ptr<Op> read_dequantize(SpecReader& spec) {
-  spec.allow_keys({"q", "scale", "out"});
   auto op = std::make_unique<Dequantize>();
   op->q = spec.operand("q", {.dtypes = kFp8Types, .min_rank = 1, .max_rank = 4});
   op->scale = ScaleInput::read(spec, "scale", op->q);

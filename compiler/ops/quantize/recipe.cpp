@@ -1,6 +1,7 @@
 #include "compiler/ops/quantize/recipe.hpp"
 
 #include <fmt/format.h>
+#include <jit/ops.hpp>
 
 namespace jit {
 namespace {
@@ -33,7 +34,7 @@ Recipe read_preset(const Node& node) {
 }
 
 Recipe read_fields(const Node& node) {
-  node.allow_keys({"preset", "format", "block", "rule", "amax_floor", "pow2", "scale_layout", "inf_to_nan"});
+  node.allow_keys(split_list(RecipeSpec::kKeys));
   Recipe recipe = node["preset"] ? read_preset(node["preset"]) : Recipe();
   if (node["rule"] || !node["preset"]) recipe.rule = static_cast<Rule>(node["rule"].word(kRuleNames));
   if (!node["preset"] && !node["block"] && recipe.scales_by_amax()) {

@@ -86,9 +86,6 @@ Quantize Quantize::read_cast(SpecReader& spec, const std::string& q, const Shape
 }
 
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
-  spec.allow_keys({"x", "recipe", "pad_to", "pad_rows_to", "scale_ub", "row_counts", "transpose", "q",
-                   "scale", "q_t", "scale_t", "multiplier", "amax", "activation", "norm", "weight",
-                   "residual", "prologue", "inputs"});
   auto op = std::make_unique<Quantize>();
   op->x = read_x(spec);
   op->prologue = Formula::read(spec, "prologue", "x", op->x.extent(-1), "the last axis of x");
@@ -130,7 +127,6 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
 }
 
 std::unique_ptr<Op> read_amax(SpecReader& spec) {
-  spec.allow_keys({"x", "amax"});
   auto op = std::make_unique<Quantize>();
   op->x = read_x(spec);
   op->amax = spec.operand("amax", scalar(Access::write));

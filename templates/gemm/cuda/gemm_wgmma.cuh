@@ -40,10 +40,10 @@ class Consumer {
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       Sums<K> sums;
-      if constexpr (K::kPromote) {
-        sum_with_promotion(tile, terms, sums);
-      } else {
+      if constexpr (K::kFastAccum) {
         sum_in_tensor_cores(terms, sums);
+      } else {
+        sum_with_promotion(tile, terms, sums);
       }
       terms.apply(sums, shared.exchange[warpgroup]);
       if constexpr (K::kSplit > 1) {
