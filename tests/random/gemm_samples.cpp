@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/quantize_fixture.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {
@@ -29,6 +30,38 @@ DimValues draw_extents(i64 batches) {
   const i64 room =
       std::min(kMostProducts / std::max<i64>(k, 1), kMostElements) / copies / std::max<i64>(m, 1);
   return {{"M", m}, {"N", draw::extent(std::min({rows, room, i64{900}}))}, {"K", k}};
+}
+
+// The result leaves as FP8. Groups get recipes of two launches, which write the rows of no group too.
+void add_cast(Sample& sample, const GemmSpec& plain, const GemmInputs& wanted) {
+  const char* preset = plain.group_sizes || plain.row_counts || chance(30)
+                           ? one_of({"fbgemm_row", "te_current", "te_128x128"})
+                           : one_of({"vllm_group", "te_1x128", "static", "te_delayed"});
+  GemmSpec spec = plain;
+  spec.out = {};
+  spec.recipe = {preset};
+  sample.spec = Spec(spec).canonical();
+  sample.inputs = [=] {
+    HostTensors inputs = make_inputs(plain, wanted);
+    inputs.erase("out");
+    inputs[spec.recipe->preset == "static" ? "out_scale" : "multiplier"] = scalar(0.75);
+    return inputs;
+  };
+  sample.check = [=](HostTensors before, const HostTensors& after) {
+    before["out"] = poisoned(DType::bf16, after.at("out").shape);
+    std::vector<double> result;
+    for (const std::optional<double> value : reference::gemm(plain, before))
+      result.push_back(value.value_or(0));
+    const HostTensors want =
+        reference::quantize({reference::preset(preset)},
+                            {{"x", tensor_of(DType::bf16, after.at("out").shape, result)},
+                             {spec.recipe->preset == "static" ? "scale" : "multiplier", scalar(0.75)}});
+    for (const auto& [name, tensor] : after)
+      EXPECT_EQ(values_of(tensor), values_of(want.at(name == "out"         ? "q"
+                                                     : name == "out_scale" ? "scale"
+                                                                           : name)))
+          << name;
+  };
 }
 
 }  // namespace
@@ -77,6 +110,12 @@ Sample draw_gemm() {
     spec.dims["N"].multiple_of = divisor;
     wanted.dims["N"] = (wanted.dims["N"] + divisor - 1) / divisor * divisor;
   }
+  if (!spec.activation && chance(20)) {
+    spec.epilogue = reference::kPlainEpilogue;
+    spec.inputs = {{"by_column", {draw_float_type(), {"N"}}},
+                   {"r", {draw_float_type(), {"M", "N"}}},
+                   {"by_row", {draw_float_type(), {"M", 1}}}};
+  }
   if (chance(35)) {
     spec.bias = {draw_float_type()};
     if (chance(30)) spec.bias->shape = {"N"};
@@ -86,6 +125,7 @@ Sample draw_gemm() {
                 [=](const HostTensors& before, const HostTensors& after) {
                   expect_exact(spec, before, after.at("out"));
                 }};
+  if (!wide && !spec.accumulate && !spec.activation && chance(30)) add_cast(sample, spec, wanted);
   if (wide) sample.kept_names = {"N"};
   if (wide || chance(80)) sample.for_tma = {"a", "b"};
   if (wide || chance(40)) sample.for_tma.insert("out");

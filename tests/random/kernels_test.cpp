@@ -122,7 +122,7 @@ class RandomSpecs : public OnEachTarget {
       arguments.push_back(
           placed.try_emplace(info.name, info, tensor.bytes, on_gpu()).first->second.argument());
     }
-    const tools::Buffer workspace(kernel.workspace_bytes(), on_gpu());
+    const tools::Buffer workspace(kernel.workspace_bytes_for(planned.sample.dims), on_gpu());
     if (workspace.size() != 0) workspace.fill(0x7f);
     kernel.launch(arguments, nullptr, {workspace.data(), workspace.size(), max_sms});
 

@@ -21,15 +21,20 @@ i64 divisor_of(const json& spec, const std::string& name) {
   return spec.value(json::json_pointer("/dims/" + name + "/multiple_of"), 1);
 }
 
+void replace_in_shapes(json& operands, const json& name, const json& value) {
+  if (operands.contains("inputs")) replace_in_shapes(operands["inputs"], name, value);
+  for (json& operand : operands) {
+    if (operand.contains("shape"))
+      std::replace(operand["shape"].begin(), operand["shape"].end(), name, value);
+  }
+}
+
 void fix_some_names(json& spec, Sample& sample) {
   const int percent = one_of({100, 60, 60, 0});
   std::erase_if(sample.dims, [&](const auto& dim) {
     if (sample.kept_names.contains(dim.first) || !chance(percent)) return false;
     if (spec.contains("dims")) spec["dims"].erase(dim.first);
-    for (json& operand : spec) {
-      if (!operand.contains("shape")) continue;
-      std::replace(operand["shape"].begin(), operand["shape"].end(), json(dim.first), json(dim.second));
-    }
+    replace_in_shapes(spec, dim.first, dim.second);
     return true;
   });
 }
@@ -81,9 +86,10 @@ void draw_layouts(json& spec, Sample& sample) {
   for (auto& [name, value] : roomy) value = std::max({value, i64{2}, divisor_of(spec, name)});
   const int percent = one_of({0, 15, 15, 50, 100});
   for (const OperandInfo& operand : Spec::parse(spec.dump()).operands(roomy)) {
-    json keys = spec.value(operand.name, json::object());
+    json& holder = spec.contains(json::json_pointer("/inputs/" + operand.name)) ? spec["inputs"] : spec;
+    json keys = holder.value(operand.name, json::object());
     draw_layout(keys, sample, operand, chance(percent));
-    if (!keys.empty() || spec.contains(operand.name)) spec[operand.name] = keys;
+    if (!keys.empty() || holder.contains(operand.name)) holder[operand.name] = keys;
   }
 }
 
