@@ -59,6 +59,17 @@ def test_python_page(device, monkeypatch):
     assert error(after.q.float() * after.scale[:, None], after.x) < 0.05
 
 
+def test_expressions_page(device, monkeypatch):
+    x, w, r = torch.randn(3, SIZE, SIZE, device=device)
+    gain = torch.randn(SIZE, device=device)
+    a, b, merged = kernjit.quantize(x), kernjit.quantize(w), kernjit.quantize(torch.cat([w, r]) / 16)
+    names = {"a": a, "b": b, "gate_and_up": merged, "x": x, "r": r, "gain": gain, "smooth": gain}
+    after = run_page("docs/expressions.md", device, monkeypatch, kernjit=kernjit, **names)
+    assert error(after.y, torch.nn.functional.gelu(x @ w.T) * gain + r) < 0.05
+    assert error(kernjit.dequantize(after.q), x * gain) < 0.05
+    assert error(kernjit.dequantize(after.h), torch.nn.functional.silu(x @ w.T / 16) * (x @ r.T / 16)) < 0.1
+
+
 def test_linear_page(device, monkeypatch):
     model, batch = Model(device), torch.randn(SIZE, SIZE, device=device)
     before, optimizer = model.layer.weight.clone(), torch.optim.SGD(model.parameters(), lr=1)
