@@ -4,15 +4,18 @@
 #include <set>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <jit/error.hpp>
 #include <jit/spec.hpp>
+#include <nlohmann/json.hpp>
 
 #include "tools/kernjit/manifest/layers.hpp"
 #include "tools/kernjit/manifest/scaling.hpp"
 
 namespace jit::tools {
 namespace {
+
+// Not the typed specs: they give only the canonical form, which buries what matters among the defaults.
+using Json = nlohmann::ordered_json;
 
 // Only words from these lists reach a spec, never the text that was typed.
 std::string_view choose(std::string_view flag, std::string_view typed, const Words& words) {
@@ -43,97 +46,123 @@ std::string_view activation_dtype(const Config& config, const Serving& serving) 
   return served_as(stored.front());
 }
 
-// The members of specs, up to their "dims".
+Json json_of(const Block& block) {
+  return std::visit([](const auto& held) { return Json(held); }, block);
+}
+
+Json recipe_of(const Scaling& scaling) {
+  const bool as_preset =
+      !scaling.pow2 && (std::holds_alternative<std::string>(scaling.a_block) || scaling.block_k == 128);
+  if (as_preset) return scaling.preset;
+  return {{"preset", scaling.preset}, {"block", json_of(scaling.a_block)}, {"pow2", scaling.pow2}};
+}
+
+Json rope_of(const Rope& rope) {
+  Json json = {{"style", rope.adjacent_pairs ? "gptj" : "neox"}};
+  if (!rope.sections.empty()) json["sections"] = rope.sections;
+  if (rope.interleaved_sections) json["interleaved"] = true;
+  return json;
+}
+
+// `batches` is 0 for a plain matrix.
+Json matrices(std::string_view dtype, i64 batches, const Json& rows, i64 columns) {
+  return {{"dtype", dtype}, {"shape", batches == 0 ? Json{rows, columns} : Json{batches, rows, columns}}};
+}
+
+// Specs, less their "dims".
 class Writer {
  public:
   Writer(const Config& config, const Serving& serving)
       : config_(config),
+        serving_(serving),
         dtype_(activation_dtype(config, serving)),
         kv_dtype_(choose("--kv-dtype", serving.kv_dtype, {"e4m3", "e5m2", "bf16", "f16"})),
         kv_layout_(choose("--kv-layout", serving.kv_layout, {"kv_first", "blocks_first", "packed", "hnd"})),
+        kv_scale_rule_(choose("--kv-scale-rule", serving.kv_scale_rule, {"reciprocal", "divisor"})),
         kv_block_(serving.kv_block) {
-    if (serving.constant_weights) gemm_options_ += R"(,"constant_weights":true)";
-    if (serving.fast_accum) gemm_options_ += R"(,"fast_accum":true)";
-    const bool divides =
-        choose("--kv-scale-rule", serving.kv_scale_rule, {"reciprocal", "divisor"}) == "divisor";
-    if (divides && (kv_dtype_ == "e4m3" || kv_dtype_ == "e5m2")) kv_options_ = R"(,"scale_rule":"divisor")";
     if (kv_block_ == 0) kv_block_ = config.family().latent_attention ? 64 : 16;
   }
 
-  std::string quantize(const Linear& linear, const Scaling& scaling) const {
-    return fmt::format(R"("op":"quantize","x":{{"dtype":"{}","shape":{}}},"recipe":{}{})", dtype_,
-                       input_shape(linear), scaling.recipe, scaling.scale_ub ? R"(,"scale_ub":{})" : "");
+  Json quantize(const Linear& linear, const Scaling& scaling) const {
+    Json spec = {{"op", "quantize"},
+                 {"x", matrices(dtype_, linear.heads, "M", linear.k)},
+                 {"recipe", recipe_of(scaling)}};
+    if (scaling.scale_ub) spec["scale_ub"] = Json::object();
+    return spec;
   }
 
-  std::string gemm(const Linear& linear, const Scaling& scaling) const {
-    const std::string_view layout = scaling.gemm_layout ? R"(,"layout":"gemm")" : "";
+  Json gemm(const Linear& linear, const Scaling& scaling) const {
+    Json spec = {{"op", "gemm"},
+                 {"a", matrices("e4m3", linear.heads, "M", linear.k)},
+                 {"b", matrices("e4m3", linear.heads + linear.experts, linear.n, linear.k)},
+                 {"a_scale", {{"block", json_of(scaling.a_block)}}},
+                 {"b_scale", {{"block", json_of(scaling.b_block)}}},
+                 {"out", {{"dtype", dtype_}}}};
     // A checkpoint with one scale for a weight has one for each expert.
-    const std::string b_block =
-        linear.experts != 0 && scaling.one_weight_scale() ? R"("row","strides":[1,0])" : scaling.b_block;
-    std::string text = fmt::format(
-        R"("op":"gemm","a":{{"dtype":"e4m3","shape":{}}},"b":{{"dtype":"e4m3","shape":[{}{},{}]}},)"
-        R"("a_scale":{{"block":{}{}}},"b_scale":{{"block":{}{}}},"out":{{"dtype":"{}"}})",
-        input_shape(linear), leading(linear.heads + linear.experts), linear.n, linear.k, scaling.a_block,
-        layout, b_block, layout, dtype_);
-    if (linear.bias) text += fmt::format(R"(,"bias":{{"dtype":"{}"}})", dtype_);
-    if (linear.experts != 0) text += R"(,"group_sizes":{"dtype":"i32"})";
-    return text + gemm_options_;
+    if (linear.experts != 0 && scaling.one_weight_scale())
+      spec["b_scale"] = {{"block", "row"}, {"strides", {1, 0}}};
+    if (scaling.gemm_layout) {
+      for (const char* key : {"a_scale", "b_scale"}) spec[key]["layout"] = "gemm";
+    }
+    if (linear.bias) spec["bias"]["dtype"] = dtype_;
+    if (linear.experts != 0) spec["group_sizes"]["dtype"] = "i32";
+    if (serving_.constant_weights) spec["constant_weights"] = true;
+    if (serving_.fast_accum) spec["fast_accum"] = true;
+    return spec;
   }
 
-  std::string kv_write(const Heads& heads, const Rope& rope) const {
-    return fmt::format(
-        R"("op":"kv_write",{},"cos_sin":{{"dtype":"{}","shape":["P",{}]}},)"
-        R"("positions":{{"dtype":"i64"}},"slots":{{"dtype":"i64"}}{})",
-        config_.family().latent_attention ? latent_cache(heads, rope) : paged_caches(heads, rope), dtype_,
-        rope.channels, kv_options_);
+  Json kv_write(const Heads& heads, const Rope& rope) const {
+    Json spec = {{"op", "kv_write"}};
+    spec.update(config_.family().latent_attention ? latent_cache(heads, rope) : paged_caches(heads, rope));
+    spec["cos_sin"] = matrices(dtype_, 0, "P", rope.channels);
+    spec["positions"]["dtype"] = "i64";
+    spec["slots"]["dtype"] = "i64";
+    if (kv_scale_rule_ == "divisor" && (kv_dtype_ == "e4m3" || kv_dtype_ == "e5m2"))
+      spec["scale_rule"] = kv_scale_rule_;
+    return spec;
   }
 
  private:
-  static std::string leading(i64 extent) { return extent == 0 ? "" : fmt::format("{},", extent); }
-  static std::string input_shape(const Linear& linear) {
-    return fmt::format(R"([{}"M",{}])", leading(linear.heads), linear.k);
+  // By way of its shortest decimal: as a double, 1e-6F is 9.999999974752427e-07.
+  Json eps() const {
+    const Node eps = config_["rms_norm_eps"];
+    return Json::parse(fmt::to_string(given(eps) ? eps.magnitude() : 1e-6F));
   }
 
-  float eps() const { return given(config_["rms_norm_eps"]) ? config_["rms_norm_eps"].magnitude() : 1e-6F; }
-
-  std::string cache(const Heads& heads) const {
-    return fmt::format(R"("dtype":"{}","shape":["blocks",{},{},{}])", kv_dtype_, kv_block_, heads.kv,
-                       heads.dim);
-  }
-
-  static std::string rope_members(const Rope& rope) {
-    std::string text = fmt::format(R"("style":"{}")", rope.adjacent_pairs ? "gptj" : "neox");
-    if (!rope.sections.empty()) text += fmt::format(R"(,"sections":[{}])", fmt::join(rope.sections, ","));
-    return rope.interleaved_sections ? text + R"(,"interleaved":true)" : text;
+  Json cache(const Heads& heads) const {
+    return {{"dtype", kv_dtype_}, {"shape", {"blocks", kv_block_, heads.kv, heads.dim}}};
   }
 
   // q, k and v are views of qkv_proj's output.
-  std::string paged_caches(const Heads& heads, const Rope& rope) const {
-    const auto view = [&](i64 count) {
-      return fmt::format(R"({{"dtype":"{}","shape":["M",{},{}],"strides":[{},{},1]}})", dtype_, count,
-                         heads.dim, (heads.q + 2 * heads.kv) * heads.dim, heads.dim);
+  Json paged_caches(const Heads& heads, const Rope& rope) const {
+    const auto view = [&](i64 count) -> Json {
+      return {{"dtype", dtype_},
+              {"shape", {"M", count, heads.dim}},
+              {"strides", {(heads.q + 2 * heads.kv) * heads.dim, heads.dim, 1}}};
     };
-    std::string text =
-        fmt::format(R"("q":{0},"k":{1},"v":{1},"k_cache":{{{2},"layout":"{3}"}},)"
-                    R"("v_cache":{{{2},"layout":"{3}"}},"rope":{{{4}}})",
-                    view(heads.q), view(heads.kv), cache(heads), kv_layout_, rope_members(rope));
-    if (const auto norm = config_.family().norm; norm != ModelFamily::Norm::none) {
-      text += fmt::format(R"(,"norm":{{"eps":{},"weight":"{}"}})", eps(),
-                          norm == ModelFamily::Norm::plain ? "plain" : "one_plus");
-    }
-    return text;
+    Json paged = cache(heads);
+    paged["layout"] = kv_layout_;
+    Json members = {{"q", view(heads.q)}, {"k", view(heads.kv)}, {"v", view(heads.kv)},
+                    {"k_cache", paged},   {"v_cache", paged},    {"rope", rope_of(rope)}};
+    if (const auto norm = config_.family().norm; norm != ModelFamily::Norm::none)
+      members["norm"] = {{"eps", eps()}, {"weight", norm == ModelFamily::Norm::plain ? "plain" : "one_plus"}};
+    return members;
   }
 
-  std::string latent_cache(const Heads& heads, const Rope& rope) const {
-    return fmt::format(R"("k":{{"dtype":"{0}","shape":["M",1,{1}]}},"k_cache":{{{2}}},)"
-                       R"("norm":{{"eps":{3},"channels":[0,{4}]}},"rope":{{{5},"channels":[{4},{1}]}})",
-                       dtype_, heads.dim, cache(heads), eps(), heads.dim - rope.channels, rope_members(rope));
+  Json latent_cache(const Heads& heads, const Rope& rope) const {
+    const i64 latent = heads.dim - rope.channels;
+    Json members = {{"k", {{"dtype", dtype_}, {"shape", {"M", 1, heads.dim}}}},
+                    {"k_cache", cache(heads)},
+                    {"norm", {{"eps", eps()}, {"channels", {0, latent}}}},
+                    {"rope", rope_of(rope)}};
+    members["rope"]["channels"] = {latent, heads.dim};
+    return members;
   }
 
   const Config& config_;
-  std::string_view dtype_, kv_dtype_, kv_layout_;
+  const Serving& serving_;
+  std::string_view dtype_, kv_dtype_, kv_layout_, kv_scale_rule_;
   int kv_block_;
-  std::string gemm_options_, kv_options_;
 };
 
 std::string checked(std::string spec) {
@@ -183,10 +212,10 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
   ModelKernels kernels{.notes = notes_on(config, serving)};
 
   // Bounds are not part of a kernel's identity, so a spec that is met twice keeps the wider.
-  std::vector<std::pair<std::string, i64>> found;
-  const auto add = [&](const std::string& members, i64 rows_per_token) {
-    auto same = std::ranges::find(found, members, &decltype(found)::value_type::first);
-    if (same == found.end()) same = found.emplace(same, members, 0);
+  std::vector<std::pair<Json, i64>> found;
+  const auto add = [&](const Json& spec, i64 rows_per_token) {
+    auto same = std::ranges::find(found, spec, &decltype(found)::value_type::first);
+    if (same == found.end()) same = found.emplace(same, spec, 0);
     same->second = std::max(same->second, rows_per_token * serving.max_tokens);
   };
   std::set<std::string> cut;
@@ -208,8 +237,9 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
   }
 
   kernels.notes.insert(kernels.notes.end(), cut.begin(), cut.end());
-  for (const auto& [members, rows] : found) {
-    kernels.specs.push_back(checked(fmt::format(R"({{{},"dims":{{"M":[1,{}]}}}})", members, rows)));
+  for (auto& [spec, rows] : found) {
+    spec["dims"]["M"] = {1, rows};
+    kernels.specs.push_back(checked(spec.dump()));
   }
   return kernels;
 }

@@ -11,24 +11,19 @@ namespace {
 constexpr size_t kMaxGroups = 256;
 constexpr const char* kAdvice = "name a recipe with --recipe to go on regardless";
 
-Scaling whole(std::string_view preset, std::string_view block) {
-  const std::string word = fmt::format("\"{}\"", block);
-  return {.recipe = fmt::format("\"{}\"", preset), .a_block = word, .b_block = word};
+Scaling whole(const char* preset, const char* block) {
+  return {.preset = preset, .a_block = block, .b_block = block};
 }
 
 // Activations in groups of 1 x `columns`, weights in blocks of `rows` x `columns`.
-Scaling tiled(std::string_view preset, i64 rows = 128, i64 columns = 128, bool pow2 = false) {
-  Scaling scaling{.recipe = fmt::format("\"{}\"", preset),
-                  .a_block = fmt::format("[1,{}]", columns),
-                  .b_block = fmt::format("[{},{}]", rows, columns),
-                  .gemm_layout = preset == "te_1x128",
-                  .block_n = rows,
-                  .block_k = columns};
-  if (columns != 128 || pow2) {
-    scaling.recipe =
-        fmt::format(R"({{"preset":{},"block":{},"pow2":{}}})", scaling.recipe, scaling.a_block, pow2);
-  }
-  return scaling;
+Scaling tiled(const std::string& preset, i64 rows = 128, i64 columns = 128, bool pow2 = false) {
+  return {.preset = preset,
+          .a_block = std::array<i64, 2>{1, columns},
+          .b_block = std::array{rows, columns},
+          .pow2 = pow2,
+          .gemm_layout = preset == "te_1x128",
+          .block_n = rows,
+          .block_k = columns};
 }
 
 Scaling read_tiled(const Node& block, bool pow2) {
@@ -49,7 +44,7 @@ Scaling read_fp8(const Node& node) {
   if (!given(node["weight_block_size"])) {
     // The weights have one scale each, but vLLM gives dynamic activations one for each token.
     Scaling scaling = is_static ? whole("static", "tensor") : whole("mslk_row", "row");
-    scaling.b_block = R"("tensor")";
+    scaling.b_block = "tensor";
     return scaling;
   }
   if (is_static) require(scheme, "dynamic");
@@ -71,7 +66,7 @@ Scaling read_group(const Node& group) {
   Scaling scaling = inputs["strategy"].word({"tensor", "token"}) == 1
                         ? whole("mslk_row", "row")
                         : whole(inputs["dynamic"].flag() ? "te_current" : "static", "tensor");
-  scaling.b_block = strategy == 0 ? R"("tensor")" : R"("row")";
+  scaling.b_block = strategy == 0 ? "tensor" : "row";
   return scaling;
 }
 

@@ -4,20 +4,23 @@
 #include <string_view>
 #include <vector>
 
+#include <jit/ops.hpp>
+
 #include "compiler/spec/node.hpp"
 
 namespace jit::tools {
 
 // How one linear layer is quantized: a quantize recipe, and the scales of the GEMM that follows it.
 struct Scaling {
-  std::string recipe;  // JSON, as are the next two.
-  std::string a_block, b_block;
+  std::string preset;
+  Block a_block, b_block;
+  bool pow2 = false;
   bool gemm_layout = false;
   bool scale_ub = false;
   i64 block_n = 1, block_k = 1;  // Of the weights. A rank's slice must not cut one.
   Node stored_block;             // The key that gives those, if the checkpoint holds such scales.
 
-  bool one_weight_scale() const { return b_block == R"("tensor")"; }
+  bool one_weight_scale() const { return b_block == Block("tensor"); }
 };
 
 Scaling named_scaling(std::string_view name);
