@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <jit/error.hpp>
+#include <nlohmann/json.hpp>
 
 #include "compiler/spec/node.hpp"
 #include "compiler/spec/parsed.hpp"
@@ -16,7 +17,7 @@ constexpr int kNewestFormat = 2;
 constexpr size_t kMaxChoices = 90'000;
 constexpr size_t kMaxChoicesOfSpec = 2'000;
 
-// Such text goes back into JSON with no escaping.
+// Such text is shown in messages as it is.
 const std::string& plain_string(const Node& node) {
   if (node.string().find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789 +-_=x") != std::string::npos) {
     node.fail("expected a name as `kernjit explain` prints it");
@@ -56,17 +57,21 @@ Tuning Tuning::from(const Node& root) {
   return tuning;
 }
 
-// In the oldest format that can say it, so that older releases read what they can.
+// In the oldest format that can say it, so that older releases read what they can. Each choice has a
+// line, for diffs, which is a layout that the JSON library lacks.
 std::string Tuning::json() const {
   std::vector<std::string> lines;
   int format = 1;
   for (const auto& [key, choices] : choices_) {
     for (const Choice& choice : choices) {
-      if (choice.last_row) format = 2;
-      lines.push_back(fmt::format(R"(  {{"hash": "{}", "target": "{}", "first_row": {}, {}"plan": "{}"}})",
-                                  key.first, name_of(key.second), choice.first_row,
-                                  choice.last_row ? fmt::format(R"("last_row": {}, )", *choice.last_row) : "",
-                                  choice.plan));
+      nlohmann::ordered_json line = {
+          {"hash", key.first}, {"target", name_of(key.second)}, {"first_row", choice.first_row}};
+      if (choice.last_row) {
+        line["last_row"] = *choice.last_row;
+        format = 2;
+      }
+      line["plan"] = choice.plan;
+      lines.push_back("  " + line.dump());
     }
   }
   return fmt::format("{{\"format\": {}, \"choices\": [\n{}\n]}}\n", format, fmt::join(lines, ",\n"));
