@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "cache/file.hpp"
+#include "compiler/spec/node.hpp"
 #include "tests/deployment/fixture.hpp"
 #include "tests/support/targets.hpp"
 
@@ -212,8 +213,8 @@ TEST_P(BrokenCache, C8_WarmupNeedsNoToolkit) {
   const Outcome outcome = warmup("three.json");
   EXPECT_EQ(outcome.status, 0);
   EXPECT_EQ(number(outcome, "cached"), 3);
-  EXPECT_TRUE(has(outcome.out, "\"context_seconds\": "));
-  EXPECT_TRUE(has(outcome.out, "\"warmup_seconds\": "));
+  for (const char* key : {"context_seconds", "warmup_seconds"})
+    EXPECT_TRUE(Node::parse(outcome.out)[key]) << key;
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <set>
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include "runtime/loading/loader.hpp"
 #include "tools/kernjit/cli/commands.hpp"
@@ -35,15 +36,25 @@ Manifest read_manifests(const std::vector<std::filesystem::path>& files) {
   return all;
 }
 
-int conclude(const BatchReport& report, bool bad_input, bool json, std::string_view more) {
+int conclude(const BatchReport& report, bool bad_input, bool json, std::optional<WarmupSeconds> seconds) {
   std::set<std::string_view> said;  // The variants of a spec tend to fail alike.
   for (const std::string& error : report.errors) {
     if (said.insert(error).second) fmt::print(stderr, "kernjit: {}\n", error);
   }
-  const char* form = json ? R"({{"kernels": {}, "compiled": {}, "cached": {}, "failed": {}{}}})"
-                          : "{} kernels: {} compiled, {} cached, {} failed{}";
-  fmt::print("{}\n", fmt::format(fmt::runtime(form), report.kernels, report.compiled, report.cached,
-                                 report.failed, more));
+  if (json) {
+    nlohmann::ordered_json counts = {{"kernels", report.kernels},
+                                     {"compiled", report.compiled},
+                                     {"cached", report.cached},
+                                     {"failed", report.failed}};
+    if (seconds) counts.update({{"context_seconds", seconds->context}, {"warmup_seconds", seconds->warmup}});
+    fmt::print("{}\n", counts.dump());
+  } else {
+    fmt::print("{} kernels: {} compiled, {} cached, {} failed", report.kernels, report.compiled,
+               report.cached, report.failed);
+    if (seconds)
+      fmt::print("; {:.2f} s for the context, {:.2f} s for the warm-up", seconds->context, seconds->warmup);
+    fmt::print("\n");
+  }
   if (bad_input) return kBadInput;
   return report.failed == 0 ? 0 : kFailed;
 }

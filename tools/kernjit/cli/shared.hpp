@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,9 +16,12 @@ std::string choose_target(const std::string& asked, const std::string& without_g
 // A file that cannot be read at all is one more of the manifest's errors.
 Manifest read_manifests(const std::vector<std::filesystem::path>& files);
 
-// Prints a batch's errors on stderr and its counts on stdout, with `more` after them. Returns the exit
-// status.
-int conclude(const BatchReport& report, bool bad_input, bool json, std::string_view more = "");
+struct WarmupSeconds {
+  double context = 0, warmup = 0;
+};
+
+// Prints a batch's errors on stderr, and its counts and times on stdout. Returns the exit status.
+int conclude(const BatchReport& report, bool bad_input, bool json, std::optional<WarmupSeconds> seconds = {});
 
 // Shows a count on stderr if that is a terminal.
 std::function<void(size_t, size_t)> progress_line(std::string activity);

@@ -1,7 +1,5 @@
 #include <chrono>
 
-#include <fmt/format.h>
-
 #include "runtime/launch/driver.hpp"
 #include "runtime/loading/loader.hpp"
 #include "tools/kernjit/cli/commands.hpp"
@@ -21,8 +19,7 @@ double seconds_for(const Step& step) {
 
 int WarmupCommand::operator()(Options options) const {
   Manifest manifest;
-  double warmup_seconds = seconds_for([&] { manifest = read_manifests(files); });
-  double context_seconds = 0;
+  WarmupSeconds seconds{.warmup = seconds_for([&] { manifest = read_manifests(files); })};
   const bool bad_input = !manifest.errors.empty();
   BatchReport report{
       .kernels = manifest.errors.size(), .failed = manifest.errors.size(), .errors = manifest.errors};
@@ -30,15 +27,13 @@ int WarmupCommand::operator()(Options options) const {
   // With nothing readable, a missing driver is not what the user needs to hear of.
   if (!bad_input || !manifest.items.empty()) {
     options.target = target;
-    context_seconds = seconds_for([&] {
+    seconds.context = seconds_for([&] {
       if (resolve_target(target) != Target::cpu) cuda::current_context();
     });
-    warmup_seconds +=
+    seconds.warmup +=
         seconds_for([&] { report = Runtime(options).warmup(manifest, {jobs, progress_line("loading")}); });
   }
-  const char* form = json ? R"(, "context_seconds": {:.4f}, "warmup_seconds": {:.4f})"
-                          : "; {:.2f} s for the context, {:.2f} s for the warm-up";
-  return conclude(report, bad_input, json, fmt::format(fmt::runtime(form), context_seconds, warmup_seconds));
+  return conclude(report, bad_input, json, seconds);
 }
 
 }  // namespace jit::tools
