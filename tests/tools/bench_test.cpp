@@ -1,6 +1,8 @@
 #include <numeric>
 #include <set>
 
+#include <nlohmann/json.hpp>
+
 #include "compiler/plan/planner.hpp"
 #include "compiler/plan/tuning.hpp"
 #include "compiler/spec/node.hpp"
@@ -9,6 +11,7 @@
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"
 #include "tools/kernjit/bench/indices.hpp"
+#include "tools/kernjit/bench/report.hpp"
 #include "tools/kernjit/bench/workload.hpp"
 
 namespace jit::test {
@@ -88,6 +91,14 @@ TEST(Bench, ASweepFollowsItsSeedAndTimesTheDefaultSpec) {
   }
   EXPECT_NEAR(up_to_128, static_cast<double>(sweep.items.size()) / 2, 2);  // Log-uniform.
   EXPECT_EQ(manifest_of({"--suite", "wgrad"}).items.size(), 3);
+}
+
+TEST(Bench, TheJsonReportHasNullForATimeThatIsMissing) {
+  const tools::Row row{.suite = "host", .shape = "1x2", .ours = {2, 0.5}, .flops = 4e6, .bytes = 6e3};
+  EXPECT_EQ(nlohmann::json::parse(tools::json_of(R"(a "GPU")", 3, {row})), nlohmann::json::parse(R"({
+      "device": "a \"GPU\"", "copy_tb_per_s": 3, "rows": [
+      {"suite": "host", "shape": "1x2", "us": 2, "spread": 0.5, "serial_us": null, "tflop_per_s": 2,
+       "gb_per_s": 3, "error": 0, "rival_us": null, "rival_spread": 0, "burst_ratio": 0}]})"));
 }
 
 std::string gather(const std::string& shape, const std::string& more = "") {

@@ -38,7 +38,7 @@ TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
   other.load_latency *= 1.2;
   tools::Timings timings;
   for (const tools::Product& product : tools::LayerDraw(5).products({"rowwise"}, 20, 1, 2048)) {
-    const Spec spec = Spec::parse(product.spec());
+    const Spec spec = product.spec();
     const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
     const GemmProblem problem(op, product.m);
     auto& times = timings.products.emplace_back(tools::TimedProduct{product}).us;

@@ -3,9 +3,9 @@
 #include <fstream>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "runtime/launch/driver.hpp"
+#include "runtime/loading/record.hpp"
 #include "tools/kernjit/bench/commands.hpp"
 #include "tools/kernjit/bench/report.hpp"
 #include "tools/kernjit/cli/commands.hpp"
@@ -46,9 +46,9 @@ Selection select(const std::vector<std::string>& asked, std::uint64_t seed) {
 std::string manifest_of(const std::vector<Suite>& suites) {
   std::vector<std::string> specs;
   for (const Suite& suite : suites) {
-    for (const Case& which : suite.cases) specs.push_back(Spec::parse(which.spec).canonical());
+    for (const Case& which : suite.cases) specs.push_back(which.spec.canonical());
   }
-  return fmt::format("{{\"kernels\": [\n{}\n]}}\n", fmt::join(specs, ",\n"));
+  return manifest_text(specs);
 }
 
 double copy_tb_per_s(Gpu& gpu) {

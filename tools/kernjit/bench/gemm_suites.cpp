@@ -66,10 +66,10 @@ double check_product(const Trial& trial, const Product& product) {
       {.rtol = 0x1p-8, .atol = 4e-3 + 3 * 0x1p-13 * depth / 32, .norm = 2e-3 + 2e-7 * depth});
 }
 
-Step quantize_activations(const Trial& trial, const std::string& shape, std::string_view preset,
-                          bool overlap) {
-  const Kernel kernel = trial.runtime.get_kernel(fmt::format(
-      R"({{"op": "quantize", "x": {{"dtype": "bf16", "shape": {}}}, "recipe": "{}"}})", shape, preset));
+Step quantize_activations(const Trial& trial, const Product& product, bool overlap) {
+  const Kernel kernel =
+      trial.runtime.get_kernel(QuantizeSpec{.x = {DType::bf16, product.spec().a.shape},
+                                            .recipe = {std::string(find_recipe(product.recipe).preset)}});
   const Workload& workload = trial.workload;
   const Buffer x(workload.buffer("a").size() * 2, true);
   const Buffer workspace(kernel.workspace_bytes(), true);
@@ -107,8 +107,8 @@ Case gemm_case(const Product& product) {
               }};
 }
 
-Case with_constant_weights(std::string recipe, i64 m, Weights weights, i64 batches = 0) {
-  return gemm_case({std::move(recipe), m, weights.n, weights.k, batches, false, true});
+Product with_constant_weights(std::string recipe, i64 m, Weights weights, i64 batches = 0) {
+  return {std::move(recipe), m, weights.n, weights.k, batches, false, true};
 }
 
 // Whatever our scales, the rival is cuBLASLt at its fastest.
@@ -183,14 +183,16 @@ Suite grid(std::string name, const std::vector<Weights>& layers, const std::vect
            const std::string& recipe) {
   Suite suite{std::move(name)};
   for (const Weights weights : layers) {
-    for (const i64 m : tokens) suite.cases.push_back(with_constant_weights(recipe, m, weights));
+    for (const i64 m : tokens) suite.cases.push_back(gemm_case(with_constant_weights(recipe, m, weights)));
   }
   return suite;
 }
 
 }  // namespace
 
-Case rowwise_gemm(i64 m, i64 n, i64 k) { return with_constant_weights("rowwise", m, {n, k}); }
+Case rowwise_gemm(i64 m, i64 n, i64 k) { return gemm_case(with_constant_weights("rowwise", m, {n, k})); }
+
+GemmSpec rowwise_spec(i64 m, i64 n, i64 k) { return with_constant_weights("rowwise", m, {n, k}).spec(); }
 
 std::vector<Suite> gemm_suites(std::uint64_t seed) {
   Suite prefill = grid("rowwise-prefill", kLlama70B, {1024, 4096, 16384}, "rowwise");
@@ -199,7 +201,7 @@ std::vector<Suite> gemm_suites(std::uint64_t seed) {
   for (const Weights weights : {Weights{512, 128}, {128, 512}}) {
     for (const i64 batches : {16, 128}) {
       for (const i64 m : {1, 16, 128, 1024})
-        bmm.cases.push_back(with_constant_weights("tensor", m, weights, batches));
+        bmm.cases.push_back(gemm_case(with_constant_weights("tensor", m, weights, batches)));
     }
   }
   Suite grouped{.name = "grouped", .in_all = false};
@@ -242,14 +244,12 @@ Suite listed_gemms(const GemmList& list) {
     for (const i64 batches : list.batches.empty() ? std::vector<i64>{1} : list.batches) {
       for (const Weights weights : layers) {
         for (const i64 m : tokens) {
-          Case& which =
-              suite.cases.emplace_back(with_constant_weights(name, m, weights, batches == 1 ? 0 : batches));
+          const Product product = with_constant_weights(name, m, weights, batches == 1 ? 0 : batches);
+          Case& which = suite.cases.emplace_back(gemm_case(product));
           which.shape += fmt::format(" {}", recipe.name);
           if (!list.with_quantize) continue;
-          const std::string shape =
-              fmt::format(R"([{}"M", {}])", batches == 1 ? "" : fmt::format("{}, ", batches), weights.k);
           which.lead_in = [=](const Trial& trial, Lead lead) {
-            return quantize_activations(trial, shape, recipe.preset, lead != Lead::serial);
+            return quantize_activations(trial, product, lead != Lead::serial);
           };
         }
       }

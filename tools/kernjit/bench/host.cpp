@@ -30,14 +30,14 @@ void measure_spec(Gpu& gpu, const Case& which, const std::filesystem::path& cach
         {.suite = "host", .shape = fmt::format("{}: {}", what, which.shape), .ours = ours, .rival = rival});
   };
   const auto make_ready = [&](const Options& options) {
-    const BatchReport report = Runtime(options).warmup(Manifest::parse(which.spec));
+    const BatchReport report = Runtime(options).warmup(Manifest::parse(which.spec.canonical()));
     if (report.failed != 0) throw Error(report.errors[0]);
   };
   add("compile", time_host(3, 1, gpu, [&] { make_ready({}); }));
   add("disk hit", time_host(15, 1, gpu, [&] { make_ready({.cache_dir = cache}); }));
 
   Runtime runtime({.cache_dir = cache});
-  const Spec spec = Spec::parse(which.spec);
+  const Spec& spec = which.spec;
   add("get_kernel", time_host(15, 10'000, gpu, [&] { runtime.get_kernel(spec); }));
 
   const Kernel kernel = runtime.get_kernel(spec);

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "tools/kernjit/bench/suite.hpp"
 
@@ -17,7 +16,7 @@ constexpr i64 kHeads = 8;
 constexpr i64 kChannels = 128;
 constexpr i64 kBlockSize = 16;
 constexpr i64 kCheckedTokens = 256;
-constexpr double kEps = 1e-6;
+constexpr float kEps = 1e-6F;
 
 struct Setup {
   i64 tokens = 16384;
@@ -27,19 +26,35 @@ struct Setup {
   bool consecutive = false;
 };
 
-std::string cache_keys(const Setup& setup) {
-  const std::string plain = fmt::format("{}, {}, {}", kBlockSize, kHeads, kChannels);
-  return fmt::format(
-      R"("shuffle": {0}, "k_cache": {{"dtype": "e4m3", "shape": ["blocks", {1}], "layout": "{3}"}}, )"
-      R"("v_cache": {{"shape": ["blocks", {2}], "layout": "{3}"}})",
-      setup.shuffle,
-      setup.shuffle ? fmt::format("{}, {}, {}, 16", kHeads, kChannels / 16, kBlockSize) : plain,
-      setup.shuffle ? fmt::format("{}, {}, {}, 16", kHeads, kBlockSize / 16, kChannels) : plain,
-      setup.layout);
+KvCacheSpec cache_of(const Setup& setup, const std::vector<Size>& shuffled) {
+  const std::vector<Size> plain = {"blocks", kBlockSize, kHeads, kChannels};
+  return {.dtype = DType::e4m3, .shape = setup.shuffle ? shuffled : plain, .layout = setup.layout};
 }
 
-std::string heads_of(i64 heads) {
-  return fmt::format(R"({{"dtype": "bf16", "shape": ["M", {}, {}]}})", heads, kChannels);
+KvCacheSpec k_cache(const Setup& setup) {
+  return cache_of(setup, {"blocks", kHeads, kChannels / 16, kBlockSize, 16});
+}
+KvCacheSpec v_cache(const Setup& setup) {
+  return cache_of(setup, {"blocks", kHeads, kBlockSize / 16, kChannels, 16});
+}
+
+TensorSpec heads_of(i64 heads) { return {DType::bf16, {"M", heads, kChannels}}; }
+
+// The cache and the table are no larger than the tokens need, so that the rotation of sets defeats L2.
+Spec write_spec(const Setup& setup) {
+  const i64 blocks = setup.tokens / kBlockSize;
+  KvWriteSpec spec{.k = heads_of(kHeads),
+                   .v = heads_of(kHeads),
+                   .k_cache = k_cache(setup),
+                   .v_cache = v_cache(setup),
+                   .shuffle = setup.shuffle,
+                   .dims = {{"M", {setup.tokens, setup.tokens}}, {"blocks", {blocks, blocks}}}};
+  if (setup.store_only) return spec;
+  spec.q = heads_of(kQueryHeads);
+  spec.norm = NormSpec{.eps = kEps};
+  spec.rope = RopeSpec{.style = "neox"};
+  spec.cos_sin = TensorSpec{DType::bf16, {setup.tokens, kChannels}};
+  return spec;
 }
 
 // One row of a dense bf16 tensor.
@@ -109,8 +124,8 @@ double check_part(const Trial& trial, const std::string& name, const Buffer& got
 
 // The caches are read back with kv_gather. The tests hold both ops to independent addresses.
 double check(const Trial& trial, const Setup& setup) {
-  const Kernel gather = trial.runtime.get_kernel(
-      fmt::format(R"({{"op": "kv_gather", "k": {}, {}}})", heads_of(kHeads), cache_keys(setup)));
+  const Kernel gather = trial.runtime.get_kernel(KvGatherSpec{
+      .k_cache = k_cache(setup), .v_cache = v_cache(setup), .shuffle = setup.shuffle, .k = heads_of(kHeads)});
   const Sizes shape = trial.workload.tensor("k").shape;
   const Buffer k(2 * setup.tokens * kHeads * kChannels, true);
   const Buffer v(k.size(), true);
@@ -123,19 +138,12 @@ double check(const Trial& trial, const Setup& setup) {
                    setup.store_only ? 0 : check_part(trial, "q", trial.workload.buffer("q_out"))});
 }
 
-// The cache and the table are no larger than the tokens need, so that the rotation of sets defeats L2.
 Case kv_case(const Setup& setup) {
-  const std::string fused = fmt::format(
-      R"("q": {}, "norm": {{"eps": {}}}, "rope": {{"style": "neox"}}, "cos_sin": {{"dtype": "bf16", "shape": [{}, {}]}}, )",
-      heads_of(kQueryHeads), kEps, setup.tokens, kChannels);
   const i64 bytes_per_token =
       kChannels * (2 * kHeads * (2 + 1) + (setup.store_only ? 0 : kQueryHeads * (2 + 2)));
   return {.shape = fmt::format("{} {}{}{}", setup.tokens, setup.layout, setup.shuffle ? " shuffled" : "",
                                setup.store_only ? " store-only" : ""),
-          .spec = fmt::format(R"({{"op": "kv_write", {0}"k": {1}, "v": {1}, {2}, )"
-                              R"("dims": {{"M": [{3}, {3}], "blocks": [{4}, {4}]}}}})",
-                              setup.store_only ? "" : fused, heads_of(kHeads), cache_keys(setup),
-                              setup.tokens, setup.tokens / kBlockSize),
+          .spec = write_spec(setup),
           .bytes = setup.tokens * bytes_per_token,
           .prepare =
               [=](const Trial& trial) {

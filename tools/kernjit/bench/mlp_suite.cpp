@@ -12,10 +12,14 @@ namespace {
 constexpr i64 kHidden = bench::kNormColumns;
 constexpr i64 kInner = 3584;
 
-std::string quantize_spec(i64 columns, std::string_view keys = "") {
-  return fmt::format(
-      R"({{"op": "quantize", "x": {{"dtype": "bf16", "shape": ["M", {}]}}, "recipe": "fbgemm_row"{}}})",
-      columns, keys);
+Spec quantize_spec(i64 columns, std::optional<NormSpec> norm = {}) {
+  return QuantizeSpec{.x = {DType::bf16, {"M", columns}}, .recipe = {"fbgemm_row"}, .norm = std::move(norm)};
+}
+
+Spec gated_spec(i64 m) {
+  GemmSpec spec = rowwise_spec(m, 2 * kInner, kHidden);
+  spec.activation = "swiglu";
+  return spec;
 }
 
 // From the layer's input to the down projection's, fused or not.
@@ -25,8 +29,8 @@ class Front {
       : trial_(trial),
         projection_(rowwise_gemm(m, 2 * kInner, kHidden)),
         plain_(trial.runtime.get_kernel(projection_.spec)),
-        gated_(trial.runtime.get_kernel(R"({"activation": "swiglu", )" + projection_.spec.substr(1))),
-        norm_and_quantize_(trial.runtime.get_kernel(quantize_spec(kHidden, R"(, "norm": {})"))),
+        gated_(trial.runtime.get_kernel(gated_spec(m))),
+        norm_and_quantize_(trial.runtime.get_kernel(quantize_spec(kHidden, NormSpec{}))),
         quantize_normed_(trial.runtime.get_kernel(quantize_spec(kHidden))),
         quantize_product_(trial.runtime.get_kernel(quantize_spec(kInner))),
         gate_and_up_(trial.gpu, plain_.spec(), {{"M", m}}),

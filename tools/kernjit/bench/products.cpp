@@ -51,22 +51,26 @@ std::vector<std::pair<i64, i64>> public_layers() {
   return layers;
 }
 
-std::string spec_with(const Product& product, const std::string& batches, const std::string& n,
-                      const std::string& k, const std::string& dims) {
-  constexpr std::string_view kBlocks[] = {R"("tensor")", R"("row")", "[1, 128]", "[128, 128]"};
+GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, const Size& k, DimSpecs dims) {
+  const Block blocks[] = {"tensor", "row", std::array<i64, 2>{1, 128}, std::array<i64, 2>{128, 128}};
   const auto scale = [&](LtScale mode) {
-    return fmt::format(R"({{"block": {}{}}})", kBlocks[static_cast<int>(mode)],
-                       mode >= LtScale::block_1x128 && !product.plain_scales ? R"(, "layout": "gemm")" : "");
+    return ScaleSpec{.block = blocks[static_cast<int>(mode)],
+                     .layout = mode >= LtScale::block_1x128 && !product.plain_scales ? "gemm" : "plain"};
   };
   const Recipe& recipe = find_recipe(product.recipe);
-  const std::string batch = product.batches == 0 ? "" : batches + ", ";
-  return fmt::format(
-      R"({{"op": "gemm", "a": {{"dtype": "e4m3", "shape": [{0}"M", {3}]}}, )"
-      R"("b": {{"dtype": "e4m3", "shape": [{1}{2}, {3}]}}, "a_scale": {4}, "b_scale": {5}, {6})"
-      R"("out": {{"dtype": "{7}"}}, "accumulate": {8}, "fast_accum": {9}, "constant_weights": {10}, "dims": {{{11}}}}})",
-      product.stacked ? "" : batch, batch, n, k, scale(recipe.a), scale(recipe.b),
-      product.stacked ? R"("group_sizes": {"dtype": "i32"}, )" : "", product.weight_gradient ? "f32" : "bf16",
-      product.weight_gradient, recipe.fast_accum, product.constant_weights, dims);
+  GemmSpec spec{.a = {DType::e4m3, {"M", k}},
+                .b = {DType::e4m3, {n, k}},
+                .a_scale = scale(recipe.a),
+                .b_scale = scale(recipe.b),
+                .out = {product.weight_gradient ? DType::f32 : DType::bf16},
+                .accumulate = product.weight_gradient,
+                .fast_accum = recipe.fast_accum,
+                .constant_weights = product.constant_weights,
+                .dims = std::move(dims)};
+  if (product.batches != 0) spec.b.shape = {batches, n, k};
+  if (product.batches != 0 && !product.stacked) spec.a.shape = {batches, "M", k};
+  if (product.stacked) spec.group_sizes = TensorSpec{DType::i32};
+  return spec;
 }
 
 }  // namespace
@@ -82,14 +86,11 @@ double Product::flops() const {
   return 2 * static_cast<double>(stacked ? m : m * std::max<i64>(batches, 1)) * static_cast<double>(n * k);
 }
 
-std::string Product::spec() const {
-  return spec_with(*this, std::to_string(batches), std::to_string(n), std::to_string(k),
-                   fmt::format(R"("M": [{0}, {0}])", m));
-}
+GemmSpec Product::spec() const { return spec_with(*this, batches, n, k, {{"M", {m, m}}}); }
 
-std::string Product::spec_of_kind() const {
-  return spec_with(*this, R"("B")", R"("N")", R"("K")",
-                   R"("N": {"multiple_of": 64}, "K": {"min": 128, "multiple_of": 128})");
+GemmSpec Product::spec_of_kind() const {
+  return spec_with(*this, "B", "N", "K",
+                   {{"N", {.multiple_of = 64}}, {"K", {.min = 128, .multiple_of = 128}}});
 }
 
 std::vector<Product> LayerDraw::products(const Product& kind, int count, i64 least, i64 most) {

@@ -4,6 +4,8 @@
 #include <random>
 #include <string>
 
+#include <jit/ops.hpp>
+
 #include "tools/kernjit/bench/cublaslt.hpp"
 
 namespace jit::tools {
@@ -29,9 +31,9 @@ struct Product {
 
   double flops() const;
   // With M named, as a user's would be, and bounded to the one value.
-  std::string spec() const;
+  GemmSpec spec() const;
   // With all of B, M, N and K named, so that one binary of a plan serves any product of this kind.
-  std::string spec_of_kind() const;
+  GemmSpec spec_of_kind() const;
 };
 
 // Draws linear layers of public models, at tensor parallelism 1 to 8. A seed gives the same ones everywhere.

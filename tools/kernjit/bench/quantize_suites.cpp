@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "tools/kernjit/bench/suite.hpp"
 
@@ -7,14 +6,18 @@ namespace jit::tools {
 namespace {
 
 struct Preset {
-  std::string_view name, block, layout;
+  std::string name;
+  Block block;
+  std::string layout;
 };
 
-constexpr Preset kPresets[] = {{"fbgemm_row", R"("row")", "plain"},
-                               {"mslk_row", R"("row")", "plain"},
-                               {"vllm_group", "[1, 128]", "plain"},
-                               {"te_1x128", "[1, 128]", "gemm"},
-                               {"te_128x128", "[128, 128]", "gemm"}};
+const Preset kPresets[] = {{"fbgemm_row", "row", "plain"},
+                           {"mslk_row", "row", "plain"},
+                           {"vllm_group", std::array<i64, 2>{1, 128}, "plain"},
+                           {"te_1x128", std::array<i64, 2>{1, 128}, "gemm"},
+                           {"te_128x128", std::array<i64, 2>{128, 128}, "gemm"}};
+
+std::vector<Size> listed(const Sizes& sizes) { return {sizes.begin(), sizes.end()}; }
 
 // Dequantizing must give x back to within half a step of e4m3. The tests hold the kernels to exact bits.
 double check_round_trip(const Trial& trial, const Preset& preset, bool transposed) {
@@ -28,11 +31,10 @@ double check_round_trip(const Trial& trial, const Preset& preset, bool transpose
                     transposed ? Sizes{1, cols} : Sizes{cols, 1}};
   q.shape = back.shape;
 
-  const Kernel dequantize = trial.runtime.get_kernel(fmt::format(
-      R"({{"op": "dequantize", "q": {{"dtype": "e4m3", "shape": [{}], "strides": [{}]}}, )"
-      R"("scale": {{"block": {}, "layout": "{}", "strides": [{}]}}, "out": {{"dtype": "f32", "strides": [{}]}}}})",
-      fmt::join(q.shape, ", "), fmt::join(q.strides, ", "), preset.block, preset.layout,
-      fmt::join(scale.strides, ", "), fmt::join(back.strides, ", ")));
+  const Kernel dequantize =
+      trial.runtime.get_kernel(DequantizeSpec{.q = {DType::e4m3, listed(q.shape), listed(q.strides)},
+                                              .scale = {preset.block, preset.layout, listed(scale.strides)},
+                                              .out = {.dtype = DType::f32, .strides = listed(back.strides)}});
   scale.shape = dequantize.operands()[1].shape;
   dequantize({{"q", q}, {"scale", scale}, {"out", back}}, trial.gpu.stream());
   return trial.gpu.compare(back, x, rows * cols, {.rtol = 0x1p-4, .atol = 1e-4, .norm = 0.03});
@@ -40,10 +42,11 @@ double check_round_trip(const Trial& trial, const Preset& preset, bool transpose
 
 Case quantize_case(i64 rows, i64 cols, const Preset& preset, bool transpose) {
   return {.shape = fmt::format("{}x{} {}", rows, cols, preset.name),
-          .spec = fmt::format(
-              R"({{"op": "quantize", "x": {{"dtype": "bf16", "shape": ["M", {1}]}}, "recipe": "{2}", )"
-              R"("pad_to": 128, "transpose": {3}, "dims": {{"M": [{0}, {0}]}}}})",
-              rows, cols, preset.name, transpose),
+          .spec = QuantizeSpec{.x = {DType::bf16, {"M", cols}},
+                               .recipe = {preset.name},
+                               .pad_to = 128,
+                               .transpose = transpose,
+                               .dims = {{"M", {rows, rows}}}},
           .check = [=](const Trial& trial) {
             return std::max(check_round_trip(trial, preset, false),
                             transpose ? check_round_trip(trial, preset, true) : 0);

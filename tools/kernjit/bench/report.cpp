@@ -5,8 +5,9 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
 
-// Suites and shapes are named by this program from numbers and known words, so no format needs escaping.
+// Suites and shapes are named by this program from numbers and known words, so CSV and SVG need no escaping.
 namespace jit::tools {
 namespace {
 
@@ -136,18 +137,23 @@ std::string csv_of(const std::vector<Row>& rows) {
 }
 
 std::string json_of(const std::string& device, double copy_tb_per_s, const std::vector<Row>& rows) {
-  const auto or_null = [](double us) { return us == 0 ? "null" : fmt::format("{:.3f}", us); };
-  std::vector<std::string> lines;
+  using Json = nlohmann::ordered_json;
+  const auto or_null = [](double us) { return us == 0 ? Json() : Json(us); };
+  Json report = {{"device", device}, {"copy_tb_per_s", copy_tb_per_s}, {"rows", Json::array()}};
   for (const Row& row : rows) {
-    lines.push_back(fmt::format(
-        R"(  {{"suite": "{}", "shape": "{}", "us": {:.3f}, "spread": {:.3f}, "serial_us": {}, )"
-        R"("tflop_per_s": {:.1f}, "gb_per_s": {:.0f}, "error": {:.2e}, "rival_us": {}, "rival_spread": {:.3f}, )"
-        R"("burst_ratio": {:.3f}}})",
-        row.suite, row.shape, row.ours.us, row.ours.spread, or_null(row.serial_us), tflop_per_s(row),
-        gb_per_s(row), row.error, or_null(row.rival.us), row.rival.spread, row.burst_ratio));
+    report["rows"].push_back({{"suite", row.suite},
+                              {"shape", row.shape},
+                              {"us", row.ours.us},
+                              {"spread", row.ours.spread},
+                              {"serial_us", or_null(row.serial_us)},
+                              {"tflop_per_s", tflop_per_s(row)},
+                              {"gb_per_s", gb_per_s(row)},
+                              {"error", row.error},
+                              {"rival_us", or_null(row.rival.us)},
+                              {"rival_spread", row.rival.spread},
+                              {"burst_ratio", row.burst_ratio}});
   }
-  return fmt::format("{{\"device\": \"{}\", \"copy_tb_per_s\": {:.3f}, \"rows\": [\n{}\n]}}\n", device,
-                     copy_tb_per_s, fmt::join(lines, ",\n"));
+  return report.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 
 std::string chart_of(const std::string& device, const std::vector<Row>& rows) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <jit/ops.hpp>
 #include <jit/runtime.hpp>
 
 #include "tools/kernjit/bench/timing.hpp"
@@ -25,7 +26,7 @@ enum class Lead : std::uint8_t { serial, overlapped, rival };
 struct Case {
   std::string shape;
   // The row dimension is named, as a user's would be. Every name is bounded to the one value to time.
-  std::string spec;
+  Spec spec;
   i64 tokens = 0;  // If the suite is reported against them.
   double flops = 0;
   i64 bytes = 0;  // That must cross the memory bus; 0 counts every operand once.
@@ -54,6 +55,8 @@ std::vector<Suite> mlp_suites();
 
 // Rowwise with fast accumulation, against cuBLASLt.
 Case rowwise_gemm(i64 m, i64 n, i64 k);
+// Its spec, to add keys to.
+GemmSpec rowwise_spec(i64 m, i64 n, i64 k);
 
 // Products that the user lists: every combination, under each recipe.
 struct GemmList {

@@ -43,7 +43,7 @@ std::vector<Sample> samples_of(const Timings& timings) {
   std::vector<Sample> samples;
   for (const auto& [product, times] : timings.products) {
     if (times.empty()) continue;
-    Sample& sample = samples.emplace_back(Sample{Spec::parse(product.spec()), product.m});
+    Sample& sample = samples.emplace_back(Sample{product.spec(), product.m});
     for (const auto& [name, us] : times) {
       const auto tile = wgmma_tile_named(sample.op(), std::string_view(name).substr(name.find(' ') + 1));
       if (!tile || us <= 0)

@@ -89,10 +89,10 @@ Timings time_products(const Options& options, std::uint64_t seed) {
   for (const auto& [products, plans] : draw_trials(seed)) {
     for (const Product& product : products) {
       if (product.flops() > kLongestFlops) continue;
-      const Spec exact = Spec::parse(product.spec());
+      const Spec exact = product.spec();
       const auto& op = dynamic_cast<const Gemm&>(*exact.parsed().op);
       const GemmProblem problem(op, product.m);
-      const Spec kind = Spec::parse(product.spec_of_kind());
+      const Spec kind = product.spec_of_kind();
       DimValues dims = {{"M", product.m}, {"N", product.n}, {"K", product.k}};
       if (product.batches != 0) dims["B"] = product.batches;
       Contest& contest =
@@ -119,7 +119,8 @@ Timings time_products(const Options& options, std::uint64_t seed) {
       for (const auto& [candidate, module, failure, us] : contests[i].entrants) {
         if (us != 0) times[candidate.name] = std::round(us * 100) / 100;
         if (!failure.empty())
-          timings.failures.push_back(fmt::format("{}: {}: {}", product.spec(), candidate.name, failure));
+          timings.failures.push_back(
+              fmt::format("{}: {}: {}", Spec(product.spec()).canonical(), candidate.name, failure));
       }
     }
   }
