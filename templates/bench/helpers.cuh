@@ -3,6 +3,7 @@
 #include "base/cuda/grid.cuh"
 #include "base/cuda/pack.cuh"
 #include "base/functions.hpp"
+#include "base/norm.hpp"
 #include "bench/arguments.hpp"
 
 // The benchmark's own kernels: random data, references, the copy that memory-bound ops are held to, and the
