@@ -97,6 +97,19 @@ KJ_KERNEL swiglu_rows(const bf16* gate_and_up, bf16* out, u32 packs, u32 packs_a
                     make_pack<bf16>([&](int i) { return fn::silu(gate[i]) * up[i]; }));
 }
 
+KJ_KERNEL reference_add(const bf16* x, const bf16* y, bf16* out, i64 count) {
+  const i64 i = thread_index();
+  if (i < count) out[i] = narrow<bf16>(widen(x[i]) + widen(y[i]));
+}
+
+// By the definition, since fn::gelu_tanh is what it checks.
+KJ_KERNEL reference_gelu_tanh(const bf16* x, bf16* out, i64 count) {
+  const i64 i = thread_index();
+  if (i >= count) return;
+  const float a = widen(x[i]);
+  out[i] = narrow<bf16>(a / 2 * (1 + tanhf(0.797884561f * (a + 0.044715f * a * a * a))));
+}
+
 KJ_KERNEL compare(bench::Numbers got, bench::Numbers want, i64 count, float rtol, bench::Sums* sums) {
   double errors = 0, wants = 0;
   u32 worst = 0;

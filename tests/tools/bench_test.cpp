@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "compiler/backend/backends.hpp"
 #include "compiler/plan/planner.hpp"
 #include "compiler/plan/tuning.hpp"
 #include "compiler/spec/node.hpp"
@@ -93,6 +94,26 @@ TEST(Bench, ASweepFollowsItsSeedAndTimesTheDefaultSpec) {
   EXPECT_EQ(manifest_of({"--suite", "wgrad"}).items.size(), 3);
 }
 
+TEST(Bench, TheEpilogueSuiteStandsApartAndHasTheOperandsThatItChecks) {
+  const Manifest suite = manifest_of({"--suite", "epilogue"});
+  const std::vector<std::string> all = specs_of(manifest_of({"--suite", "all"}));
+  const std::vector<std::string> extras[] = {{"out", "r"}, {"out"}, {"out"}, {"out", "out_scale"}};
+  ASSERT_EQ(suite.items.size(), 3 * std::size(extras));
+  for (size_t i = 0; const Manifest::Item& item : suite.items) {
+    EXPECT_EQ(std::ranges::count(all, item.spec.canonical()), 0);
+    std::set<std::string> expected = {"a", "b", "a_scale", "b_scale"};
+    for (const std::string& name : extras[i++ % std::size(extras)]) expected.insert(name);
+    std::set<std::string> names;  // A Workload fills each of these.
+    for (const OperandInfo& operand : item.spec.operands(tools::sample_dims(item.spec, 1)))
+      names.insert(operand.name);
+    EXPECT_EQ(names, expected);
+  }
+}
+
+TEST(Bench, TheHelperKernelsCompile) {
+  EXPECT_FALSE(holds(Nvrtc::get().compile(tools::helper_source(Target::sm_90a)).log, "warning"));
+}
+
 TEST(Bench, TheJsonReportHasNullForATimeThatIsMissing) {
   const tools::Row row{.suite = "host", .shape = "1x2", .ours = {2, 0.5}, .flops = 4e6, .bytes = 6e3};
   EXPECT_EQ(nlohmann::json::parse(tools::json_of(R"(a "GPU")", 3, {row})), nlohmann::json::parse(R"({
@@ -164,6 +185,10 @@ TEST_F(GpuBench, TimesListedShapesAndWritesEachReport) {
   }
   EXPECT_EQ(Node::read(kernjit / "rows.json")["rows"].items(2, 2)[1]["shape"].string(), "16x256x512 block");
   EXPECT_TRUE(holds(read_file(kernjit / "rows.svg"), "</svg>"));
+}
+
+TEST_F(GpuBench, EachEpiloguePassesItsCheck) {
+  EXPECT_TRUE(holds(output_of(Program(), {"bench", "--suite", "epilogue"}), "4096x7168x8192 swiglu to fp8"));
 }
 
 TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {

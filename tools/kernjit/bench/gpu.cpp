@@ -18,12 +18,15 @@ constexpr int kStridingBlocks = 1024;
 
 }  // namespace
 
+Source helper_source(Target target) {
+  return {.target = target,
+          .text = "#include \"bench/helpers.cuh\"\n",
+          .headers = {template_files().begin(), template_files().end()},
+          .flags = flags_for(target)};
+}
+
 Gpu::Gpu() : sums_(sizeof(bench::Sums), true) {
-  const Target target = cuda::target_of(cuda::current_device());
-  const Source source{.target = target,
-                      .text = "#include \"bench/helpers.cuh\"\n",
-                      .headers = {template_files().begin(), template_files().end()},
-                      .flags = flags_for(target)};
+  const Source source = helper_source(cuda::target_of(cuda::current_device()));
   const Nvrtc& nvrtc = Nvrtc::get(std::min(cuda::driver_version() / 1000, kNewestCuda));
   KJ_CUDA(cuModuleLoadData, &module_, nvrtc.compile(source).code.data());
   KJ_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
@@ -67,6 +70,16 @@ void Gpu::swiglu(const Tensor& gate_and_up, const Tensor& out) {
   const auto packs = static_cast<unsigned>(out.shape[0] * out.shape[1] / 8);
   launch("swiglu_rows", ceil_div(packs, kThreads), true, gate_and_up.data, out.data, packs,
          static_cast<unsigned>(out.shape[1] / 8));
+}
+
+void Gpu::add(const Tensor& x, const Tensor& y, const Tensor& out) {
+  const i64 count = out.shape[0] * out.shape[1];
+  launch("reference_add", ceil_div(count, kThreads), false, x.data, y.data, out.data, count);
+}
+
+void Gpu::gelu_tanh(const Tensor& x, const Tensor& out) {
+  const i64 count = out.shape[0] * out.shape[1];
+  launch("reference_gelu_tanh", ceil_div(count, kThreads), false, x.data, out.data, count);
 }
 
 void Gpu::reference_gemm(const bench::Factor& a, const bench::Factor& b, i64 batches, i64 depth,

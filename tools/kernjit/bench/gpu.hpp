@@ -4,6 +4,7 @@
 
 #include <jit/kernel.hpp>
 
+#include "compiler/emit/emit.hpp"
 #include "compiler/spec/extent.hpp"
 #include "templates/bench/arguments.hpp"
 #include "tools/kernjit/run/buffer.hpp"
@@ -19,7 +20,10 @@ struct Tolerance {
   double rtol = 0, atol = 0, norm = 0;
 };
 
-// A stream on the current GPU, and the kernels of templates/bench/helpers.cuh on it.
+// The kernels of templates/bench/helpers.cuh.
+Source helper_source(Target target);
+
+// A stream on the current GPU, and the helper kernels on it.
 class Gpu {
  public:
   Gpu();
@@ -32,6 +36,9 @@ class Gpu {
   // The unfused layers, on dense bf16 rows whose length is a multiple of 8. They overlap their launches.
   void rms_norm(const Tensor& x, const Tensor& weight, const Tensor& out);
   void swiglu(const Tensor& gate_and_up, const Tensor& out);
+  // References for epilogues, on dense bf16 matrices.
+  void add(const Tensor& x, const Tensor& y, const Tensor& out);
+  void gelu_tanh(const Tensor& x, const Tensor& out);
   void reference_gemm(const bench::Factor& a, const bench::Factor& b, i64 batches, i64 depth,
                       const void* out);
   // Returns the relative error in norm, or throws an Error past the tolerance. It reads `count` dense

@@ -52,6 +52,7 @@ std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites(std::uint64_t seed);
 std::vector<Suite> kv_suites();
 std::vector<Suite> mlp_suites();
+std::vector<Suite> epilogue_suites();
 
 // Rowwise with fast accumulation, against cuBLASLt.
 Case rowwise_gemm(i64 m, i64 n, i64 k);
