@@ -66,6 +66,8 @@ DequantizeSpec::operator Spec() const { return parse("dequantize", Writer::of(*t
 AmaxSpec::operator Spec() const { return parse("amax", Writer::of(*this)); }
 DelayedUpdateSpec::operator Spec() const { return parse("delayed_update", Writer::of(*this)); }
 GemmSpec::operator Spec() const { return parse("gemm", Writer::of(*this)); }
+MoeSpec::operator Spec() const { return parse("moe", Writer::of(*this)); }
+RouteSpec::operator Spec() const { return parse("route", Writer::of(*this)); }
 KvWriteSpec::operator Spec() const { return parse("kv_write", Writer::of(*this)); }
 KvGatherSpec::operator Spec() const { return parse("kv_gather", Writer::of(*this)); }
 

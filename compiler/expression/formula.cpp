@@ -24,7 +24,7 @@ Expression read_expression(const Node& node, const Words& names) {
 }  // namespace
 
 Formula Formula::read(SpecReader& spec, const std::string& key, std::string_view own, const Extent& merged,
-                      std::string_view axis) {
+                      std::string_view axis, Default fallback) {
   const Node given = spec["inputs"];
   const std::vector<std::string> input_names = given.keys();
   if (input_names.size() > kMostInputs) given.fail(fmt::format("there are at most {} inputs", kMostInputs));
@@ -41,7 +41,11 @@ Formula Formula::read(SpecReader& spec, const std::string& key, std::string_view
   const Node node = spec[activated ? "activation" : key];
   if (activated && spec[key])
     node.fail(fmt::format(R"(this means "{}": give either this or "{}")", kSwiglu, key));
-  if (node) formula.expression = activated ? Expression::parse(kSwiglu, names) : read_expression(node, names);
+  if (activated || (!node && fallback == Default::swiglu)) {
+    formula.expression = Expression::parse(kSwiglu, names);
+  } else if (node) {
+    formula.expression = read_expression(node, names);
+  }
 
   const Expression& expression = formula.expression;
   formula.gated = expression.uses(kGate) || expression.uses(kUp);
@@ -56,10 +60,11 @@ Formula Formula::read(SpecReader& spec, const std::string& key, std::string_view
       given[names[slot]].fail(fmt::format(R"(the "{}" does not use this input)", key));
   }
 
-  // Released specs have their hash from the short form.
-  if (const std::string text = expression.text(names); text == kSwiglu) {
-    spec.record("activation", std::string("swiglu"));
-  } else if (!formula.is_identity()) {
+  const std::string text = expression.text(names);
+  if (text == (fallback == Default::swiglu ? kSwiglu : own)) return formula;
+  if (text == kSwiglu) {
+    spec.record("activation", std::string("swiglu"));  // Released specs have their hash from this form.
+  } else {
     spec.record(key, text);
   }
   return formula;

@@ -12,6 +12,8 @@ struct Formula {
   // The slots of its names. Kernels fill them by number; see templates/base/functions.hpp.
   static constexpr size_t kOwn = 0, kGate = 1, kUp = 2, kFirstInput = 3, kMostInputs = 8;
 
+  enum class Default : std::uint8_t { identity, swiglu };
+
   Expression expression = {{Expression::Variable{kOwn}}};
   // Whether it takes gate and up, the halves of the last axis, so that its result is half as wide.
   bool gated = false;
@@ -22,7 +24,7 @@ struct Formula {
   // Reads `key`, or its short form "activation". `own` names the op's value, whose last axis is `merged`
   // long and is called `axis` in messages.
   static Formula read(SpecReader& spec, const std::string& key, std::string_view own, const Extent& merged,
-                      std::string_view axis);
+                      std::string_view axis, Default fallback = Default::identity);
   Extent width(const Extent& merged) const { return gated ? ceil_div(merged, 2) : merged; }
   void read_inputs(SpecReader& spec, const Shape& result);
 };

@@ -17,6 +17,8 @@ std::unique_ptr<Op> read_kv_write(SpecReader& spec);
 std::unique_ptr<Op> read_kv_gather(SpecReader& spec);
 std::unique_ptr<Op> read_amax(SpecReader& spec);
 std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
+std::unique_ptr<Op> read_moe(SpecReader& spec);
+std::unique_ptr<Op> read_route(SpecReader& spec);
 
 struct OpReader {
   std::string_view name;
@@ -32,6 +34,8 @@ inline constexpr OpReader kOps[] = {
     {"kv_gather", KvGatherSpec::kKeys, read_kv_gather},
     {"amax", AmaxSpec::kKeys, read_amax},
     {"delayed_update", DelayedUpdateSpec::kKeys, read_delayed_update},
+    {"moe", MoeSpec::kKeys, read_moe},
+    {"route", RouteSpec::kKeys, read_route},
 };
 
 }  // namespace jit

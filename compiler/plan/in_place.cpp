@@ -10,13 +10,10 @@ struct InPlace {
   bool single_value = false;
 };
 
-// In each, a thread writes only what it has read, or both operands get the same value.
+// In each, an element is written only after its last read, or both operands get the same value.
 constexpr InPlace kInPlace[] = {
-    {"kv_write", "q_out", "q"},
-    {"kv_write", "k_out", "k"},
-    {"kv_write", "v_out", "v"},
-    {"quantize", "residual", "x"},
-    {"quantize", "scale_t", "scale", true},
+    {"kv_write", "q_out", "q"}, {"kv_write", "k_out", "k"},    {"kv_write", "v_out", "v"},
+    {"moe", "out", "x"},        {"quantize", "residual", "x"}, {"quantize", "scale_t", "scale", true},
 };
 
 }  // namespace

@@ -14,7 +14,7 @@ size_t Workspace::offset(size_t place, std::span<const i64> dims) const {
 }
 
 std::optional<size_t> Workspace::most_bytes(std::span<const Dim> dims) const {
-  constexpr i64 kUnbounded = i64{1} << 30;  // Where ops set limits of their own.
+  constexpr i64 kUnbounded = i64{1} << 26;  // From here on, ops set limits of their own.
   std::vector<i64> highest;
   std::vector<i64> bounded;
   for (const Dim& dim : dims) {

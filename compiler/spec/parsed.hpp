@@ -13,7 +13,7 @@ namespace jit {
 class Op;
 
 // The launch path keeps its arguments on the stack, in arrays of these sizes.
-inline constexpr size_t kMaxOperands = 24;
+inline constexpr size_t kMaxOperands = 32;
 inline constexpr size_t kMaxDims = 32;
 
 struct Spec::Parsed {

@@ -63,6 +63,13 @@ void check_name(const Node& place, const std::string& name) {
         fmt::format("a name has up to {} letters, digits and '_', and begins with no digit", kLongestName));
 }
 
+int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max) {
+  const i64 value = extent.constant().value_or(0);
+  if (value < 1 || value > max)
+    operand["shape"].fail(fmt::format("the {} must be a number from 1 to {}", what, max));
+  return static_cast<int>(value);
+}
+
 SpecReader::SpecReader(Node root, Words keys) : root_(std::move(root)), keys_(std::move(keys)) {
   keys_.emplace_back("op");
   root_.allow_keys(keys_);

@@ -37,6 +37,9 @@ struct OperandRule {
 // Refuses a name of the user's that is not a short identifier.
 void check_name(const Node& place, const std::string& name);
 
+// An extent that kernels are specialized for, so that it cannot be a name.
+int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max);
+
 DType read_dtype(const Node& node, const DTypes& allowed);
 
 // Reads one spec for its op, and builds the canonical form on the way.

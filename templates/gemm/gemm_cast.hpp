@@ -3,7 +3,7 @@
 #include "gemm/gemm.hpp"
 #include "quantize/quantize.hpp"
 
-// With K::kQuantizes the result is rounded to bf16 and leaves as FP8, with the bits that quantize gives it.
+// With K::kQuantizes the result is rounded to K::In and leaves as FP8, with the bits that quantize gives it.
 // Each run of kScaledColumns in a row has a scale, unless the tensor has one.
 constexpr int kScaledColumns = 128;
 

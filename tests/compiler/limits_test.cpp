@@ -11,7 +11,7 @@ TEST(LaunchLimits, AnOpCannotDeclareTooManyOperands) {
   SpecReader reader(Node::parse("{}"), {});
   const OperandRule rule{.dtypes = {DType::f32}, .shape = Shape{1}};
   for (size_t i = 0; i < kMaxOperands; ++i) reader.operand("input" + std::to_string(i), rule);
-  EXPECT_TRUE(refuses([&] { reader.operand("more", rule); }, "at most 24 operands"));
+  EXPECT_TRUE(refuses([&] { reader.operand("more", rule); }, "at most 32 operands"));
 }
 
 TEST(LaunchLimits, APlanCannotHaveTooManyTensorMapsOrTooManyAxesInOne) {

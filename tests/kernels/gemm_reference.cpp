@@ -13,22 +13,13 @@ using i64 = std::int64_t;
 
 // `row` counts through all the matrices, each of which has `rows`.
 i64 scale_index(const ScaleSpec& spec, const Extents& scales, i64 rows, i64 row, i64 col) {
-  if (const auto* name = std::get_if<std::string>(&spec.block)) return *name == "row" ? row : 0;
+  if (const auto* name = std::get_if<std::string>(&spec.block))
+    return *name == "row" ? row : spec.shape.empty() ? 0 : row / rows;
   const auto [height, width] = std::get<1>(spec.block);
   i64 down = row % rows / height;
   i64 across = col / width;
   if (spec.layout == "gemm" && height == 1) std::swap(down, across);
   return (row / rows * scales.end()[-2] + down) * scales.back() + across;
-}
-
-std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, const ScaleSpec& spec) {
-  std::vector<double> values = values_of(codes);
-  const std::vector<double> factors = values_of(scales);
-  const i64 rows = codes.shape.end()[-2];
-  const i64 cols = codes.shape.back();
-  for (i64 i = 0; i < std::ssize(values); ++i)
-    values[i] *= factors.at(scale_index(spec, scales.shape, rows, i / cols, i % cols));
-  return values;
 }
 
 // For each row of a, counted through its batches, the matrix of b that it meets; -1 for none.
@@ -59,6 +50,16 @@ std::vector<i64> matrix_of_each_row(const tools::HostTensors& inputs) {
 }
 
 }  // namespace
+
+std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, const ScaleSpec& spec) {
+  std::vector<double> values = values_of(codes);
+  const std::vector<double> factors = values_of(scales);
+  const i64 rows = codes.shape.end()[-2];
+  const i64 cols = codes.shape.back();
+  for (i64 i = 0; i < std::ssize(values); ++i)
+    values[i] *= factors.at(scale_index(spec, scales.shape, rows, i / cols, i % cols));
+  return values;
+}
 
 std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostTensors& inputs) {
   const std::vector<double> a = scaled(inputs.at("a"), inputs.at("a_scale"), spec.a_scale);

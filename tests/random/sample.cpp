@@ -110,8 +110,9 @@ void draw_promises(json& spec, const DimValues& dims) {
 Sample draw_sample() {
   // In proportion to the paths through each op's kernels.
   constexpr std::pair<int, Sample (*)()> kShares[] = {
-      {3, draw_amax},      {2, draw_delayed_update}, {6, draw_dequantize}, {28, draw_quantize},
-      {8, draw_kv_gather}, {18, draw_kv_write},      {35, draw_gemm}};
+      {3, draw_amax},      {2, draw_delayed_update}, {5, draw_dequantize}, {24, draw_quantize},
+      {7, draw_kv_gather}, {15, draw_kv_write},      {32, draw_gemm},      {9, draw_moe},
+      {3, draw_route}};
   const auto* op = kShares;
   for (i64 lot = between(0, 99); lot >= op->first; ++op) lot -= op->first;
   Sample sample = op->second();

@@ -34,6 +34,8 @@ Sample draw_amax();
 Sample draw_delayed_update();
 Sample draw_dequantize();
 Sample draw_gemm();
+Sample draw_moe();
+Sample draw_route();
 Sample draw_kv_write();
 Sample draw_kv_gather();
 

@@ -48,8 +48,9 @@ struct ScaleSpec {
   Block block;
   std::optional<std::string> layout = {};
   std::vector<Size> strides = {};
+  std::vector<Size> shape = {};  // For moe: [E] with the block "tensor" is a scale for each expert.
 
-  KERNJIT_KEYS(block, layout, strides);
+  KERNJIT_KEYS(block, layout, strides, shape);
 };
 
 struct RecipeSpec {
@@ -141,6 +142,41 @@ struct GemmSpec {
   KERNJIT_KEYS(a, b, a_scale, b_scale, out, bias, group_sizes, row_counts, accumulate, fast_accum,
                batch_invariant, constant_weights, activation, dims, expected_rows, epilogue, inputs, recipe,
                out_scale, scale_ub, multiplier, amax);
+  operator Spec() const;
+};
+
+struct MoeSpec {
+  TensorSpec x;
+  RecipeSpec recipe;
+  TensorSpec w1;
+  ScaleSpec w1_scale;
+  TensorSpec w2;
+  ScaleSpec w2_scale;
+  TensorSpec ids;
+  std::optional<TensorSpec> weights = {}, expert_map = {}, w1_bias = {}, w2_bias = {}, x_scale = {},
+                            h_scale = {}, out = {};
+  std::optional<std::string> epilogue = {};
+  InputSpecs inputs = {};
+  bool fast_accum = false, batch_invariant = false;
+  DimSpecs dims = {};
+
+  KERNJIT_KEYS(x, recipe, w1, w1_scale, w2, w2_scale, ids, weights, expert_map, w1_bias, w2_bias, x_scale,
+               h_scale, out, epilogue, inputs, fast_accum, batch_invariant, dims);
+  operator Spec() const;
+};
+
+struct RouteSpec {
+  TensorSpec logits;
+  std::int64_t top_k = 0;
+  std::optional<std::string> scoring = {};
+  bool renormalize = false;
+  std::optional<TensorSpec> bias = {};
+  std::optional<std::int64_t> groups = {}, top_groups = {};
+  std::optional<float> scale = {};
+  std::optional<TensorSpec> ids = {}, weights = {};
+  DimSpecs dims = {};
+
+  KERNJIT_KEYS(logits, top_k, scoring, renormalize, bias, groups, top_groups, scale, ids, weights, dims);
   operator Spec() const;
 };
 

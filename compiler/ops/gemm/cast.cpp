@@ -20,11 +20,9 @@ Launch count_rows_launch(const Gemm& op, Target target) {
 
 }  // namespace
 
-void read_cast(SpecReader& spec, Gemm& op, const Shape& out) {
-  if (op.accumulate) spec["accumulate"].fail(R"(FP8 cannot be added to: leave out this or "recipe")");
-  Quantize& cast = op.cast.emplace(Quantize::read_cast(spec, "out", out));
-  op.dims = cast.dims = spec.dims();
-  cast.x = spec.temporary("result", DType::bf16, out);
+void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
+  Quantize& cast = op.cast.emplace(std::move(output));
+  cast.x = spec.temporary("result", dtype, cast.outputs[0].q.shape);
   cast.row_counts =
       op.groups == Gemm::Groups::stacked ? spec.temporary("total_rows", DType::i64, {}) : op.counts;
 

@@ -19,6 +19,8 @@ struct Gemm final : Op, GemmFlags {
   static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
   static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
+  static constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
+
   enum class Groups : std::uint8_t { none, stacked, masked };
 
   // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
@@ -32,7 +34,7 @@ struct Gemm final : Op, GemmFlags {
 
   Factor a, b;
   Operand out;  // As the cpu and wgmma kernels store it: FP8 if `casts_itself`, else cast->x if there is one.
-  // With a recipe: from the bf16 result, in the workspace, to the output. See cast.hpp.
+  // With a recipe: from the rounded result, in the workspace, to the output. See cast.hpp.
   std::optional<Quantize> cast;
   bool casts_itself = false;
   std::optional<Operand> bias;

@@ -41,9 +41,11 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
                     factor->grid.block == ScaleGrid::Block::tensor ? 0 : factor->grid.rows);
     launch.constant(fmt::format("kScaleParts{}", letter),
                     factor->block_scaled() ? factor->grid.cols * op.parts() / Gemm::kDepth : 0);
-    launch.view(factor->codes.name, factor->codes);
-    launch.view(factor->scales.name, factor->scales);
   }
+  launch.view("a", op.a.codes);
+  launch.view("a_scale", op.a.scales);
+  launch.view("b", op.b.codes);
+  launch.view("b_scale", op.b.scales);
   describe_output(op, target, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
@@ -121,14 +123,14 @@ Launch mma_launch(const Gemm& op, Target target, const GemmTile& tile) {
   return launch;
 }
 
-TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
+TensorMap tensor_map(std::string name, Operand view, int box_rows, int box_columns) {
   if (view.stride(0) == 0) view.shape[0] = 1;  // The kernel then asks for batch 0.
-  return {view.name + "_map", view, {1, box_rows, box_columns}};
+  return {std::move(name), view, {1, box_rows, box_columns}};
 }
 
 // Under a gated epilogue one box takes eight rows of gate and eight of up in turn.
 TensorMap weights_map(const Gemm& op, int box_rows) {
-  TensorMap map = tensor_map(op.b.codes, box_rows, Gemm::kDepth);
+  TensorMap map = tensor_map("b_map", op.b.codes, box_rows, Gemm::kDepth);
   if (!op.epilogue.gated) return map;
   const Operand b = map.view;
   map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
@@ -153,19 +155,17 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
                                                    : 2;  // Only a warpgroup moves.
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  launch.maps = {tensor_map(op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
+  launch.maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
   // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
-  const auto add_edge = [&](const char* constant, TensorMap map, bool in_place) {
+  const auto add_edge = [&](const char* constant, const char* name, TensorMap map, bool in_place) {
     const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
     launch.constant(constant, ragged);
-    if (ragged) launch.maps.push_back({map.view.name + "_edge", map.view, map.box, true});
+    if (ragged) launch.maps.push_back({name, map.view, map.box, true});
   };
-  add_edge("kEdgeA", launch.maps[0], op.groups != Groups::stacked);
-  add_edge("kEdgeB", launch.maps[1], !op.epilogue.gated);
-  if (tile.panels > 0) {
-    launch.maps.push_back(tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op)));
-    launch.maps.back().name = "out_map";  // The view may be a temporary.
-  }
+  add_edge("kEdgeA", "a_edge", launch.maps[0], op.groups != Groups::stacked);
+  add_edge("kEdgeB", "b_edge", launch.maps[1], !op.epilogue.gated);
+  if (tile.panels > 0)
+    launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());

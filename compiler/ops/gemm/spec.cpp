@@ -1,3 +1,5 @@
+#include "compiler/ops/gemm/spec.hpp"
+
 #include <bit>
 
 #include <fmt/format.h>
@@ -6,8 +8,6 @@
 
 namespace jit {
 namespace {
-
-constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
 
 void check_shapes(SpecReader& spec, const Operand& a, const Operand& b) {
   const Node place = spec["b"]["shape"];
@@ -28,29 +28,8 @@ void check_shapes(SpecReader& spec, const Operand& a, const Operand& b) {
   if (spec["row_counts"] && a.rank() != 3) spec["row_counts"].fail("this needs batches: a as [B, M, K]");
   for (const Operand* operand : {&a, &b}) {
     for (const Extent& extent : operand->shape)
-      spec.limit(spec[operand->name]["shape"], extent, kLargestExtent);
+      spec.limit(spec[operand->name]["shape"], extent, Gemm::kLargestExtent);
   }
-}
-
-Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
-  const std::string name = codes.name + "_scale";
-  const auto [grid, scales] = ScaleInput::read(spec, name, codes);
-  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
-    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
-  }
-  return {codes.with_rank(3), grid.view(scales, 3), grid};
-}
-
-// One for each matrix of b, or with an explicit shape of [N] one for all.
-std::optional<Operand> read_bias(SpecReader& spec, const Operand& b) {
-  OperandRule rule{.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 1, .element_aligned = true};
-  const Node shape = spec["bias"]["shape"];
-  if (b.rank() == 2 || !shape || shape.items(1, 2).size() == 2)
-    rule.shape = Shape(b.shape.begin(), b.shape.end() - 1);
-  const auto bias = spec.optional_operand("bias", rule);
-  if (!bias) return std::nullopt;
-  if (bias->extent(-1) != b.extent(-2)) shape.fail(fmt::format("N is {}", b.extent(-2).text(spec.dims())));
-  return bias->with_rank(2);
 }
 
 // Rounded up to a multiple of 8 with three significant bits, so that a hint that drifts asks for few kernels.
@@ -58,19 +37,17 @@ std::optional<i64> read_expected_rows(SpecReader& spec, bool grouped) {
   const Node node = spec["expected_rows"];
   if (!node) return std::nullopt;
   if (!grouped) node.fail("this is a hint for groups, and needs group_sizes or row_counts");
-  const i64 given = std::max<i64>(node.integer(0, kLargestExtent), 1);
+  const i64 given = std::max<i64>(node.integer(0, Gemm::kLargestExtent), 1);
   const i64 rows = round_up(given, std::max<i64>(static_cast<i64>(std::bit_floor<size_t>(given)) / 4, 8));
   spec.record("expected_rows", rows);
   return rows;
 }
 
-void read_flags(SpecReader& spec, Gemm& op) {
-  for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
-  // Block scales move the sum to float32 at every step, whatever is allowed.
-  if (op.a.block_scaled() || op.b.block_scaled()) op.fast_accum = false;
-  for (const GemmFlag& flag : kGemmFlags) {
-    if (op.*flag.member) spec.record(flag.key, true);
-  }
+void read_cast_output(SpecReader& spec, Gemm& op, const Shape& shape) {
+  if (op.accumulate) spec["accumulate"].fail(R"(FP8 cannot be added to: leave out this or "recipe")");
+  Quantize cast = Quantize::read_cast(spec, "out", shape);
+  op.dims = cast.dims = spec.dims();
+  add_cast(spec, op, std::move(cast), DType::bf16);
 }
 
 void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
@@ -83,6 +60,35 @@ void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
 }
 
 }  // namespace
+
+Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
+  const std::string name = codes.name + "_scale";
+  const auto [grid, scales] = ScaleInput::read(spec, name, codes);
+  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
+    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
+  }
+  return {codes.with_rank(3), grid.view(scales, 3), grid};
+}
+
+std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, const Operand& b) {
+  OperandRule rule{.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 1, .element_aligned = true};
+  const Node shape = spec[name]["shape"];
+  if (b.rank() == 2 || !shape || shape.items(1, 2).size() == 2)
+    rule.shape = Shape(b.shape.begin(), b.shape.end() - 1);
+  const auto bias = spec.optional_operand(name, rule);
+  if (!bias) return std::nullopt;
+  if (bias->extent(-1) != b.extent(-2)) shape.fail(fmt::format("N is {}", b.extent(-2).text(spec.dims())));
+  return bias->with_rank(2);
+}
+
+void read_flags(SpecReader& spec, Gemm& op) {
+  for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
+  // Block scales move the sum to float32 at every step, whatever is allowed.
+  if (op.a.block_scaled() || op.b.block_scaled()) op.fast_accum = false;
+  for (const GemmFlag& flag : kGemmFlags) {
+    if (op.*flag.member) spec.record(flag.key, true);
+  }
+}
 
 int Gemm::parts() const {
   const auto halves = [](const Factor& factor) {
@@ -99,7 +105,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   auto op = std::make_unique<Gemm>();
   op->a = read_factor(spec, a);
   op->b = read_factor(spec, b);
-  op->bias = read_bias(spec, b);
+  op->bias = read_bias(spec, "bias", b);
   if (spec["group_sizes"] || spec["row_counts"]) {
     op->groups = spec["group_sizes"] ? Gemm::Groups::stacked : Gemm::Groups::masked;
     op->counts =
@@ -114,7 +120,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
   out.back() = op->epilogue.width(op->n());
   op->epilogue.read_inputs(spec, out);
-  spec["recipe"] ? read_cast(spec, *op, out) : read_plain_output(spec, *op, out);
+  spec["recipe"] ? read_cast_output(spec, *op, out) : read_plain_output(spec, *op, out);
   return op;
 }
 

@@ -110,6 +110,7 @@ GemmProblem::GemmProblem(const Gemm& op, i64 rows)
       k(op.k().constant().value_or(kTypicalExtent)),
       may_swap(!op.casts_itself) {
   const bool stacked = op.groups == Gemm::Groups::stacked;
+  if (stacked) batches = std::min(batches, m);  // The other groups are empty.
   if (!op.expected_rows && (!stacked || batches == 1)) return;
   mean_group = static_cast<double>(m) / static_cast<double>(stacked ? batches : 1);
   if (op.expected_rows) mean_group = std::min(mean_group, static_cast<double>(*op.expected_rows));

@@ -159,11 +159,4 @@ void KvCache::describe(Launch& part) const {
   part.view("scale", scales);
 }
 
-int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max) {
-  const i64 value = extent.constant().value_or(0);
-  if (value < 1 || value > max)
-    operand["shape"].fail(fmt::format("the {} must be a number from 1 to {}", what, max));
-  return static_cast<int>(value);
-}
-
 }  // namespace jit

@@ -33,9 +33,6 @@ struct KvCache {
   ScalePer scale_per{};
 };
 
-// An extent that kernels are specialized for, so that it cannot be a name.
-int fixed_extent(const Node& operand, const Extent& extent, std::string_view what, int max);
-
 inline constexpr int kMostHeads = 1 << 16;
 inline constexpr int kPack = 8;  // Elements that a thread moves at once; see templates/base/cuda/pack.cuh.
 

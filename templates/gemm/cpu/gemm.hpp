@@ -9,7 +9,8 @@ KJ_FN void store_row(const K& k, i64 batch, i64 row, i64 n, float* values, i64 c
   if constexpr (K::kQuantizes) {
     static_assert(kTileColumns<K> == kScaledColumns);
     float amax = 0;
-    for (i64 c = 0; c < count; ++c) amax = max_abs(amax, values[c] = widen(narrow<bf16>(values[c])));
+    for (i64 c = 0; c < count; ++c)
+      amax = max_abs(amax, values[c] = widen(narrow<typename K::In>(values[c])));
     if constexpr (K::kReportsAmax) report_amax(k, amax);
     const Scaling scaling = scaling_for(k, amax);
     store_run_scale(k, batch, row, n, scaling.scale);

@@ -28,10 +28,10 @@ KJ_FN float store_run(const K& k, const Tile& tile, const Sums<K>& sums, int sla
   const int columns = row < tile.m_end ? tile.n_end - tile.n - first : 0;
   const bool ragged = out.shape[2] % (32 * kPacks) != 0;
 
-  Pack<bf16> values[kPacks], largest{};
+  Pack<typename K::In> values[kPacks], largest{};
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
-    values[p] = make_pack<bf16>([&](int j) {
+    values[p] = make_pack<typename K::In>([&](int j) {
       const int i = first / 2 + p * 16 + j / 2 * 4 + half * 2 + j % 2;
       const float value = result(k, tile, sums, slab, i);
       return ragged && sums.right(i) - first >= columns ? 0 : value;

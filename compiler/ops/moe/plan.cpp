@@ -1,0 +1,128 @@
+#include <algorithm>
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "compiler/ops/moe/moe.hpp"
+
+namespace jit {
+namespace {
+
+constexpr int kPack = 8;
+constexpr i64 kFewChoices = 512;  // Up to here each token's block looks through them all, in place of a sort.
+constexpr size_t kTilesToTune = 12;  // Of each GEMM.
+
+// What templates/moe/moe.hpp needs.
+Launch begin(const Moe& op, std::string_view kernel, Target target) {
+  Launch launch{.file = template_file("moe", kernel, target)};
+  launch.constant("kExperts", op.experts());
+  launch.constant("kTopK", op.top_k());
+  launch.constant("kHasMap", op.expert_map.has_value());
+  launch.view("ids", op.ids);
+  if (op.expert_map) launch.view("expert_map", *op.expert_map);
+  launch.view("counts", op.counts);
+  launch.view("places", op.places);
+  return launch;
+}
+
+Launch sort_launch(const Moe& op, Target target) {
+  Launch launch = begin(op, "moe_sort", target);
+  if (target != Target::cpu) launch.threads = kMostExperts;
+  return launch;
+}
+
+Launch dispatch_launch(const Moe& op, Target target, bool ranks) {
+  Launch launch = begin(op, "moe_dispatch", target);
+  const i64 packs = ceil_div(op.x.extent(1).constant().value(), kPack);
+  if (target != Target::cpu)
+    launch.threads = std::clamp(static_cast<int>(std::bit_ceil<size_t>(packs)) / 2, 256, 512);
+  launch.work = ranks ? op.rows() * 2 : op.rows();  // One more would do, but an Extent has no sums.
+  const ScaleGrid& grid = op.routed.recipe.grid;
+  op.routed.describe_scaling(launch);
+  launch.constant("kPartials", 0);
+  launch.constant("kTranspose", false);
+  launch.constant("kRanks", ranks);
+  launch.constant("kRun", grid.block == ScaleGrid::Block::tile ? grid.cols : 0);
+  launch.constant("kHeld", ceil_div(packs, launch.threads));
+  launch.constant("kLoadWidth", op.x.vector_width(op.dims));
+  launch.view("x", op.x);
+  launch.view("q", op.routed.outputs[0].q);
+  launch.view("scale", grid.view(op.routed.outputs[0].scale, 2));
+  return launch;
+}
+
+Launch combine_launch(const Moe& op, Target target) {
+  Launch launch = begin(op, "moe_combine", target);
+  launch.work = op.rows();
+  if (target != Target::cpu) {
+    launch.threads = 128;
+    launch.work = launch.work * ceil_div(op.x.extent(1), launch.threads * kPack);
+  }
+  Operand y = op.down.out;
+  y.shape.erase(y.shape.begin());
+  y.strides.erase(y.strides.begin());
+  launch.type("Out", op.out.dtype);
+  launch.constant("kLoadWidth", y.vector_width(op.dims));
+  launch.constant("kStoreWidth", op.out.vector_width(op.dims));
+  launch.view("y", y);
+  launch.view("weights", op.weights);
+  launch.view("out", op.out);
+  return launch;
+}
+
+Plan build(const Moe& op, Target target, bool ranks, const Candidate& up, const Candidate& down) {
+  Plan plan;
+  const auto append = [&](const Plan& part) {
+    std::ranges::copy(part.launches, std::back_inserter(plan.launches));
+    std::ranges::copy(part.slow_because, std::back_inserter(plan.slow_because));
+  };
+  if (op.scan) append(op.scan->candidates(target, {}).at(0).build());
+  if (!ranks) plan.launches.push_back(sort_launch(op, target));
+  plan.launches.push_back(dispatch_launch(op, target, ranks));
+  append(up.build());
+  append(down.build());
+  plan.launches.push_back(combine_launch(op, target));
+  return plan;
+}
+
+std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows) {
+  std::vector<Candidate> tiles = gemm.candidates(target, {rows, rows});
+  std::ranges::stable_sort(tiles, {}, &Candidate::cost);
+  tiles.resize(std::min(tiles.size(), kTilesToTune));
+  return tiles;
+}
+
+}  // namespace
+
+std::vector<i64> Moe::row_limits(Target target) const {
+  if (target == Target::cpu) return {};
+  return {1, 2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192};
+}
+
+// The two GEMMs hardly affect each other, so each one's tiles are offered beside the other's best.
+std::vector<Candidate> Moe::candidates(Target target, RowRange rows) const {
+  const i64 choices = std::max<i64>(rows.typical(), 1) * top_k();
+  const bool ranks = target != Target::cpu && choices <= kFewChoices;
+  const i64 everywhere = std::max(expert_map ? expert_map->extent(0).constant().value_or(0) : 0, experts());
+  const i64 routed_here = ceil_div(choices * experts(), everywhere);
+  const std::vector<Candidate> ups = best_tiles(up, target, routed_here),
+                               downs = best_tiles(down, target, routed_here);
+
+  std::vector<Candidate> result;
+  const auto offer = [&](const Candidate& first, const Candidate& second) {
+    result.push_back({fmt::format("{} + {} + {}", ranks ? "ranked" : "sorted", first.name, second.name),
+                      first.cost + second.cost,
+                      [=, this] { return build(*this, target, ranks, first, second); }});
+  };
+  for (const Candidate& first : ups) offer(first, downs[0]);
+  for (const Candidate& second : std::span(downs).subspan(1)) offer(ups[0], second);
+  return result;
+}
+
+Workspace Moe::workspace(Target target) const {
+  Workspace space = up.workspace(target);
+  space.temporaries.insert(space.temporaries.begin(), temporaries.begin(), temporaries.end());
+  return space;
+}
+
+}  // namespace jit

@@ -1,0 +1,173 @@
+#include <fmt/format.h>
+
+#include "compiler/ops/gemm/cast.hpp"
+#include "compiler/ops/gemm/spec.hpp"
+#include "compiler/ops/moe/moe.hpp"
+
+namespace jit {
+namespace {
+
+using Block = ScaleGrid::Block;
+
+constexpr int kWidestExpert = 1 << 24;
+
+Recipe read_recipe(SpecReader& spec) {
+  Recipe recipe = Recipe::read(spec);
+  const ScaleGrid& grid = recipe.grid;
+  if (recipe.rule == Recipe::Rule::delayed) spec["recipe"].fail("a layer has no delayed scaling: use static");
+  if (grid.block != Block::tile) return recipe;
+  if (grid.rows != 1 || (grid.cols != 64 && grid.cols != 128 && grid.cols != 256))
+    spec["recipe"].fail(R"(the block of tokens is "tensor", "row", [1, 64], [1, 128] or [1, 256])");
+  recipe.grid.layout =
+      ScaleGrid::Layout::gemm;  // These scales stay in the workspace, and this loads fastest.
+  return recipe;
+}
+
+std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& name, const Recipe& recipe) {
+  if (recipe.rule == Recipe::Rule::given)
+    return spec.operand(name, {.dtypes = {DType::f32}, .shape = Shape{1}, .element_aligned = true});
+  if (spec[name]) spec[name].fail("this needs the rule static");
+  return std::nullopt;
+}
+
+// As for a grouped GEMM, or "tensor" with the shape [E] for a scale for each expert.
+Gemm::Factor read_weights(SpecReader& spec, const Operand& codes) {
+  const std::string name = codes.name + "_scale";
+  const Node node = spec[name];
+  ScaleGrid grid;
+  grid.read(node["block"], node["layout"]);
+  const bool by_expert = node["block"] && grid.block == Block::tensor && node["shape"] &&
+                         node["shape"].items(1, 1)[0].integer(0, kMaxElements) != 1;
+  if (!by_expert) return read_factor(spec, codes);
+  grid.record(spec, name + "/block", name + "/layout");
+  const Operand scales = spec.operand(name, {.dtypes = {DType::f32},
+                                             .min_rank = 1,
+                                             .max_rank = 1,
+                                             .element_aligned = true,
+                                             .other_keys = {"block", "layout"}});
+  if (scales.extent(0) != codes.extent(0))
+    node["shape"].fail("expected [1], or [E] for a scale for each expert");
+  return {codes, scales.with_axis(1).with_axis(1), grid};
+}
+
+void read_experts(SpecReader& spec, Moe& op) {
+  const OperandRule rule{.dtypes = kFp8Types, .min_rank = 3, .max_rank = 3};
+  const Operand w1 = spec.operand("w1", rule);
+  const i64 experts = fixed_extent(spec["w1"], w1.extent(0), "number of experts", kMostExperts);
+  fixed_extent(spec["w1"], w1.extent(1), "number of an expert's rows", kWidestExpert);
+  const i64 hidden = fixed_extent(spec["x"], op.x.extent(1), "width of a token", Moe::kWidestToken);
+  if (w1.extent(2) != hidden)
+    spec["w1"]["shape"].fail(fmt::format("w1 is [E, 2I, H], and x makes H {}", hidden));
+
+  op.up.epilogue =
+      Formula::read(spec, "epilogue", "y", w1.extent(1), "the rows of w1", Formula::Default::swiglu);
+  const Shape down = {experts, hidden, op.up.epilogue.width(w1.extent(1))};
+  const Operand w2 = spec.operand("w2", rule);
+  if (w2.shape != down)
+    spec["w2"]["shape"].fail(
+        fmt::format("w2 is [E, H, I], which w1 and the epilogue make [{}]", text(down, {})));
+
+  op.up.epilogue.read_inputs(spec, {experts, down[2]});
+  for (Operand& input : op.up.epilogue.inputs) {
+    input = input.with_axis(1);
+    input.shape[1] = op.rows() * op.top_k();
+  }
+  for (const auto& [gemm, codes] : {std::pair{&op.up, &w1}, {&op.down, &w2}}) {
+    gemm->b = read_weights(spec, *codes);
+    gemm->bias = read_bias(spec, codes->name + "_bias", *codes);
+  }
+}
+
+void read_routing(SpecReader& spec, Moe& op) {
+  op.ids =
+      spec.operand("ids", {.dtypes = kIndexTypes, .min_rank = 2, .max_rank = 2, .element_aligned = true});
+  if (op.ids.extent(0) != op.rows())
+    spec["ids"]["shape"].fail(
+        fmt::format("ids has a row for each token, and x has {}", op.rows().text(spec.dims())));
+  fixed_extent(spec["ids"], op.ids.extent(1), "number of a token's choices", kMostChoices);
+  op.weights = spec.operand(
+      "weights",
+      {.dtypes = kFloatTypes, .default_dtype = DType::f32, .shape = op.ids.shape, .element_aligned = true});
+  op.expert_map = spec.optional_operand(
+      "expert_map", {.dtypes = {DType::i32}, .min_rank = 1, .max_rank = 1, .element_aligned = true});
+}
+
+Operand as_input(Operand operand) {
+  operand.access = Access::read;
+  return operand;
+}
+
+// Hands out the temporaries, and wires the steps together through them.
+class Wiring {
+ public:
+  Wiring(SpecReader& spec, Moe& op, const Recipe& recipe) : spec_(spec), op_(op), recipe_(recipe) {}
+
+  Operand temporary(const std::string& name, DType dtype, const Shape& shape) {
+    return op_.temporaries.emplace_back(spec_.temporary(name, dtype, shape));
+  }
+
+  // One for each choice, at a pitch that TMA takes.
+  Operand routed_rows(const std::string& name, DType dtype, const Extent& width) {
+    Operand rows = temporary(name, dtype, {op_.rows() * op_.top_k(), round_up(width, 16)});
+    rows.shape[1] = width;
+    return rows;
+  }
+
+  // The quantize whose result `gemm` multiplies.
+  Quantize feed(Gemm& gemm, const std::string& name, const std::optional<Operand>& static_scale) {
+    Quantize cast;
+    cast.recipe = recipe_;
+    cast.dims = gemm.dims = op_.dims;
+    const Operand q = routed_rows(name, recipe_.format, gemm.b.codes.extent(2));
+    const Operand scale = static_scale
+                              ? *static_scale
+                              : temporary(name + "_scale", DType::f32, recipe_.grid.shape_for(q.shape));
+    cast.outputs = {{q, scale}};
+    gemm.a = {as_input(q).with_rank(3), recipe_.grid.view(as_input(scale), 3), recipe_.grid};
+    gemm.groups = Gemm::Groups::stacked;
+    gemm.counts = as_input(op_.counts);
+    return cast;
+  }
+
+ private:
+  SpecReader& spec_;
+  Moe& op_;
+  Recipe recipe_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> read_moe(SpecReader& spec) {
+  auto op = std::make_unique<Moe>();
+  op->x = spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 2, .max_rank = 2});
+  spec.limit(spec["x"]["shape"], op->rows(), Gemm::kLargestExtent / kMostChoices);
+  read_routing(spec, *op);
+  read_experts(spec, *op);
+  const Recipe recipe = read_recipe(spec);
+  const auto x_scale = read_static_scale(spec, "x_scale", recipe);
+  const auto h_scale = read_static_scale(spec, "h_scale", recipe);
+  op->out = spec.operand("out", {.dtypes = {op->x.dtype}, .shape = op->x.shape, .access = Access::write});
+  op->dims = spec.dims();
+
+  Wiring wiring(spec, *op, recipe);
+  op->counts = wiring.temporary("counts", DType::i32, {op->up.batches()});
+  op->places = wiring.temporary("places", DType::i32, op->ids.shape);
+  op->routed = wiring.feed(op->up, "routed", x_scale);
+  op->routed.x = op->x;
+  if (recipe.grid.block == Block::tensor && recipe.scales_by_amax()) {
+    Quantize& scan = op->scan.emplace();
+    scan.x = op->x;
+    scan.dims = op->dims;
+    scan.amax = wiring.temporary("amax", DType::f32, {1});
+    scan.amax->access = Access::write;
+    op->routed.amax = as_input(*scan.amax);
+  }
+  Quantize hidden = wiring.feed(op->down, "h", h_scale);
+  op->down.out = wiring.routed_rows("y", op->x.dtype, op->x.extent(1)).with_rank(3);
+  read_flags(spec, op->up);
+  read_flags(spec, op->down);
+  add_cast(spec, op->up, std::move(hidden), op->x.dtype);
+  return op;
+}
+
+}  // namespace jit

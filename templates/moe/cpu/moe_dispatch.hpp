@@ -1,0 +1,27 @@
+#pragma once
+
+#include "moe/moe.hpp"
+#include "quantize/cpu/quantize_amax.hpp"
+
+// Quantizes a token into each of its places.
+template <class K>
+void moe_dispatch(const K& k, i64 token) {
+  const auto x = k.x();
+  const i64 run = K::kRun != 0 ? K::kRun : x.shape[1];
+  for (i64 first = 0; first < x.shape[1]; first += run) {
+    const i64 end = lesser(first + run, x.shape[1]);
+    float amax = 0;
+    for (i64 c = first; c < end; ++c) amax = max_abs(amax, widen(*x.at(token, c)));
+    if constexpr (K::kTakesAmax) amax = *k.amax().data;
+    const Scaling scaling = scaling_for(k, amax);
+    if constexpr (K::kPerTensor) {
+      if (token == 0) store_tensor_scale(k, scaling.scale);
+    }
+    for (int j = 0; j < K::kTopK; ++j) {
+      const int place = *k.places().at(token, j);
+      if (place < 0) continue;
+      if constexpr (!K::kPerTensor) *k.scale().at(place, first / run) = scaling.scale;
+      for (i64 c = first; c < end; ++c) *k.q().at(place, c) = cast_with<K>(scaling, widen(*x.at(token, c)));
+    }
+  }
+}

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "base/formats.hpp"
+
+// The arithmetic of `route` that both targets share.
+
+constexpr u32 kMinusInfinityBits = 0xff800000;
+
+KJ_FN float exact_exp(float a) {
+#ifdef __CUDACC__
+  return expf(a);
+#else
+  return __builtin_expf(a);
+#endif
+}
+
+// Before a softmax divides by the sum. `largest` is that of the token's logits.
+template <class K>
+KJ_FN float raw_score(float logit, float largest) {
+  return K::kSoftmax ? exact_exp(logit - largest) : 1 / (1 + exact_exp(-logit));
+}
+
+// A NaN ranks last, so that ids stay distinct and in range. Adding 0 makes -0 tie with 0.
+KJ_FN float rankable(float value) { return value == value ? value + 0.0f : float_of(kMinusInfinityBits); }
+
+template <class K>
+KJ_FN float bias_of(const K& k, int expert) {
+  if constexpr (K::kHasBias) return widen(*k.bias().at(expert));
+  return 0;
+}
+
+// From the rankable values of a group's experts.
+template <class K>
+KJ_FN float rank_of_group(const float* values) {
+  float best = float_of(kMinusInfinityBits), second = best;
+#pragma unroll 8
+  for (int i = 0; i < K::kExperts / K::kGroups; ++i) {
+    second = greater(second, lesser(best, values[i]));
+    best = greater(best, values[i]);
+  }
+  return K::kHasBias ? rankable(best + second) : best;
+}
+
+// `total` is of the chosen scores.
+template <class K>
+KJ_FN void store_choice(const K& k, i64 token, int choice, int expert, float score, float total) {
+  *k.ids().at(token, choice) = expert;
+  *k.weights().at(token, choice) = (K::kRenormalize ? score / total : score) * K::kScale;
+}
