@@ -39,6 +39,13 @@ def new_cache(device):
     return torch.zeros(2, 2, 16, 2, 32, dtype=E4M3, device=device)
 
 
+def small_moe(x, **keys):
+    w1, w2 = quantize(x.expand(3, 6, 256)), quantize(x.view(3, 256, 2).repeat(1, 1, 3))
+    return kernjit.moe(
+        x, w1, w2, *kernjit.route(x[:, :3], 2), epilogue="y * s", inputs={"s": x[0, :6]}, **keys
+    )
+
+
 CALLS = {
     "rows": lambda x: kernjit.dequantize(quantize(x.view(2, 3, 256), pad_to=96)),
     "groups": lambda x: quantize(x, "te_1x128", transpose=True, pad_rows_to=7),
@@ -63,6 +70,9 @@ CALLS = {
     "epilogue into out": lambda x: gemm(
         quantize(x), quantize(x), out=x.new_ones(6, 6), epilogue="y + r", inputs={"r": x[:, :6]}
     ),
+    "gemm to fp8": lambda x: gemm(quantize(x), quantize(x), recipe="te_1x128"),
+    "moe": small_moe,
+    "moe into out": lambda x: small_moe(x, out=x.clone()),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),
     "linear": lambda x: nn.Linear(256, 32, device=x.device).requires_grad_(False)(x),
 }

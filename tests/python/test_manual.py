@@ -70,6 +70,15 @@ def test_expressions_page(device, monkeypatch):
     assert error(kernjit.dequantize(after.h), torch.nn.functional.silu(x @ w.T / 16) * (x @ r.T / 16)) < 0.1
 
 
+def test_moe_page(device, monkeypatch):
+    x, logits = torch.randn(5, SIZE, device=device), torch.randn(5, 4, device=device)
+    w1, w2 = torch.randn(2, SIZE, SIZE, device=device) / 16
+    same = {"w1": torch.cat([w1, w2]).expand(4, -1, -1), "w2": w2.expand(4, -1, -1)}
+    names = {name: kernjit.quantize(weight) for name, weight in same.items()}
+    after = run_page("docs/moe.md", device, monkeypatch, kernjit=kernjit, x=x, logits=logits, **names)
+    assert error(after.out, (torch.nn.functional.silu(x @ w1.T) * (x @ w2.T)) @ w2.T) < 0.1
+
+
 def test_linear_page(device, monkeypatch):
     model, batch = Model(device), torch.randn(SIZE, SIZE, device=device)
     before, optimizer = model.layer.weight.clone(), torch.optim.SGD(model.parameters(), lr=1)

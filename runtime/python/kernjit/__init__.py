@@ -9,7 +9,7 @@ from ._runtime import counters, get_kernel, precompile, use_tuning, warmup
 
 if TYPE_CHECKING:
     from . import compat, nn, ops
-    from .ops import Quantized, amax, dequantize, gemm, kv_gather, kv_write, quantize
+    from .ops import Quantized, amax, dequantize, gemm, kv_gather, kv_write, moe, quantize, route
 else:
     # These need PyTorch, which a build machine may lack and the program should not wait for.
     def __getattr__(name):
@@ -36,10 +36,12 @@ __all__ = [
     "get_kernel",
     "kv_gather",
     "kv_write",
+    "moe",
     "nn",
     "ops",
     "precompile",
     "quantize",
+    "route",
     "use_tuning",
     "warmup",
 ]

@@ -2,6 +2,7 @@
 
 from ._gemm import gemm
 from ._kv import kv_gather, kv_write
+from ._moe import moe, route
 from ._quantize import Quantized, amax, dequantize, quantize
 
-__all__ = ["Quantized", "amax", "dequantize", "gemm", "kv_gather", "kv_write", "quantize"]
+__all__ = ["Quantized", "amax", "dequantize", "gemm", "kv_gather", "kv_write", "moe", "quantize", "route"]

@@ -18,7 +18,8 @@ class ShapeQuery:
             key: options[key] for key in keys.split() if options.get(key) is not None
         }
         self.spec.update(op=op, dims={})
-        self.spec["inputs"] = {name: {"dtype": "f32", "shape": []} for name in options.get("inputs", ())}
+        if inputs := options.get("inputs"):
+            self.spec["inputs"] = {name: {"dtype": "f32", "shape": []} for name in inputs}
         self._symbols: dict[str, Any] = {}
 
     def sizes(self, sizes: Sequence[Any]) -> list[int | str]:
