@@ -49,6 +49,12 @@ def test_a_residual_of_any_length_takes_one_kernel(device):
     assert loaded[0] == loaded[-1]
 
 
+def test_an_input_whose_rows_equal_a_named_k(device):
+    a, b, r = quantize(randn(device, 64, 64)), quantize(randn(device, 32, 64)), randn(device, 64, 32)
+    actual = gemm(a, b, epilogue="y + r", inputs={"r": r}, tokens="k")
+    assert error(actual, values(a) @ values(b).T + r.cpu()) < BF16_ROUNDING
+
+
 def test_under_torch_compile(device):
     def work(x, residual, gain, weight, out):
         smoothed = {"prologue": "x * gain", "inputs": {"gain": gain}}

@@ -30,9 +30,9 @@ def add_inputs(tensors: Tensors, names: Sequence[str], inputs: Sequence[Tensor |
         tensors[name] = tensor
 
 
-def describe_inputs(builder: SpecBuilder, names: Sequence[str]) -> None:
-    """After the operand that has the tokens. An input with as many rows has a row for each."""
+def describe_inputs(builder: SpecBuilder, names: Sequence[str], tokens: int | None) -> None:
+    """`tokens` is the result's number of rows, if that is bound at launch. Inputs with as many follow it."""
     for name in names:
         shape = builder.tensors[name].shape
-        by_token = len(shape) > 1 and shape[-2] == builder.dims.get("M")
+        by_token = len(shape) > 1 and shape[-2] == tokens
         builder.data(name, -2 if by_token else None, within="inputs")

@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _scales
 from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
-from ._expressions import INPUTS_SCHEMA, add_inputs, split_inputs
+from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
 from ._options import decoded, encode_values
 from ._quantize import Quantized
 from ._shapes import ShapeQuery
@@ -32,8 +32,7 @@ def _describe_moe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     for name, block, layout in ("w1", w1_block, w1_layout), ("w2", w2_block, w2_layout):
         _scales.grid(builder, f"{name}_scale", name, block, layout)
         builder.data(name)
-    for name in inputs:
-        builder.data(name, within="inputs")
+    describe_inputs(builder, inputs, None)
     for name in "x_scale", "h_scale":
         _scales.as_vector(builder, name)
     builder.small("weights", "x_scale", "h_scale")

@@ -36,7 +36,7 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     builder.data("x", -2)
     builder.data("residual", -2)
     builder.data("weight")
-    describe_inputs(builder, inputs)
+    describe_inputs(builder, inputs, builder.dims.get("M"))
     describe_scalars(builder, "scale")
     builder.small("row_counts")
     return builder
