@@ -3,7 +3,8 @@
 #include "base/formats.hpp"
 
 // A choice is one element of `ids`, counted row by row. Its place is its row among the routed rows, which are
-// sorted by expert, or -1 if it has no expert here. A row's result does not depend on its place.
+// sorted by expert, or -1 if it has no expert here. Where places vary from run to run, the planner keeps to
+// GEMM tiles under which that changes no bit.
 
 template <class K>
 KJ_FN int choices(const K& k) {

@@ -1,4 +1,4 @@
-#include <cmath>
+#include <regex>
 
 #include "compiler/plan/planner.hpp"
 #include "tests/kernels/moe_case.hpp"
@@ -86,6 +86,11 @@ TEST_P(Moe, SkewedRoutingAmongTheMostExperts) {
   check(layer, spread(16 * 3, 1024));
 }
 
+// K is long enough to be split among blocks.
+TEST_P(Moe, TheOrderOfTheSortChangesNoBit) {
+  check(MoeCase({2, 2048, 128, 2}, "vllm_group"), spread(2 * 260, 2));
+}
+
 KJ_TEST_ON_EACH_TARGET(Moe);
 
 const MoeCase::Sizes kQwen = {128, 2048, 768, 8}, kDeepSeek = {256, 7168, 256, 8};
@@ -98,6 +103,18 @@ TEST(MoeSpec, TemporariesStayNearTheRoutedRows) {
       EXPECT_LE(bytes, 1.25 * tokens * sizes.top_k * (3 * sizes.hidden + sizes.inner));
     }
   }
+}
+
+TEST(MoeSpec, AfterASortNoSumsOrderDependsOnTheRow) {
+  const Spec spec = MoeCase({8, 7168, 256, 2}, "vllm_group").spec;
+  const auto splits_by_row = [&](std::int64_t tokens) {
+    const std::regex unswapped_split(R"(wgmma \d+x\d+ (?!swapped)[^+]*split=[3-8])");
+    return std::ranges::any_of(
+        ranked_candidates(spec, Target::sm_90a, {tokens, tokens}),
+        [&](const Candidate& plan) { return std::regex_search(plan.name, unswapped_split); });
+  };
+  EXPECT_TRUE(splits_by_row(200));
+  EXPECT_FALSE(splits_by_row(300));
 }
 
 TEST(MoeSpec, TheDefaultEpilogueIsSwiglu) {

@@ -40,12 +40,14 @@ std::vector<i64> Gemm::row_limits(Target target) const {
   return limits;
 }
 
-std::vector<Candidate> Gemm::candidates(Target target, RowRange rows) const {
+std::vector<Candidate> Gemm::candidates(Target target, RowRange rows, bool rows_move) const {
   if (target == Target::cpu) return {{"tiles", 0, [this] { return cpu_plan(*this); }}};
   const GemmProblem problem(*this, rows.typical());
   if (!uses_wgmma(target)) return {mma_candidate(*this, target, problem)};
   std::vector<Candidate> result;
   for (const GemmTile& tile : offered_tiles(*this)) {
+    // A split sum begins with the part of the block that owns the warp's rows. Two parts commute.
+    if (rows_move && !tile.swap && tile.split > 2) continue;
     if (suits(tile, problem)) result.push_back(wgmma_candidate(*this, tile, problem));
   }
   return result;

@@ -61,7 +61,11 @@ struct Gemm final : Op, GemmFlags {
   Workspace workspace(Target target) const override;
   Extent rows() const override { return a.codes.extent(1); }
   std::vector<i64> row_limits(Target target) const override;
-  std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+  std::vector<Candidate> candidates(Target target, RowRange rows) const override {
+    return candidates(target, rows, false);
+  }
+  // With `rows_move`, only plans that give a row the same bits wherever it lies in `a`.
+  std::vector<Candidate> candidates(Target target, RowRange rows, bool rows_move) const;
   std::optional<Candidate> candidate_named(Target target, RowRange rows,
                                            std::string_view name) const override;
   std::span<const TableEntry> table(Target target) const override;

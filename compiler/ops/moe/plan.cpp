@@ -85,8 +85,9 @@ Plan build(const Moe& op, Target target, bool ranks, const Candidate& up, const 
   return plan;
 }
 
-std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows) {
-  std::vector<Candidate> tiles = gemm.candidates(target, {rows, rows});
+std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows, bool ranks) {
+  std::vector<Candidate> tiles =
+      gemm.candidates(target, {rows, rows}, !ranks);  // The sort has no fixed order.
   std::ranges::stable_sort(tiles, {}, &Candidate::cost);
   tiles.resize(std::min(tiles.size(), kTilesToTune));
   return tiles;
@@ -105,8 +106,8 @@ std::vector<Candidate> Moe::candidates(Target target, RowRange rows) const {
   const bool ranks = target != Target::cpu && choices <= kFewChoices;
   const i64 everywhere = std::max(expert_map ? expert_map->extent(0).constant().value_or(0) : 0, experts());
   const i64 routed_here = ceil_div(choices * experts(), everywhere);
-  const std::vector<Candidate> ups = best_tiles(up, target, routed_here),
-                               downs = best_tiles(down, target, routed_here);
+  const std::vector<Candidate> ups = best_tiles(up, target, routed_here, ranks),
+                               downs = best_tiles(down, target, routed_here, ranks);
 
   std::vector<Candidate> result;
   const auto offer = [&](const Candidate& first, const Candidate& second) {

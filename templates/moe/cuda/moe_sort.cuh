@@ -31,7 +31,7 @@ KJ_FN void count_choices(const K& k, int (&counts)[K::kExperts]) {
     *k.counts().at(expert) = counts[expert];
 }
 
-// A counting sort in one block. The order within an expert varies from run to run, which changes no result.
+// A counting sort in one block. The order within an expert varies from run to run.
 template <class K>
 KJ_FN void moe_sort(const K& k) {
   static_assert(K::kThreads == 32 * 32 && K::kExperts <= K::kThreads);
