@@ -14,8 +14,8 @@ namespace {
 
 class Drawer {
  public:
-  Drawer(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all)
-      : all_(all), name_(operand.name), random_(operand.bytes) {
+  Drawer(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all, size_t set)
+      : all_(all), name_(operand.name), set_(set), random_(operand.bytes + (name_ == "ids" ? set << 40 : 0)) {
     if (const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get()))
       group_rows_ = gemm->expected_rows.value_or(group_rows_);
   }
@@ -41,6 +41,10 @@ class Drawer {
         const i64 rows = shape("k").size() == 4 ? shape("k")[1] : start_of(sequence + 1) - start_of(sequence);
         values[sequence] = std::min(rows, shape("block_table")[1] * block_size());
       }
+    } else if (name_ == "ids") {
+      choose_experts(values);
+    } else if (name_ == "expert_map") {
+      for (i64 id = 0; id < std::ssize(values); ++id) values[id] = id < shape("w1")[0] ? id : -1;
     } else {
       throw std::logic_error("no rule draws the indices " + name_);
     }
@@ -67,19 +71,38 @@ class Drawer {
     std::ranges::shuffle(values, random_);
   }
 
+  // Set 0 starts with an expert that this rank holds, or its check might see only zeros.
+  void choose_experts(std::vector<i64>& values) {
+    std::vector<i64> experts(count_of_ids(all_));
+    std::iota(experts.begin(), experts.end(), 0);
+    const size_t top_k = shape("ids")[1];
+    for (size_t choice = 0; choice < values.size(); ++choice) {
+      const size_t j = choice % top_k % experts.size();
+      if (choice != 0 || set_ != 0) std::swap(experts[j], experts[j + random_() % (experts.size() - j)]);
+      values[choice] = experts[j];
+    }
+  }
+
   std::span<const OperandInfo> all_;
   std::string name_;
+  size_t set_;
   std::mt19937_64 random_;
   i64 group_rows_ = std::numeric_limits<std::int32_t>::max();
 };
 
 }  // namespace
 
+i64 count_of_ids(std::span<const OperandInfo> all) {
+  auto table = std::ranges::find(all, "expert_map", &OperandInfo::name);
+  if (table == all.end()) table = std::ranges::find(all, "w1", &OperandInfo::name);
+  return std::max<i64>(table->shape[0], 1);
+}
+
 std::vector<i64> random_indices(const Spec& spec, const OperandInfo& operand,
-                                std::span<const OperandInfo> all) {
+                                std::span<const OperandInfo> all, size_t set) {
   if (operand.bytes == 0) return {};
   std::vector<i64> values(std::reduce(operand.shape.begin(), operand.shape.end(), i64{1}, std::multiplies()));
-  Drawer(spec, operand, all).fill(values);
+  Drawer(spec, operand, all, set).fill(values);
 
   std::vector<i64> memory(operand.bytes / size_of(operand.dtype));
   for (i64 next = 0; const i64 value : values) {

@@ -1,10 +1,12 @@
 #include "tools/kernjit/bench/workload.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <utility>
 
+#include "compiler/ops/moe/moe.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "runtime/launch/driver.hpp"
@@ -16,6 +18,8 @@ namespace {
 
 constexpr i64 kRotationBytes = 200'000'000;
 constexpr i64 kMostSets = 64;
+constexpr i64 kFewestRoutings = 4;  // A layer's time follows how many experts a draw happens to hit.
+constexpr i64 kMostMemory = 8'000'000'000;
 constexpr i64 kTypicalExtent = 4096;
 constexpr i64 kTypicalSequences = 16;
 
@@ -23,22 +27,86 @@ size_t pitch_of(const OperandInfo& operand) {
   return round_up(static_cast<i64>(operand.bytes), std::max(operand.align, 256));
 }
 
+const Moe* as_moe(const Spec& spec) { return dynamic_cast<const Moe*>(spec.parsed().op.get()); }
+
+const std::vector<i64>& shape_of(std::span<const OperandInfo> all, std::string_view name) {
+  return std::ranges::find(all, name, &OperandInfo::name)->shape;
+}
+
+i64 total_bytes(std::span<const OperandInfo> all) {
+  return std::transform_reduce(all.begin(), all.end(), i64{0}, std::plus(),
+                               [](const OperandInfo& operand) { return static_cast<i64>(operand.bytes); });
+}
+
+// Of a moe, only the experts that some token is expected to choose.
+i64 touched_bytes(const Spec& spec, std::span<const OperandInfo> all) {
+  if (as_moe(spec) == nullptr) return total_bytes(all);
+  const std::vector<i64>& ids = shape_of(all, "ids");
+  const double chance = std::min(static_cast<double>(ids[1]) / static_cast<double>(count_of_ids(all)), 1.0);
+  const double idle = std::pow(1 - chance, ids[0]);
+  i64 bytes = total_bytes(all);
+  for (const OperandInfo& operand : all) {
+    if (operand.name == "w1" || operand.name == "w2")
+      bytes -= std::llround(idle * static_cast<double>(operand.bytes));
+  }
+  return bytes;
+}
+
+// A dense run of indices, as an operand holds it in one set.
+std::string memory_of(const OperandInfo& operand, const std::vector<i64>& values) {
+  std::string memory;
+  for (const i64& value : values)
+    memory.append(reinterpret_cast<const char*>(&value), size_of(operand.dtype));
+  memory.resize(pitch_of(operand));
+  return memory;
+}
+
 }  // namespace
+
+bool quantizes_a_product(const Spec& spec) {
+  const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get());
+  return as_moe(spec) != nullptr || (gemm != nullptr && gemm->cast);
+}
+
+size_t count_of_sets(const Spec& spec, std::span<const OperandInfo> all) {
+  const i64 sets = std::min(ceil_div(kRotationBytes, std::max<i64>(touched_bytes(spec, all), 1)), kMostSets);
+  if (as_moe(spec) == nullptr) return sets;
+  return std::clamp<i64>(kMostMemory / total_bytes(all), 1, std::max(sets, kFewestRoutings));
+}
+
+Noise noise_for(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all) {
+  const std::string& name = operand.name;
+  const bool is_moe = as_moe(spec) != nullptr;
+  const auto about = [](float mean) { return Noise{mean, mean / 5}; };
+  // These keep a product near 1. Else it would saturate under a static scale, or overflow f16.
+  if (is_moe ? name == "w1_scale" || name == "w2_scale" : name == "b_scale" && quantizes_a_product(spec)) {
+    const i64 depth = std::max<i64>(shape_of(all, name.substr(0, name.find('_'))).back(), 1);
+    return about((is_moe ? 0.01F : 0.005F) / std::sqrt(static_cast<float>(depth)));
+  }
+  if (is_moe && name == "weights") return about(0.5F);  // One near 0 would hide its expert from a check.
+  if (name == "bias" && all.front().name == "logits") return {0, 0.1F};  // Or it alone would choose.
+  if (name.find("scale") != std::string::npos) return {0.02F, 0.004F};
+  return {0, size_of(operand.dtype) == 1 ? 100.0F : 1.0F};  // As quantizing leaves FP8.
+}
 
 Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
     : spec_(spec),
       operands_(spec.operands(dims)),
-      sets_(std::min(ceil_div(kRotationBytes, std::max<i64>(bytes(), 1)), kMostSets)),
+      sets_(count_of_sets(spec, operands_)),
       layout_(spec.parsed().op->workspace(cuda::target_of(cuda::current_device()))),
       workspace_(layout_.bytes(dim_values(spec.parsed().dims, dims)), true) {
   for (const OperandInfo& operand : operands_) {
     const Buffer& buffer = buffers_.emplace_back(pitch_of(operand) * sets_, true);
-    if (operand.dtype >= DType::i32) {
-      set_indices(operand.name, random_indices(spec, operand, operands_));
-    } else if (operand.name.find("scale") != std::string::npos) {
-      gpu.fill(buffer, operand.dtype, 0.02F, 0.004F);
+    if (operand.dtype < DType::i32) {
+      const Noise noise = noise_for(spec, operand, operands_);
+      gpu.fill(buffer, operand.dtype, noise.mean, noise.deviation);
+    } else if (operand.access == Access::write) {
+      buffer.fill(0xff);
     } else {
-      gpu.fill(buffer, operand.dtype, 0, size_of(operand.dtype) == 1 ? 100 : 1);  // As quantizing leaves FP8.
+      std::string all;
+      for (size_t set = 0; set < sets_; ++set)
+        all += memory_of(operand, random_indices(spec, operand, operands_, set));
+      buffer.write(0, all);
     }
   }
   gpu.synchronize();
@@ -50,10 +118,7 @@ size_t Workload::find(std::string_view name) const {
 
 bool Workload::has(std::string_view name) const { return find(name) < operands_.size(); }
 
-i64 Workload::bytes() const {
-  return std::transform_reduce(operands_.begin(), operands_.end(), i64{0}, std::plus(),
-                               [](const OperandInfo& operand) { return static_cast<i64>(operand.bytes); });
-}
+i64 Workload::bytes() const { return touched_bytes(spec_, operands_); }
 
 Tensor Workload::tensor(std::string_view name, size_t set) const {
   const OperandInfo& operand = operands_.at(find(name));
@@ -67,10 +132,7 @@ std::vector<Argument> Workload::arguments(size_t set) const {
 }
 
 void Workload::set_indices(std::string_view name, const std::vector<i64>& values) {
-  const OperandInfo& operand = operands_.at(find(name));
-  std::string one;
-  for (const i64& value : values) one.append(reinterpret_cast<const char*>(&value), size_of(operand.dtype));
-  one.resize(pitch_of(operand));
+  const std::string one = memory_of(operands_.at(find(name)), values);
   std::string all;
   for (size_t set = 0; set < sets_; ++set) all += one;
   buffer(name).write(0, all);
@@ -103,6 +165,10 @@ DimValues sample_dims(const Spec& spec, i64 rows) {
   const auto table = std::ranges::find(parsed.operands, "block_table", &Operand::name);
   if (const auto dim = table == parsed.operands.end() ? std::nullopt : table->extent(0).as_dim())
     dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, kTypicalSequences);
+  // Where the map's length is a name, the planner expects every expert to be here.
+  const Moe* moe = as_moe(spec);
+  if (const auto dim = moe != nullptr && moe->expert_map ? moe->expert_map->extent(0).as_dim() : std::nullopt)
+    dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, moe->experts());
 
   for (const Operand& operand : parsed.operands) {
     for (const Extent& extent : operand.shape) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -17,7 +18,7 @@ class Workload {
   const Spec& spec() const { return spec_; }
   const std::vector<OperandInfo>& operands() const { return operands_; }
   size_t sets() const { return sets_; }
-  // Of all operands in one set.
+  // That one launch reads or writes.
   i64 bytes() const;
 
   bool has(std::string_view name) const;
@@ -43,6 +44,16 @@ class Workload {
   Workspace layout_;
   Buffer workspace_;
 };
+
+// A moe, or a GEMM with a recipe.
+bool quantizes_a_product(const Spec& spec);
+
+// What a Workload of these operands has: its sets, and the values of an operand that is not of indices.
+size_t count_of_sets(const Spec& spec, std::span<const OperandInfo> all);
+struct Noise {
+  float mean, deviation;
+};
+Noise noise_for(const Spec& spec, const OperandInfo& operand, std::span<const OperandInfo> all);
 
 // A value for each name: `rows` or the nearest below it for the row dimension, and a typical one for the
 // rest.
