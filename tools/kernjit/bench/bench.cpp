@@ -16,7 +16,7 @@ namespace {
 std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
   for (const auto& family :
-       {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites(), epilogue_suites()})
+       {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites(), epilogue_suites(), moe_suites(seed)})
     std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }

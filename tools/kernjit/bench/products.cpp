@@ -93,13 +93,17 @@ GemmSpec Product::spec_of_kind() const {
                    {{"N", {.multiple_of = 64}}, {"K", {.min = 128, .multiple_of = 128}}});
 }
 
+i64 draw_rows(std::mt19937_64& random, int part, int count, i64 least, i64 most) {
+  const double place = (part + std::ldexp(static_cast<double>(random() >> 11), -53)) / count;
+  const auto low = static_cast<double>(least);
+  return std::llround(low * std::pow(static_cast<double>(most) / low, place));
+}
+
 std::vector<Product> LayerDraw::products(const Product& kind, int count, i64 least, i64 most) {
   const auto layers = public_layers();
   std::vector<Product> result(count, kind);
   for (int i = 0; i < count; ++i) {
-    const double place = (i + std::ldexp(static_cast<double>(random_() >> 11), -53)) / count;
-    const auto low = static_cast<double>(least);
-    result[i].m = std::llround(low * std::pow(static_cast<double>(most) / low, place));
+    result[i].m = draw_rows(random_, i, count, least, most);
     std::tie(result[i].n, result[i].k) = layers[random_() % layers.size()];
   }
   return result;

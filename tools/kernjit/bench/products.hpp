@@ -36,6 +36,9 @@ struct Product {
   GemmSpec spec_of_kind() const;
 };
 
+// Log-uniform from `least` to `most`, within part `part` of `count` equal parts of that range.
+i64 draw_rows(std::mt19937_64& random, int part, int count, i64 least, i64 most);
+
 // Draws linear layers of public models, at tensor parallelism 1 to 8. A seed gives the same ones everywhere.
 class LayerDraw {
  public:

@@ -53,6 +53,7 @@ std::vector<Suite> gemm_suites(std::uint64_t seed);
 std::vector<Suite> kv_suites();
 std::vector<Suite> mlp_suites();
 std::vector<Suite> epilogue_suites();
+std::vector<Suite> moe_suites(std::uint64_t seed);
 
 // Rowwise with fast accumulation, against cuBLASLt.
 Case rowwise_gemm(i64 m, i64 n, i64 k);

@@ -1,0 +1,91 @@
+#include <fmt/format.h>
+
+#include "tools/kernjit/bench/moe_check.hpp"
+#include "tools/kernjit/bench/products.hpp"
+#include "tools/kernjit/bench/suite.hpp"
+
+// Mixture-of-experts layers of public models, and their routers.
+namespace jit::tools {
+namespace {
+
+struct Model {
+  std::string_view name;
+  MoeLayer layer;
+};
+
+constexpr Model kQwen{"qwen3-30b", {.experts = 128, .hidden = 2048, .inner = 768, .top_k = 8}};
+constexpr Model kDeepSeek{"deepseek-v3 tp8", {.experts = 256, .hidden = 7168, .inner = 256, .top_k = 8}};
+constexpr Model kMixtral{"mixtral-8x7b", {.experts = 8, .hidden = 4096, .inner = 14336, .top_k = 2}};
+constexpr Model kDeepSeekLite{"deepseek-v2-lite", {.experts = 64, .hidden = 2048, .inner = 1408, .top_k = 6}};
+
+constexpr std::array<i64, 7> kTokens = {1, 8, 32, 128, 512, 2048, 8192};
+constexpr int kDraws = 10;  // Of each model.
+
+ReadOperand reader(const Trial& trial) {
+  return [&](std::string_view name, i64 offset, i64 bytes) {
+    return trial.workload.buffer(name).read(offset, bytes);
+  };
+}
+
+std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
+
+Case moe_case(const Model& model, i64 tokens, double rival_us = 0) {
+  const MoeLayer layer = model.layer;
+  return {.shape = fmt::format("{} {}", tokens, model.name),
+          .spec = layer.spec(tokens),
+          .flops = static_cast<double>(6 * tokens * layer.top_k * layer.hidden * layer.inner),
+          .check = [=](const Trial& trial) { return check_moe(layer, tokens, reader(trial)); },
+          .rivals = no_rivals,
+          .rival_us = rival_us};
+}
+
+// The rival's times are vLLM's on an H100.
+Suite against_vllm() {
+  Suite suite{.name = "moe", .in_all = false};
+  for (const auto& [model, us] : {std::pair{kQwen, std::array<double, 7>{24.1, 97, 195, 230, 261, 419, 1359}},
+                                  {kDeepSeek, {37.8, 122, 353, 497, 567, 875, 2159}}}) {
+    for (size_t i = 0; i < kTokens.size(); ++i) suite.cases.push_back(moe_case(model, kTokens[i], us[i]));
+  }
+  return suite;
+}
+
+Suite between(std::uint64_t seed) {
+  Suite suite{.name = "moe-between", .in_all = false};
+  std::mt19937_64 random(seed);
+  for (const Model& model : {kQwen, kDeepSeek, kMixtral, kDeepSeekLite}) {
+    for (int i = 0; i < kDraws; ++i)
+      suite.cases.push_back(moe_case(model, draw_rows(random, i, kDraws, kTokens.front(), kTokens.back())));
+  }
+  return suite;
+}
+
+Suite routers() {
+  const RouteSpec softmax{.logits = {DType::bf16, {"M", 128}}, .top_k = 8, .renormalize = true};
+  const RouteSpec grouped{.logits = {DType::f32, {"M", 256}},
+                          .top_k = 8,
+                          .scoring = "sigmoid",
+                          .renormalize = true,
+                          .bias = TensorSpec{DType::f32},
+                          .groups = 8,
+                          .top_groups = 4,
+                          .scale = 2.5F};
+  Suite suite{.name = "route", .in_all = false};
+  for (const auto& [name, router] : {std::pair{"qwen3-30b", softmax}, {"deepseek-v3", grouped}}) {
+    for (const i64 tokens : {1, 32, 128}) {
+      RouteSpec spec = router;
+      spec.dims = {{"M", {tokens, tokens}}};
+      suite.cases.push_back(
+          {.shape = fmt::format("{} {}", tokens, name),
+           .spec = spec,
+           .check = [=](const Trial& trial) { return check_route(spec, tokens, reader(trial)); },
+           .rivals = no_rivals});
+    }
+  }
+  return suite;
+}
+
+}  // namespace
+
+std::vector<Suite> moe_suites(std::uint64_t seed) { return {against_vllm(), between(seed), routers()}; }
+
+}  // namespace jit::tools
