@@ -88,6 +88,22 @@ TEST(ModelManifest, Experts) {
   EXPECT_TRUE(has(kernels_of(kQwen3Moe, {.ranks = 8, .recipe = "block"}).notes.back(), "experts has K = 96"));
 }
 
+TEST(ModelManifest, FusedExpertsTakeThePlaceOfGroupedGemms) {
+  const std::string deepseek = text_of(kDeepSeekV3, {.ranks = 8, .max_tokens = 100, .fused_moe = true});
+  EXPECT_FALSE(has(deepseek, "group_sizes"));
+  EXPECT_FALSE(has(deepseek, "[1,800]"));
+  EXPECT_TRUE(has(deepseek, R"("w2":{"dtype":"e4m3","shape":[256,7168,256]})"));
+  EXPECT_TRUE(has(deepseek,
+                  R"("logits":{"dtype":"f32","shape":["M",256]},"top_k":8,"scoring":"sigmoid",)"
+                  R"("renormalize":true,"bias":{"dtype":"f32"},"groups":8,"top_groups":4,"scale":2.5,)"));
+
+  Serving serving{.recipe = "block", .fused_moe = true};
+  EXPECT_TRUE(has(text_of(kQwen3Moe, serving), R"({"dtype":"bf16","shape":["M",128]},"top_k":8,"dims")"));
+  EXPECT_EQ(text_of(kLlama70b, serving), text_of(kLlama70b, {.recipe = "block"}));
+  serving.ranks = 8;
+  EXPECT_TRUE(has(kernels_of(kQwen3Moe, serving).notes.back(), "experts has K = 96"));
+}
+
 TEST(ModelManifest, Attention) {
   EXPECT_TRUE(has(text_of(kGemma3, {.recipe = "block"}), R"("norm":{"eps":1e-06,"weight":"one_plus"})"));
   EXPECT_TRUE(has(text_of(kQwen3Moe, {.recipe = "block"}), R"("norm":{"eps":1e-05,"weight":"plain"})"));

@@ -121,3 +121,74 @@ def test_functions_hit_what_the_program_precompiled(device, tmp_path, activation
     cache = {"KERNJIT_CACHE_DIR": os.fspath(tmp_path / "cache")}
     run_program("precompile", manifest, "--target", device, **cache)
     assert run_python(SERVE, device, activations, weights, **cache) == "0 True\n"
+
+
+EXPERTS = {
+    "hidden_size": 256,
+    "num_attention_heads": 8,
+    "moe_intermediate_size": 128,
+    "num_experts_per_tok": 2,
+}
+QWEN = {**EXPERTS, "model_type": "qwen3_moe", "num_experts": 8, "norm_topk_prob": True}
+DEEPSEEK = {
+    **EXPERTS,
+    **dict.fromkeys(["kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"], 128),
+    "model_type": "deepseek_v3",
+    "intermediate_size": 256,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.827,
+}
+
+SERVE_EXPERTS = """
+    import sys, torch, kernjit
+    device, model, recipe, ranks = sys.argv[1:]
+    here = 8 // int(ranks)
+
+    def ones(*shape, dtype=torch.float32):
+        return torch.ones(shape, device=device).to(dtype)
+
+    def weight(n, k):
+        codes = ones(here, n, k, dtype=torch.float8_e4m3fn)
+        if recipe == "static":
+            return kernjit.Quantized(codes, ones(here, 1, 1))
+        if recipe == "fbgemm_row":
+            return kernjit.Quantized(codes, ones(here, n))
+        if recipe == "te_1x128":
+            return kernjit.Quantized(codes, ones(here, n // 128, 4), (128, 128), "gemm")
+        return kernjit.Quantized(codes, ones(here, n // 128, k // 128), (128, 128))
+
+    more = {"x_scale": ones(1), "h_scale": ones(1)} if recipe == "static" else {}
+    if here < 8:
+        more["expert_map"] = torch.tensor([*range(here), *[-1] * (8 - here)], dtype=torch.int32, device=device)
+    for tokens in 1, 2, 7, 16:
+        if model == "qwen3_moe":
+            chosen = kernjit.route(ones(tokens, 8, dtype=torch.bfloat16), 2, renormalize=True)
+        else:
+            chosen = kernjit.route(ones(tokens, 8), 2, "sigmoid", True, ones(8), 4, 2, 2.827)
+        x = ones(tokens, 256, dtype=torch.bfloat16)
+        kernjit.moe(x, weight(256, 256), weight(256, 128), *chosen, recipe=recipe, **more)
+    print(kernjit.counters(device).compiles, kernjit.counters(device).hits > 0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "ranks"),
+    [
+        (DEEPSEEK, "vllm_group", "1"),
+        (QWEN, "fbgemm_row", "1"),
+        (QWEN, "te_1x128", "2"),
+        (QWEN, "static", "2"),
+        (QWEN, "static", "8"),
+    ],
+)
+def test_moe_and_route_hit_what_the_program_precompiled(device, tmp_path, model, recipe, ranks):
+    config, manifest = tmp_path / "config.json", tmp_path / "model.json"
+    config.write_text(json.dumps(model))
+    flags = ["--fused-moe", "--recipe", recipe, "--max-tokens", "16", "--tp", ranks, "--expert-parallel"]
+    specs = json.loads(run_program("manifest", config, *flags))["kernels"]
+    manifest.write_text(json.dumps({"kernels": [spec for spec in specs if spec["op"] in ("moe", "route")]}))
+    cache = {"KERNJIT_CACHE_DIR": os.fspath(tmp_path / "cache")}
+    run_program("precompile", manifest, "--target", device, **cache)
+    assert run_python(SERVE_EXPERTS, device, model["model_type"], recipe, ranks, **cache) == "0 True\n"

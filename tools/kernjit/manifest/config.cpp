@@ -42,12 +42,15 @@ constexpr ModelFamily kFamilies[] = {
     {.type = "gemma3", .defaults = kGemmaDefaults, .norm = Norm::one_plus},
     {.type = "gemma3_text", .defaults = kGemmaDefaults, .norm = Norm::one_plus},
     {.type = "deepseek_v3",
-     .defaults = R"({"first_k_dense_replace": 3, "n_shared_experts": 1, "q_lora_rank": 1536})",
+     .defaults = R"({"first_k_dense_replace": 3, "n_shared_experts": 1, "q_lora_rank": 1536,
+                     "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8, "topk_group": 4,
+                     "norm_topk_prob": true, "routed_scaling_factor": 2.5})",
      .default_sizes = R"({"hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128,
                           "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
                           "moe_intermediate_size": 2048, "n_routed_experts": 256, "num_experts_per_tok": 8})",
      .latent_attention = true,
-     .experts_key = "n_routed_experts"},
+     .experts_key = "n_routed_experts",
+     .f32_router = true},
 };
 
 // Python writes NaN and Infinity, which are not JSON, and null, which a spec has no use for. As strings they

@@ -27,6 +27,7 @@ struct ModelFamily {
   Bias bias = Bias::as_configured;
   bool latent_attention = false;
   std::string_view experts_key = {};  // Of their number.
+  bool f32_router = false;            // Else its logits are in the activations' dtype.
 };
 
 // A Hugging Face config.json. Whatever is wrong with it throws an InputError that gives the place.

@@ -64,10 +64,16 @@ Json rope_of(const Rope& rope) {
   return json;
 }
 
+// By way of its shortest decimal: as a double, 1e-6F is 9.999999974752427e-07.
+Json json_of(float value) { return Json::parse(fmt::to_string(value)); }
+
 // `batches` is 0 for a plain matrix.
 Json matrices(std::string_view dtype, i64 batches, const Json& rows, i64 columns) {
   return {{"dtype", dtype}, {"shape", batches == 0 ? Json{rows, columns} : Json{batches, rows, columns}}};
 }
+
+// What a checkpoint with one scale for a weight has, as Python describes it.
+Json scale_for_each_expert() { return {{"block", "row"}, {"strides", {1, 0}}}; }
 
 // Specs, less their "dims".
 class Writer {
@@ -98,15 +104,51 @@ class Writer {
                  {"a_scale", {{"block", json_of(scaling.a_block)}}},
                  {"b_scale", {{"block", json_of(scaling.b_block)}}},
                  {"out", {{"dtype", dtype_}}}};
-    // A checkpoint with one scale for a weight has one for each expert.
-    if (linear.experts != 0 && scaling.one_weight_scale())
-      spec["b_scale"] = {{"block", "row"}, {"strides", {1, 0}}};
+    if (linear.experts != 0 && scaling.one_weight_scale()) spec["b_scale"] = scale_for_each_expert();
     if (scaling.gemm_layout) {
       for (const char* key : {"a_scale", "b_scale"}) spec[key]["layout"] = "gemm";
     }
     if (linear.bias) spec["bias"]["dtype"] = dtype_;
     if (linear.experts != 0) spec["group_sizes"]["dtype"] = "i32";
     if (serving_.constant_weights) spec["constant_weights"] = true;
+    if (serving_.fast_accum) spec["fast_accum"] = true;
+    return spec;
+  }
+
+  Json route(const Experts& experts) const {
+    Json spec = {{"op", "route"},
+                 {"logits", matrices(config_.family().f32_router ? "f32" : dtype_, 0, "M", experts.all)},
+                 {"top_k", experts.chosen}};
+    if (const Node scoring = config_["scoring_func"];
+        given(scoring) && scoring.word({"softmax", "sigmoid"}) == 1)
+      spec["scoring"] = "sigmoid";
+    if (config_.flag("norm_topk_prob")) spec["renormalize"] = true;
+    const Node method = config_["topk_method"];
+    if (given(method) && method.word({"noaux_tc", "group_limited_greedy", "greedy"}) == 0)
+      spec["bias"]["dtype"] = "f32";
+    if (const i64 groups = config_.size_or("n_group", 1); groups > 1 && !is_word(method, "greedy")) {
+      spec["groups"] = groups;
+      spec["top_groups"] = config_["topk_group"].integer(1, groups);
+    }
+    if (const Node scale = config_["routed_scaling_factor"]; given(scale))
+      spec["scale"] = json_of(scale.magnitude());
+    return spec;
+  }
+
+  Json moe(const Experts& experts, const Scaling& scaling) const {
+    Json scale = {{"block", json_of(scaling.b_block)}};
+    if (scaling.one_weight_scale() && experts.here > 1) scale = scale_for_each_expert();
+    if (scaling.gemm_layout) scale["layout"] = "gemm";
+    Json spec = {{"op", "moe"},
+                 {"x", matrices(dtype_, 0, "M", experts.hidden)},
+                 {"recipe", recipe_of(scaling)},
+                 {"w1", matrices("e4m3", experts.here, 2 * experts.width, experts.hidden)},
+                 {"w1_scale", scale},
+                 {"w2", matrices("e4m3", experts.here, experts.hidden, experts.width)},
+                 {"w2_scale", scale},
+                 {"ids", matrices("i32", 0, "M", experts.chosen)}};
+    if (experts.here != experts.all)
+      spec["expert_map"] = {{"dtype", "i32"}, {"shape", Json::array({experts.all})}};
     if (serving_.fast_accum) spec["fast_accum"] = true;
     return spec;
   }
@@ -123,10 +165,9 @@ class Writer {
   }
 
  private:
-  // By way of its shortest decimal: as a double, 1e-6F is 9.999999974752427e-07.
   Json eps() const {
     const Node eps = config_["rms_norm_eps"];
-    return Json::parse(fmt::to_string(given(eps) ? eps.magnitude() : 1e-6F));
+    return json_of(given(eps) ? eps.magnitude() : 1e-6F);
   }
 
   Json cache(const Heads& heads) const {
@@ -177,7 +218,9 @@ std::string checked(std::string spec) {
 
 std::vector<std::string> notes_on(const Config& config, const Serving& serving) {
   std::string left = "attention, the norms between layers, activations, the embedding and lm_head";
-  if (!config.family().experts_key.empty()) left += "; the router, and the sorting of tokens by expert";
+  if (!config.family().experts_key.empty())
+    left +=
+        serving.fused_moe ? "; the router's projection" : "; the router, and the sorting of tokens by expert";
   if (config.family().latent_attention) left += "; the norm and RoPE of MLA's queries";
   if (config.size_or("num_nextn_predict_layers", 0) > 0) left += "; multi-token prediction's eh_proj";
   if (given(config.shared("vision_config"))) left += "; the vision tower and its projector";
@@ -221,8 +264,10 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
   std::set<std::string> cut;
   for (const Linear& linear : layers.linears) {
     for (const Scaling& scaling : scalings) {
-      add(writer.quantize(linear, scaling), linear.rows_per_token);
-      add(writer.gemm(linear, scaling), linear.rows_per_token);
+      if (linear.experts == 0 || !serving.fused_moe) {
+        add(writer.quantize(linear, scaling), linear.rows_per_token);
+        add(writer.gemm(linear, scaling), linear.rows_per_token);
+      }
       const std::string problem = cut_block(linear, scaling);
       if (problem.empty()) continue;
       if (scaling.stored_block) {
@@ -234,6 +279,14 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
     }
     if (&linear != &layers.linears.front()) continue;
     for (const Rope& rope : layers.heads.ropes) add(writer.kv_write(layers.heads, rope), 1);
+  }
+  if (layers.experts && serving.fused_moe) {
+    add(writer.route(*layers.experts), 1);
+    for (const Scaling& scaling : scalings) {
+      add(writer.moe(*layers.experts, scaling), 1);
+      if (scaling.scale_ub)
+        kernels.notes.emplace_back("moe has no scale_ub: the experts' scales are unbounded");
+    }
   }
 
   kernels.notes.insert(kernels.notes.end(), cut.begin(), cut.end());

@@ -110,6 +110,8 @@ class Splitter {
     const i64 width =
         serving_.expert_parallel ? config_.size("moe_intermediate_size") : share("moe_intermediate_size");
     const i64 chosen = config_["num_experts_per_tok"].integer(1, config_.size(key));
+    layers_.experts = {
+        .all = config_.size(key), .here = count, .chosen = chosen, .hidden = hidden_, .width = width};
     add({.name = "experts",
          .n = 2 * width,
          .k = hidden_,

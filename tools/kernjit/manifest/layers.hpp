@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -27,9 +28,15 @@ struct Heads {
   std::vector<Rope> ropes;
 };
 
+// The routed experts. One rank holds `here` of them, each with `width` of its hidden channels.
+struct Experts {
+  i64 all = 0, here = 0, chosen = 0, hidden = 0, width = 0;
+};
+
 struct Layers {
   Heads heads;
   std::vector<Linear> linears;
+  std::optional<Experts> experts;  // They are also the last two linears.
 };
 
 // One rank's share of a model, with projections fused and split as vLLM and SGLang have them.
