@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
     # These need PyTorch, which a build machine may lack and the program should not wait for.
     def __getattr__(name):
-        if name in ("compat", "nn", "ops"):
+        if name in ("compat", "nn", "ops", "transformers"):
             return importlib.import_module(f".{name}", __name__)
         if name not in __all__:
             raise AttributeError(f"module 'kernjit' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """The layer, and the conversion of models."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -126,8 +127,16 @@ def convert(
     Parameters, hooks and ties stay as they are. Other subclasses of `torch.nn.Linear` are left alone.
     """
     _checked(recipe)
+    converted = False
     for name, layer in list(model.named_modules()):
         if type(layer) in (torch.nn.Linear, Linear) and not (skip and skip(name, layer)):
             layer.__class__ = Linear
             layer._adopt(recipe)
+            converted = True
+    if not converted:
+        warnings.warn(
+            "kernjit.nn.convert converted no layer: it takes plain torch.nn.Linear ones. "
+            "For an FP8 checkpoint, call kernjit.transformers.from_pretrained",
+            stacklevel=2,
+        )
     return model

@@ -11,13 +11,10 @@ from .. import _native
 from .._runtime import dependents, runtime, to_json
 from . import _constant_weights
 from ._gate import resolved
-from ._spec import Conversion, SpecBuilder, Tensors
+from ._rehearsal import rehearse, rehearsed
+from ._spec import DTYPES, Conversion, SpecBuilder, Tensors
 
 Describe = Callable[[Tensors, dict[str, Any]], SpecBuilder]
-
-DTYPES: dict[str, torch.dtype] = {
-    name: getattr(torch, theirs) for name, theirs in _native.torch_names.items()
-}
 
 
 class _Call(NamedTuple):
@@ -87,6 +84,8 @@ def run(describe: Describe, options: str, tensors: Tensors) -> Tensors:
     """Launches the kernel, and returns the tensors that it took, with the outputs that were not passed."""
     if _modes_are_on():  # Such as that of torch.set_default_device. It would slow every step below.
         with torch._C.DisableTorchFunction():
+            if (specs := rehearsed.get()) is not None:
+                return rehearse(specs, describe(tensors, json.loads(options)))
             return run(describe, options, tensors)
     try:
         kernel, launch, device, conversions, allocations, workspace_bytes, _ = _find(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import to_json
-from ._call import DTYPES
+from ._spec import DTYPES
 
 
 class ShapeQuery:

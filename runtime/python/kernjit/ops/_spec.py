@@ -4,12 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from .. import _native
 
 Tensors = dict[str, Any]  # A Tensor or None for each operand; an op always lists them in one order.
 Convert = Callable[[Tensor, Tensors], Tensor]  # It gets an operand, and all of them.
 Conversion = tuple[str, Convert]
 
+DTYPES: dict[str, torch.dtype] = {
+    name: getattr(torch, theirs) for name, theirs in _native.torch_names.items()
+}
 _VECTOR_BYTES = 16
 
 

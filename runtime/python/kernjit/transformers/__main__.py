@@ -1,0 +1,16 @@
+"""Prints a model's manifest, for `kernjit precompile`."""
+
+import argparse
+import json
+
+from . import manifest
+
+parser = argparse.ArgumentParser(prog="python -m kernjit.transformers", description=__doc__)
+parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+parser.add_argument("--recipe", help="for a 16-bit checkpoint, such as block, rowwise or tensor")
+parser.add_argument("--max-tokens", type=int, default=16384, help="in one forward pass")
+arguments = parser.parse_args()
+try:
+    print(json.dumps(manifest(arguments.model, arguments.recipe, arguments.max_tokens), indent=1))
+except (OSError, ValueError) as error:
+    parser.error(str(error))

@@ -1,0 +1,114 @@
+"""Replaces the modules of a model that is still on the meta device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
+
+from ._formats import Format, names_module
+from ._layers import Experts, Layer, Linear
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu({0})": functional.silu,
+    "gelu({0})": functional.gelu,
+    "gelu_tanh({0})": lambda v: functional.gelu(v, approximate="tanh"),
+    "relu({0})": functional.relu,
+    "relu({0}) * relu({0})": lambda v: functional.relu(v).square(),
+}
+
+
+@dataclass
+class Report:
+    """The names of the modules that run in FP8, and those that were left, each with the reason."""
+
+    converted: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"kernjit: {len(self.converted)} modules run in FP8"]
+        for reason in dict.fromkeys(self.left.values()):
+            first, *others = (name for name, why in self.left.items() if why == reason)
+            lines.append(f"  left {first}{f' and {len(others)} more' if others else ''}: {reason}")
+        return "\n".join(lines)
+
+
+def _epilogue_of(experts: Any) -> str | None:
+    """Found by trying it, since a model may override the gate. The values reach past any model's clamp."""
+    gate = torch.linspace(-7, 7, 57, device="cpu").sinh()
+    up = gate.roll(9)
+    found = experts._apply_gate(torch.cat([gate, up])[None])[0] if experts.has_gate else experts.act_fn(gate)
+    for text, activate in _ACTIVATIONS.items():
+        if torch.allclose(found, activate(gate) * (up if experts.has_gate else 1), rtol=1e-5, atol=1e-4):
+            return text.format("gate") + " * up" if experts.has_gate else text.format("y")
+    return None
+
+
+def _experts(module: Any, format: Format) -> Layer | str:
+    if module.is_transposed or not module.is_concatenated:
+        return "its weights are transposed or interleaved"
+    if format.block == "tensor" or format.recipe == "static":
+        return "experts need block or row scales, and dynamic activations"
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    if (
+        module.has_gate
+        and not isinstance(format.block, str)
+        and module.down_proj.shape[2] % format.block[0] != 0
+    ):
+        return "a block of scales would span its gate and up rows"
+    if (epilogue := _epilogue_of(module)) is None:
+        return "its activation is not SiLU, GELU, ReLU or a squared ReLU"
+    if not isinstance(top_k := getattr(module.config, "num_experts_per_tok", None), int):
+        return "its config has no num_experts_per_tok"
+    return Experts(module, format, first, epilogue, top_k)
+
+
+def _replacement(module: torch.nn.Module, format: Format) -> Layer | str:
+    """Or the reason that there is none."""
+    if type(module) is torch.nn.Linear:
+        return Linear(module, format)
+    if hasattr(module, "is_concatenated"):
+        return _experts(module, format)
+    return f"it is a {type(module).__name__}, not a plain Linear"
+
+
+def _holds_matrices(module: torch.nn.Module) -> bool:
+    stacked = hasattr(module, "down_proj") and isinstance(module.down_proj, Tensor)
+    return stacked or isinstance(module, torch.nn.Linear | Conv1D)
+
+
+def _unquantized(model: Any, format: Format) -> list[str]:
+    """The checkpoint's patterns, also under the names that Transformers gives its modules."""
+    renamed = [f"{pattern}." for pattern in format.unquantized if not pattern.startswith("re:")]
+    for transform in get_model_conversion_mapping(model):
+        renamed = [transform.rename_source_key(pattern)[0] for pattern in renamed]
+    return [*format.unquantized, *(pattern.removesuffix(".") for pattern in renamed)]
+
+
+def convert(model: Any, format: Format) -> Report:
+    report, patterns = Report(), _unquantized(model, format)
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    for name, module in list(model.named_modules()):
+        if not _holds_matrices(module):
+            continue
+        outcome: Layer | str
+        if module is model.get_output_embeddings() or f"{name}.weight" in tied:
+            outcome = "it is the output layer, or its weight is tied"
+        elif any(names_module(pattern, name) for pattern in patterns):
+            outcome = "the checkpoint lists it as unquantized"
+        elif any(names_module(pattern, name) for pattern in model._keep_in_fp32_modules or ()):
+            outcome = "the model keeps it in float32"
+        else:
+            outcome = _replacement(module, format)
+        if isinstance(outcome, str):
+            report.left[name] = outcome
+        else:
+            model.set_submodule(name, outcome)
+            report.converted.append(name)
+    if not report.converted:
+        raise ValueError(f"no module of {type(model).__name__} can run in FP8\n{report}")
+    return report

@@ -1,0 +1,139 @@
+"""The hooks by which Transformers' loader builds FP8 layers and fills them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers.core_model_loading import ConversionOps, MergeModulelist, SplitModulelist, WeightRenaming
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ._convert import convert
+from ._formats import Format
+from ._layers import FP8, Layer
+
+METHOD = "kernjit"
+
+
+@register_quantization_config(METHOD)
+class LoadingConfig(QuantizationConfigMixin):
+    """It only lasts while a model loads, and is never saved."""
+
+    def __init__(self, format: Format) -> None:
+        self.quant_method: Any = METHOD
+        self.format = format
+
+    def get(self, key: str, default: object = None) -> object:
+        """The loader reads a checkpoint's own config as a dict."""
+        return getattr(self, key, default)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+def _quantize_matrix(weight: Tensor, format: Format) -> tuple[Tensor, Tensor]:
+    """In PyTorch: it happens once, and so needs no compiler on the device that the model loads to."""
+    rows, columns = weight.shape
+    block = (
+        {"tensor": (rows, columns), "row": (1, columns)}[format.block]
+        if isinstance(format.block, str)
+        else format.block
+    )
+    padded = functional.pad(weight.float(), (0, -columns % block[1], 0, -rows % block[0]))
+    tiles = padded.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+    scale = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / torch.finfo(FP8).max
+    codes = (tiles / scale).to(FP8).view(padded.shape)[:rows, :columns].contiguous()
+    return codes, scale.view(format.scale_shape(weight.shape))
+
+
+class _Quantize(ConversionOps):
+    def __init__(self, format: Format) -> None:
+        self.format = format
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        result = {}
+        for name, held in input_dict.items():
+            weight = held[0] if isinstance(held, list) else held
+            if weight.dim() == 2:
+                parts = _quantize_matrix(weight, self.format)
+            else:  # An expert at a time, since the work is in float32.
+                codes, scales = zip(
+                    *(_quantize_matrix(matrix, self.format) for matrix in weight), strict=True
+                )
+                parts = torch.stack(codes), torch.stack(scales)
+            result[name], result[name + self.format.scale_suffix] = parts
+        return result
+
+
+class _Unstack(SplitModulelist):
+    """Transformers' own drops every axis of extent 1, and with it the shape of a scale."""
+
+    def convert(  # type: ignore[override]  # Its decorator hides the base's signature.
+        self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **_: Any
+    ) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for source, held in input_dict.items():
+            parts = (held[0] if isinstance(held, list) else held).unbind(self.dim)
+            result.update(
+                zip(
+                    self.get_target_patterns(input_dict, source, target_patterns, len(parts)),
+                    parts,
+                    strict=True,
+                )
+            )
+        return result
+
+
+class _Stack(MergeModulelist):
+    @property
+    def reverse_op(self) -> ConversionOps:
+        return _Unstack(self.dim)
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    quantization_config: LoadingConfig
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        model.kernjit_report = convert(model, self.quantization_config.format)
+        for name in model.kernjit_report.converted if self.pre_quantized else ():
+            model.get_submodule(name).expect_codes()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        path, _dot, name = param_name.rpartition(".")
+        module = model.get_submodule(path)
+        return isinstance(module, Layer) and name in module.matrices
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self.quantization_config.format)
+
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        """Saving undoes those that loading used."""
+        for conversion in weight_conversions:
+            for i, operation in enumerate(getattr(conversion, "operations", ())):
+                if type(operation) is MergeModulelist:
+                    conversion.operations[i] = _Stack(operation.dim)
+        if self.quantization_config.format.scale_suffix == "_scale":
+            return weight_conversions
+        # vLLM's tools write the method "fp8" too, with other names.
+        other_names = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
+        return [
+            *(WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()),
+            *weight_conversions,
+        ]
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,244 @@
+"""Transformers' models, loaded onto the kernels."""
+
+import json
+import pydoc_data.topics
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import kernjit
+from kernjit.transformers import from_pretrained, manifest
+from support import E4M3, error, kernels_loaded
+
+SIZES = {
+    "vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32,
+    "num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "initializer_range": 0.08, "tie_word_embeddings": False,
+}  # fmt: skip
+# Every expert is chosen, so that a rounding cannot change the routing.
+ARCHITECTURES = {
+    "llama": {}, "qwen2": {}, "qwen3": {}, "mistral": {}, "gemma2": {}, "phi3": {},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128},
+}  # fmt: skip
+TOKENS = torch.arange(3, 43).view(2, 20)
+ACTIVATIONS_IN_FP8 = 0.1  # Of the logits, after four roundings of 2.7% each and a softmax.
+
+
+def checkpoint(folder, kind="llama", **changes):
+    config = AutoConfig.for_model(kind, **{**SIZES, **ARCHITECTURES.get(kind, {}), **changes})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device)).logits.cpu().double()
+
+
+def twin(folder, model):
+    """The 16-bit model, with the values of the FP8 one's weights."""
+    plain, state = AutoModelForCausalLM.from_pretrained(folder), model.state_dict()
+    for name, parameter in plain.named_parameters():
+        if state[name].dtype == E4M3:
+            scale = state.get(f"{name}_scale", state.get(f"{name}_scale_inv")).cpu()
+            for axis in (-2, -1) if scale.dim() else ():
+                scale = scale.repeat_interleave(parameter.shape[axis] // scale.shape[axis], axis)
+            parameter.data.copy_(state[name].cpu().float() * scale)
+    return plain
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe"),
+    [
+        *((kind, "block") for kind in ARCHITECTURES),
+        ("llama", "tensor"),
+        ("llama", "rowwise"),
+        ("qwen3_moe", "rowwise"),
+    ],
+)
+def test_a_model_matches_its_twin_and_survives_saving(device, tmp_path, kind, recipe):
+    folder = checkpoint(tmp_path / "plain", kind)
+    model = from_pretrained(folder, recipe).to(device)
+    assert list(model.kernjit_report.left) == ["lm_head"]
+    expected = logits(twin(folder, model))
+    assert error(logits(model), expected) < ACTIVATIONS_IN_FP8
+    assert error(expected, logits(AutoModelForCausalLM.from_pretrained(folder))) < ACTIVATIONS_IN_FP8
+
+    model.save_pretrained(tmp_path / "fp8")
+    again = from_pretrained(tmp_path / "fp8").to(device)
+    for name, tensor in model.state_dict().items():
+        assert torch.equal(again.state_dict()[name].float(), tensor.float()), name
+    assert error(logits(again), expected) < ACTIVATIONS_IN_FP8
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_stock_transformers_loads_what_is_saved(cpu, tmp_path, kind):
+    model = from_pretrained(checkpoint(tmp_path / "plain", kind), "block")
+    model.save_pretrained(tmp_path / "fp8")
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")  # With no GPU, it dequantizes.
+    assert error(logits(stock), logits(twin(tmp_path / "plain", model))) < 0.01
+
+
+def compressed_tensors(weights, inputs):
+    fp8 = {"type": "float", "num_bits": 8}
+    group = {"targets": ["Linear"], "weights": {**fp8, **weights}, "input_activations": {**fp8, **inputs}}
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"only": group},
+        "ignore": ["re:.*o_proj$"],
+    }
+
+
+def store_as(folder, config, scale_name, scale_shape, static_name=None):
+    """Rewrites a checkpoint as another tool would, with o_proj left in 16 bits."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight") and "o_proj" not in name]:
+        weight, module = tensors[name].float(), name.removesuffix("weight")
+        scale = torch.tensor(2.0**-9).expand(scale_shape(*weight.shape)).contiguous()
+        tensors[name], tensors[module + scale_name] = (weight * 2**9).to(E4M3), scale.bfloat16()
+        if static_name:
+            tensors[module + static_name] = torch.tensor(0.04)
+    save_file(tensors, folder / "model.safetensors")
+    file = folder / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "quantization_config": config}))
+
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["self_attn.o_proj"]}
+FORMATS = {
+    "fp8 per tensor": (FP8, "weight_scale_inv", lambda n, k: (), "activation_scale"),
+    "fp8 as vLLM names it": (FP8, "weight_scale", lambda n, k: (), "input_scale"),
+    "fbgemm": (
+        {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["o_proj"]},
+        "weight_scale",
+        lambda n, k: (n, 1),
+    ),
+    "modelopt": (
+        {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["*.o_proj"]},
+        "weight_scale",
+        lambda n, k: (),
+        "input_scale",
+    ),
+    "static": (
+        compressed_tensors({"strategy": "tensor"}, {"strategy": "tensor"}),
+        "weight_scale",
+        lambda n, k: (1,),
+        "input_scale",
+    ),
+    "blocks": (
+        compressed_tensors(
+            {"strategy": "block", "block_structure": [128, 128]},
+            {"strategy": "group", "group_size": 128, "dynamic": True},
+        ),
+        "weight_scale",
+        lambda n, k: (n // 128, k // 128),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_other_tools_checkpoints(device, tmp_path, name):
+    expected = logits(AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path)))
+    store_as(tmp_path, *FORMATS[name])
+    model = from_pretrained(tmp_path).to(device)
+    assert list(model.kernjit_report.left) == ["model.layers.0.self_attn.o_proj", "lm_head"]
+    assert error(logits(model), expected) < 1.5 * ACTIVATIONS_IN_FP8  # The weights are rounded too.
+    model.save_pretrained(tmp_path / "again")
+    assert (
+        load_file(tmp_path / "again/model.safetensors").keys()
+        == load_file(tmp_path / "model.safetensors").keys()
+    )
+    assert AutoConfig.from_pretrained(tmp_path / "again").quantization_config == FORMATS[name][0]
+
+
+@pytest.mark.parametrize(
+    ("ignored", "cause"),
+    [([], "lacks model.layers.0.self_attn.o_proj"), (["o_proj", "mlp"], "has model.layers.0.mlp.* in FP8")],
+)
+def test_a_wrong_list_of_unquantized_modules_is_an_error(tmp_path, ignored, cause):
+    store_as(checkpoint(tmp_path), {**FP8, "ignored_layers": ignored}, *FORMATS["fp8 per tensor"][1:])
+    with pytest.raises(ValueError, match=cause):
+        from_pretrained(tmp_path)
+
+
+def test_refusals(device, tmp_path):
+    folder = checkpoint(tmp_path / "llama")
+    for recipe, cause in (None, "give a recipe"), ("blok", "expected one of block"):
+        with pytest.raises(ValueError, match=cause):
+            from_pretrained(folder, recipe)
+    with pytest.raises(ValueError, match=r"no module of GPT2LMHeadModel(.|\n)*it is a Conv1D"):
+        from_pretrained(checkpoint(tmp_path / "gpt2", "gpt2"), "block")
+    model = from_pretrained(folder, "block").to(device)
+    with pytest.raises(ValueError, match="no gradients"):
+        model(inputs_embeds=torch.ones(1, 2, 128, dtype=torch.bfloat16, device=device, requires_grad=True))
+    with pytest.warns(UserWarning, match="kernjit.transformers.from_pretrained"):
+        kernjit.nn.convert(model.model)
+
+
+def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path):
+    folder = checkpoint(tmp_path, "qwen3_moe", hidden_size=192, attention_bias=True, num_experts_per_tok=2)
+    command = [
+        sys.executable,
+        "-m",
+        "kernjit.transformers",
+        folder,
+        "--recipe",
+        "block",
+        "--max-tokens",
+        "64",
+    ]
+    listed = json.loads(subprocess.check_output(command))
+    assert listed == manifest(folder, "block", max_tokens=64)
+    assert {spec["op"] for spec in listed["kernels"]} == {"quantize", "gemm", "moe"}
+    kernjit.warmup(listed, device)
+    before = kernels_loaded(device)
+    model = from_pretrained(folder, "block").to(device)
+    for batch in 1, 2:
+        prompts = TOKENS[:batch].to(device)
+        assert model.generate(prompts, min_new_tokens=3, max_new_tokens=3).shape == (batch, 23)
+    assert kernels_loaded(device) == before
+
+
+def test_padded_batches_and_a_compiled_static_cache(device, tmp_path):
+    model = from_pretrained(checkpoint(tmp_path, "mixtral"), "block").to(device)
+    prompts, mask = TOKENS.to(device), torch.ones(2, 20, dtype=torch.long, device=device)
+    mask[1, :7] = 0
+
+    def first_logits(prompts, mask, **keys):
+        keys.update(attention_mask=mask, output_logits=True, return_dict_in_generate=True)
+        return (
+            torch.stack(model.generate(prompts, min_new_tokens=2, max_new_tokens=2, **keys).logits)
+            .cpu()
+            .double()
+        )
+
+    eager = first_logits(prompts, mask)
+    assert error(first_logits(prompts[1:, 7:], mask[1:, 7:])[0], eager[0, 1:]) < ACTIVATIONS_IN_FP8
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert (
+        error(first_logits(prompts, mask, cache_implementation="static", disable_compile=True), eager)
+        < ACTIVATIONS_IN_FP8
+    )
+
+
+def test_a_real_models_loss_is_within_one_percent(device, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    # Prose that comes with Python: its reference manual. A single passage's loss is about 0.5% off by chance.
+    topics = "execmodel", "objects", "types", "import", "class"
+    text = " ".join(word for topic in topics for word in pydoc_data.topics.topics[topic].split())
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    passages = tokens[0, :4096].view(8, 512).to(device)
+
+    @torch.no_grad()
+    def loss(model, passages):
+        return sum(model.to(device)(p[None], labels=p[None]).loss.item() for p in passages) / len(passages)
+
+    model = from_pretrained(name, "block")
+    expected = loss(AutoModelForCausalLM.from_pretrained(name), passages)
+    assert loss(model, passages) == pytest.approx(expected, rel=0.01)
+    model.save_pretrained(tmp_path)
+    assert loss(from_pretrained(tmp_path), passages[:1]) == loss(model, passages[:1])
