@@ -1,43 +1,15 @@
 #include <set>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <jit/jit.hpp>
 
-#include "runtime/loading/record.hpp"
 #include "tests/deployment/fixture.hpp"
+#include "tests/deployment/manifests.hpp"
 #include "tests/deployment/models.hpp"
-#include "tests/support/errors.hpp"
-#include "tools/kernjit/manifest/kernels.hpp"
 
 namespace jit::test::deployment {
 namespace {
 
-using tools::Serving;
-
-tools::ModelKernels kernels_of(const std::string& config, const Serving& serving) {
-  return tools::model_kernels(tools::Config::parse(config), serving);
-}
-
-std::string text_of(const std::string& config, const Serving& serving) {
-  return manifest_text(kernels_of(config, serving).specs);
-}
-
-// The shape of each GEMM's b, with a + where it has a bias.
-std::string weights_of(const std::string& config, const Serving& serving) {
-  std::vector<std::string> weights;
-  for (const std::string& text : kernels_of(config, serving).specs) {
-    const Node spec = Node::parse(text);
-    if (!spec["b"]) continue;
-    std::vector<i64> shape;
-    for (const Node& extent : spec["b"]["shape"].items(2, 3))
-      shape.push_back(extent.integer(1, kMaxElements));
-    weights.push_back(fmt::format("{}{}", fmt::join(shape, "x"), spec["bias"] ? "+" : ""));
-  }
-  return fmt::to_string(fmt::join(weights, " "));
-}
-
-std::string with(std::string config, const std::string& members) { return config.insert(1, members + ","); }
 std::string quantized(const std::string& how) { return with(kLlama70b, R"("quantization_config": )" + how); }
 
 std::string compressed(const std::string& weights, const std::string& inputs) {
@@ -191,11 +163,6 @@ TEST(ModelManifest, WordsCountInAnyLetterCase) {
 }
 
 const Serving kRowwise{.recipe = "rowwise"};
-
-testing::AssertionResult is_refused(const std::string& config, const Serving& serving,
-                                    std::string_view part) {
-  return refuses([&] { kernels_of(config, serving); }, part);
-}
 
 TEST(ModelManifest, C19_TakesEachNameOfADtype) {
   const auto typed = [](const std::string& name) { return with(kQwen2, R"("torch_dtype": ")" + name + '"'); };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/spec/node.hpp"
+#include "tools/kernjit/manifest/families.hpp"
 
 namespace jit::tools {
 
@@ -12,23 +13,6 @@ namespace jit::tools {
 bool given(const Node& node);
 // Whatever its letter case.
 bool is_word(const Node& node, std::string_view word);
-
-// What a model family's code says and its config.json does not.
-struct ModelFamily {
-  enum class Norm : std::uint8_t { none, plain, one_plus };  // Of q and k.
-  enum class Bias : std::uint8_t { as_configured, qkv };
-
-  std::string_view type;
-  std::string_view defaults = "{}";  // For keys that a config leaves out.
-  // A text_config is saved without any value that is the default. Elsewhere a size that is missing is an
-  // error.
-  std::string_view default_sizes = "{}";
-  Norm norm = Norm::none;
-  Bias bias = Bias::as_configured;
-  bool latent_attention = false;
-  std::string_view experts_key = {};  // Of their number.
-  bool f32_router = false;            // Else its logits are in the activations' dtype.
-};
 
 // A Hugging Face config.json. Whatever is wrong with it throws an InputError that gives the place.
 class Config {
@@ -42,6 +26,9 @@ class Config {
   // another model's.
   Node operator[](std::string_view key) const;
   bool is_default(std::string_view key) const { return !text_[key]; }
+  bool is_fixed(std::string_view key) const { return static_cast<bool>(fixed_[key]); }
+  // The first of "a, b, c" that is given, or else the last.
+  std::string_view one_of(std::string_view keys) const;
   // A key of the whole checkpoint: at the top, else in text_config.
   Node shared(std::string_view key) const;
   // The dtypes that the top and the text_config give, under either name.
@@ -51,7 +38,7 @@ class Config {
   bool flag(std::string_view key) const;
 
  private:
-  Node root_, text_, defaults_, default_sizes_;
+  Node root_, text_, fixed_, defaults_, default_sizes_;
   const ModelFamily* family_ = nullptr;
 };
 

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "tools/kernjit/manifest/schedule.hpp"
+
 namespace jit::tools {
 namespace {
 
@@ -12,10 +14,18 @@ class Splitter {
   Splitter(const Config& config, const Serving& serving) : config_(config), serving_(serving) {}
 
   Layers split() && {
-    config_.family().latent_attention ? latent_attention() : attention();
-    const bool sparse = !config_.family().experts_key.empty();
-    if (!sparse || has_dense_layers()) mlp("mlp", share("intermediate_size"), config_.flag("mlp_bias"));
-    if (sparse) experts();
+    const Schedule schedule = schedule_of(config_);
+    if (family_.attention.latent) {
+      latent_attention();
+    } else if (schedule.rotary_attention || schedule.bare_attention) {
+      attention(schedule);
+    }
+    if (schedule.linear_attention) linear_attention();
+    if (schedule.dense_mlp) mlp("mlp", share(family_.width_key), config_.flag("mlp_bias"));
+    if (family_.has_experts()) {
+      shared_experts();
+      experts();
+    }
     return std::move(layers_);
   }
 
@@ -47,19 +57,36 @@ class Splitter {
     if (!bias || serving_.ranks > 1) add({.name = name, .n = hidden_, .k = k, .k_seam = if_sliced(k)});
   }
 
-  void attention() {
+  void attention(const Schedule& schedule) {
+    using Bias = AttentionKind::Bias;
     Heads& heads = layers_.heads = {.q = share("num_attention_heads"), .kv = kv_heads()};
     heads.dim =
         given(config_["head_dim"]) ? config_.size("head_dim") : hidden_ / config_.size("num_attention_heads");
-    heads.ropes = ropes_of(config_, heads.dim);
-    const bool always = config_.family().bias == ModelFamily::Bias::qkv;
-    const bool bias = !always && config_.flag("attention_bias");
+    heads.q_pitch = family_.attention.gated ? 2 * heads.dim : heads.dim;
+    if (schedule.rotary_attention) heads.ropes = ropes_of(config_, heads.dim);
+    if (schedule.bare_attention) heads.ropes.emplace_back();
+    const Bias kind = family_.attention.bias;
+    const bool bias = kind == Bias::qkv || (kind != Bias::none && config_.flag("attention_bias"));
     add({.name = "qkv_proj",
-         .n = (heads.q + 2 * heads.kv) * heads.dim,
+         .n = heads.q * heads.q_pitch + 2 * heads.kv * heads.dim,
          .k = hidden_,
-         .bias = always || bias,
-         .n_seam = std::gcd(heads.q, heads.kv) * heads.dim});
-    add_summed("o_proj", heads.q * heads.dim, bias);
+         .bias = bias,
+         .n_seam = std::gcd(heads.q * heads.q_pitch, heads.kv * heads.dim)});
+    add_summed("o_proj", heads.q * heads.dim, bias && kind == Bias::as_configured);
+  }
+
+  void linear_attention() {
+    const i64 keys = share("linear_num_key_heads") * config_.size("linear_key_head_dim");
+    const i64 values = share("linear_num_value_heads") * config_.size("linear_value_head_dim");
+    add({.name = "in_proj_qkvz", .n = 2 * (keys + values), .k = hidden_, .n_seam = std::gcd(keys, values)});
+    add_summed("out_proj", values, false);
+  }
+
+  // Whole on every rank.
+  void indexer() {
+    const i64 dim = config_.size("index_head_dim");
+    add({.name = "indexer.wq_b", .n = config_.size("index_n_heads") * dim, .k = config_.size("q_lora_rank")});
+    add({.name = "indexer.wk", .n = dim, .k = hidden_});
   }
 
   void latent_attention() {
@@ -79,6 +106,7 @@ class Splitter {
          .n = queries,
          .k = q_rank != 0 ? q_rank : hidden_,
          .n_seam = if_sliced(queries)});
+    if (family_.attention.indexer) indexer();
     const i64 expanded = heads * (plain + value);
     add({.name = "kv_b_proj", .n = expanded, .k = kv_rank, .n_seam = if_sliced(expanded)});
     // Decoding attends in the latent space: kv_b_proj's halves take q there and the result back.
@@ -92,42 +120,50 @@ class Splitter {
     add_summed(name, width, bias);
   }
 
-  bool has_dense_layers() const {
-    const Node listed = config_["mlp_only_layers"];
-    return config_.size_or("first_k_dense_replace", 0) > 0 || config_.size_or("moe_layer_freq", 1) > 1 ||
-           config_.size_or("decoder_sparse_step", 1) > 1 ||
-           (given(listed) && !listed.items(0, 1 << 20).empty());
+  void shared_experts() {
+    const ExpertsKind& kind = family_.experts;
+    if (!kind.shared_width_key.empty()) {
+      mlp("shared_experts", share(kind.shared_width_key), false);
+    } else if (const i64 count = config_.size_or("n_shared_experts", 0); count != 0) {
+      mlp("shared_experts", share(kind.width_key, count), false);
+    }
   }
 
   void experts() {
-    if (const i64 shared = config_.size_or("n_shared_experts", 0); shared != 0) {
-      mlp("shared_experts", share("moe_intermediate_size", shared), false);
-    }
-    // Newer releases of transformers write this name for either family's own.
-    const std::string_view key =
-        given(config_["num_local_experts"]) ? "num_local_experts" : config_.family().experts_key;
+    const ExpertsKind& kind = family_.experts;
+    const std::string_view key = config_.one_of(kind.count_keys);
     const i64 count = serving_.expert_parallel ? share(key) : config_.size(key);
-    const i64 width =
-        serving_.expert_parallel ? config_.size("moe_intermediate_size") : share("moe_intermediate_size");
+    const i64 width = serving_.expert_parallel ? config_.size(kind.width_key) : share(kind.width_key);
     const i64 chosen = config_["num_experts_per_tok"].integer(1, config_.size(key));
-    layers_.experts = {
-        .all = config_.size(key), .here = count, .chosen = chosen, .hidden = hidden_, .width = width};
+    const bool sliced = !serving_.expert_parallel && serving_.ranks > 1;
+    layers_.experts = {.all = config_.size(key),
+                       .here = count,
+                       .chosen = chosen,
+                       .hidden = hidden_,
+                       .width = width,
+                       .sliced = sliced};
     add({.name = "experts",
          .n = 2 * width,
          .k = hidden_,
+         .bias = kind.bias,
          .experts = count,
          .rows_per_token = chosen,
          .n_seam = width});
-    add({.name = "experts",
-         .n = hidden_,
-         .k = width,
-         .experts = count,
-         .rows_per_token = chosen,
-         .k_seam = serving_.expert_parallel ? 0 : if_sliced(width)});
+    Linear down{.name = "experts",
+                .n = hidden_,
+                .k = width,
+                .bias = kind.bias,
+                .experts = count,
+                .rows_per_token = chosen,
+                .k_seam = sliced ? width : 0};
+    add(down);
+    down.bias = false;
+    if (kind.bias && sliced) add(down);  // For the ranks after the first.
   }
 
   const Config& config_;
   const Serving& serving_;
+  const ModelFamily& family_ = config_.family();
   const i64 hidden_ = config_.size("hidden_size");
   Layers layers_;
 };

@@ -25,18 +25,20 @@ struct Linear {
 // One rank's attention. Under MLA there is one head, and RoPE turns its last channels.
 struct Heads {
   i64 q = 0, kv = 0, dim = 0;
+  i64 q_pitch = 0;  // From one head of q to the next, in qkv_proj's output.
   std::vector<Rope> ropes;
 };
 
 // The routed experts. One rank holds `here` of them, each with `width` of its hidden channels.
 struct Experts {
   i64 all = 0, here = 0, chosen = 0, hidden = 0, width = 0;
+  bool sliced = false;  // The ranks' results for one expert are summed.
 };
 
 struct Layers {
   Heads heads;
   std::vector<Linear> linears;
-  std::optional<Experts> experts;  // They are also the last two linears.
+  std::optional<Experts> experts;  // They are also the last linears.
 };
 
 // One rank's share of a model, with projections fused and split as vLLM and SGLang have them.

@@ -16,25 +16,31 @@ const Words kTypes = {"default", "linear", "dynamic", "ntk",      "yarn",
 Rope read_rope(const Config& config, const std::vector<Node>& settings, i64 channels) {
   const auto setting = [&](std::string_view key) {
     const auto found = std::ranges::find_if(settings, [&](const Node& level) { return given(level[key]); });
-    return found == settings.end() ? config[key] : (*found)[key];
+    return found == settings.end() || config.is_fixed(key) ? config[key] : (*found)[key];
   };
   for (const Node& level : settings) {
     if (const Node type = level[given(level["rope_type"]) ? "rope_type" : "type"]; given(type))
       type.word(kTypes);
   }
 
-  const bool latent = config.family().latent_attention;
+  const AttentionKind& attention = config.family().attention;
+  const bool latent = attention.latent;
   const Node part = setting("partial_rotary_factor");
   const float factor = given(part) ? part.magnitude() : 1;
   if (factor > 1) part.fail("expected at most 1");
   if (latent && factor != 1) part.fail("expected 1, since latent attention turns all of qk_rope_head_dim");
   Rope rope{.channels = static_cast<i64>(static_cast<float>(channels) * factor)};
+  if (!given(part) && !attention.rotary_key.empty() && given(config[attention.rotary_key])) {
+    const Node count = config[attention.rotary_key];
+    rope.channels = count.integer(1, channels);
+    if (rope.channels % 2 != 0) count.fail("expected an even number");
+  }
   if (rope.channels == 0 || rope.channels % 2 != 0) {
     (factor != 1 ? part : config[latent ? "qk_rope_head_dim" : "head_dim"])
         .fail(fmt::format("RoPE cannot pair {} channels", rope.channels));
   }
   const Node adjacent = setting("rope_interleave");
-  rope.adjacent_pairs = latent && (!given(adjacent) || adjacent.flag());
+  rope.adjacent_pairs = latent ? !given(adjacent) || adjacent.flag() : attention.adjacent_pairs;
 
   const Node sections = setting("mrope_section");
   if (!given(sections)) return rope;
