@@ -202,7 +202,8 @@ TEST(ModelFamilies, EverySpecParsesAndComesOnce) {
       for (const bool fused : {false, true}) {
         std::set<std::string> hashes;
         for (const std::string& spec :
-             kernels_of(config, {.ranks = 2, .recipe = recipe, .fused_moe = fused}).specs)
+             kernels_of(config, {.ranks = 2, .recipe = recipe, .fused_moe = fused, .fused_layers = fused})
+                 .specs)
           EXPECT_TRUE(hashes.insert(Spec::parse(spec).hash()).second) << type << ": " << spec;
       }
     }

@@ -112,7 +112,9 @@ void fuzz_config(std::string_view input) {
                                .max_tokens = pick(kCounts, dice),
                                .recipe = pick(kRecipes, dice),
                                .kv_layout = pick(kLayouts, dice),
-                               .kv_block = pick(kCounts, dice)};
+                               .kv_block = pick(kCounts, dice),
+                               .fused_moe = dice() % 2 == 0,
+                               .fused_layers = dice() % 2 == 0};
   attempt([&] { return tools::model_kernels(tools::Config::parse(input), serving); });
 }
 

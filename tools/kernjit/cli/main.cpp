@@ -65,6 +65,8 @@ void add_manifest(CLI::App& parent, int& status) {
   app->add_option("--tp", serving.ranks, "Tensor-parallel ranks (default: 1)")->check(count);
   app->add_flag("--expert-parallel", serving.expert_parallel, "Give each rank whole experts");
   app->add_flag("--fused-moe", serving.fused_moe, "List route and moe in place of the experts' GEMMs");
+  app->add_flag("--fused-layers", serving.fused_layers,
+                "Fuse norms into quantize, and gated activations into the GEMM");
   app->add_flag("--constant-weights", serving.constant_weights, "Set that key in every GEMM");
   app->add_flag("--fast-accum", serving.fast_accum, "Set that key in every GEMM");
   app->add_option("--recipe", serving.recipe,

@@ -25,6 +25,23 @@ std::string checked(std::string spec) {
   return spec;
 }
 
+// What quantizes a linear's input. If a norm cannot be fused with it, `remarks` gets the reason.
+std::vector<Json> quantizes(const Writer& writer, const Linear& linear, const Scaling& scaling, bool fused,
+                            std::set<std::string>& remarks) {
+  if (!fused || linear.input == Linear::Input::other) return {writer.quantize(linear, scaling)};
+  if (linear.input == Linear::Input::gated) return {};
+  std::vector<Json> specs = {writer.norm_and_quantize(linear, scaling, true)};
+  try {
+    Spec::parse(specs.front().dump());
+  } catch (const InputError& error) {
+    remarks.insert(fmt::format("the norms between layers are not fused, and not covered: {}", error.what()));
+    return {writer.quantize(linear, scaling)};
+  }
+  if (linear.input == Linear::Input::first_norm)
+    specs.insert(specs.begin(), writer.norm_and_quantize(linear, scaling, false));
+  return specs;
+}
+
 // Empty unless a block of scales straddles two ranks, or in a checkpoint two matrices that are fused.
 std::string cut_block(const Linear& linear, const Scaling& scaling) {
   if (linear.k_seam % scaling.block_k != 0) {
@@ -53,12 +70,14 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
     if (same == found.end()) same = found.emplace(same, spec, 0);
     same->second = std::max(same->second, rows_per_token * serving.max_tokens);
   };
-  std::set<std::string> cut;
+  std::set<std::string> remarks;
   for (const Linear& linear : layers.linears) {
     for (const Scaling& scaling : scalings) {
       if (linear.experts == 0 || !serving.fused_moe) {
-        add(writer.quantize(linear, scaling), linear.rows_per_token);
-        add(writer.gemm(linear, scaling), linear.rows_per_token);
+        for (const Json& spec : quantizes(writer, linear, scaling, serving.fused_layers, remarks))
+          add(spec, linear.rows_per_token);
+        const bool gated = serving.fused_layers && linear.gated;
+        add(gated ? writer.gated_gemm(linear, scaling) : writer.gemm(linear, scaling), linear.rows_per_token);
       }
       const std::string problem = cut_block(linear, scaling);
       if (problem.empty()) continue;
@@ -67,7 +86,7 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
             "with --tp {}, {}. Use fewer ranks{}, or quantize the weights again and name that --recipe",
             serving.ranks, problem, linear.experts != 0 ? " or --expert-parallel" : ""));
       }
-      cut.insert(problem + ": its weights must be quantized after they are split");
+      remarks.insert(problem + ": its weights must be quantized after they are split");
     }
     if (&linear != &layers.linears.front()) continue;
     for (const Rope& rope : layers.heads.ropes) add(writer.kv_write(layers.heads, rope), 1);
@@ -84,7 +103,7 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
     }
   }
 
-  kernels.notes.insert(kernels.notes.end(), cut.begin(), cut.end());
+  kernels.notes.insert(kernels.notes.end(), remarks.begin(), remarks.end());
   for (auto& [spec, rows] : found) {
     spec["dims"]["M"] = {1, rows};
     kernels.specs.push_back(checked(spec.dump()));

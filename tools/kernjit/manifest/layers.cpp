@@ -1,6 +1,7 @@
 #include "tools/kernjit/manifest/layers.hpp"
 
 #include <numeric>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -8,6 +9,8 @@
 
 namespace jit::tools {
 namespace {
+
+using Input = Linear::Input;
 
 class Splitter {
  public:
@@ -21,7 +24,7 @@ class Splitter {
       attention(schedule);
     }
     if (schedule.linear_attention) linear_attention();
-    if (schedule.dense_mlp) mlp("mlp", share(family_.width_key), config_.flag("mlp_bias"));
+    if (schedule.dense_mlp) mlp("mlp", share(family_.width_key), config_.flag("mlp_bias"), Input::norm);
     if (family_.has_experts()) {
       shared_experts();
       experts();
@@ -52,10 +55,13 @@ class Splitter {
   i64 if_sliced(i64 extent) const { return serving_.ranks > 1 ? extent : 0; }
 
   // The ranks' results are summed, so only the first adds the bias.
-  void add_summed(std::string_view name, i64 k, bool bias) {
-    if (bias) add({.name = name, .n = hidden_, .k = k, .bias = true, .k_seam = if_sliced(k)});
-    if (!bias || serving_.ranks > 1) add({.name = name, .n = hidden_, .k = k, .k_seam = if_sliced(k)});
+  void add_summed(Linear linear, bool sliced) {
+    linear.n = hidden_;
+    linear.k_seam = sliced ? linear.k : 0;
+    add(linear);
+    if (std::exchange(linear.bias, false) && sliced) add(linear);
   }
+  void add_summed(const Linear& linear) { add_summed(linear, serving_.ranks > 1); }
 
   void attention(const Schedule& schedule) {
     using Bias = AttentionKind::Bias;
@@ -71,15 +77,16 @@ class Splitter {
          .n = heads.q * heads.q_pitch + 2 * heads.kv * heads.dim,
          .k = hidden_,
          .bias = bias,
-         .n_seam = std::gcd(heads.q * heads.q_pitch, heads.kv * heads.dim)});
-    add_summed("o_proj", heads.q * heads.dim, bias && kind == Bias::as_configured);
+         .n_seam = std::gcd(heads.q * heads.q_pitch, heads.kv * heads.dim),
+         .input = schedule.starts_linear ? Input::norm : Input::first_norm});
+    add_summed({.name = "o_proj", .k = heads.q * heads.dim, .bias = bias && kind == Bias::as_configured});
   }
 
   void linear_attention() {
     const i64 keys = share("linear_num_key_heads") * config_.size("linear_key_head_dim");
     const i64 values = share("linear_num_value_heads") * config_.size("linear_value_head_dim");
     add({.name = "in_proj_qkvz", .n = 2 * (keys + values), .k = hidden_, .n_seam = std::gcd(keys, values)});
-    add_summed("out_proj", values, false);
+    add_summed({.name = "out_proj", .k = values});
   }
 
   // Whole on every rank.
@@ -100,32 +107,44 @@ class Splitter {
     layers_.heads = {.kv = 1, .dim = kv_rank + rotary, .ropes = ropes_of(config_, rotary)};
 
     // Whole on every rank.
-    add({.name = "qkv_a_proj", .n = q_rank + kv_rank + rotary, .k = hidden_, .bias = bias, .n_seam = q_rank});
+    add({.name = "qkv_a_proj",
+         .n = q_rank + kv_rank + rotary,
+         .k = hidden_,
+         .bias = bias,
+         .n_seam = q_rank,
+         .input = family_.attention.indexer ? Input::other : Input::first_norm});
     const i64 queries = heads * (plain + rotary);
     add({.name = "q_b_proj",
          .n = queries,
          .k = q_rank != 0 ? q_rank : hidden_,
-         .n_seam = if_sliced(queries)});
+         .n_seam = if_sliced(queries),
+         .input = q_rank != 0 ? Input::other : Input::first_norm});
     if (family_.attention.indexer) indexer();
     const i64 expanded = heads * (plain + value);
     add({.name = "kv_b_proj", .n = expanded, .k = kv_rank, .n_seam = if_sliced(expanded)});
     // Decoding attends in the latent space: kv_b_proj's halves take q there and the result back.
     add({.name = "kv_b_proj", .n = kv_rank, .k = plain, .heads = heads});
     add({.name = "kv_b_proj", .n = value, .k = kv_rank, .heads = heads});
-    add_summed("o_proj", heads * value, bias);
+    add_summed({.name = "o_proj", .k = heads * value, .bias = bias});
   }
 
-  void mlp(std::string_view name, i64 width, bool bias) {
-    add({.name = name, .n = 2 * width, .k = hidden_, .bias = bias, .n_seam = width});  // Gate and up.
-    add_summed(name, width, bias);
+  void mlp(std::string_view name, i64 width, bool bias = false, Input input = Input::other) {
+    add({.name = name,
+         .n = 2 * width,
+         .k = hidden_,
+         .bias = bias,
+         .n_seam = width,
+         .input = input,
+         .gated = true});
+    add_summed({.name = name, .k = width, .bias = bias, .input = Input::gated});
   }
 
   void shared_experts() {
     const ExpertsKind& kind = family_.experts;
     if (!kind.shared_width_key.empty()) {
-      mlp("shared_experts", share(kind.shared_width_key), false);
+      mlp("shared_experts", share(kind.shared_width_key));
     } else if (const i64 count = config_.size_or("n_shared_experts", 0); count != 0) {
-      mlp("shared_experts", share(kind.width_key, count), false);
+      mlp("shared_experts", share(kind.width_key, count));
     }
   }
 
@@ -148,17 +167,15 @@ class Splitter {
          .bias = kind.bias,
          .experts = count,
          .rows_per_token = chosen,
-         .n_seam = width});
-    Linear down{.name = "experts",
-                .n = hidden_,
+         .n_seam = width,
+         .gated = true});
+    add_summed({.name = "experts",
                 .k = width,
                 .bias = kind.bias,
                 .experts = count,
                 .rows_per_token = chosen,
-                .k_seam = sliced ? width : 0};
-    add(down);
-    down.bias = false;
-    if (kind.bias && sliced) add(down);  // For the ranks after the first.
+                .input = Input::gated},
+               sliced);
   }
 
   const Config& config_;

@@ -12,6 +12,15 @@ namespace jit::tools {
 
 // An [n, k] weight on one rank, or a stack of them.
 struct Linear {
+  // What comes right before it, if that can be fused with quantizing. A norm cannot if a 16-bit projection,
+  // such as a router, also reads its result.
+  enum class Input : std::uint8_t {
+    other,
+    norm,        // Of the hidden state plus the residual.
+    first_norm,  // The same, but also the model's first, which has no residual.
+    gated,       // The activation of the last linear that is gated.
+  };
+
   std::string_view name;
   i64 n = 0, k = 0;
   bool bias = false;
@@ -20,6 +29,8 @@ struct Linear {
   i64 rows_per_token = 1;
   // The checkpoint's matrices are sliced for the ranks, or joined, at multiples of these; 0 if they are not.
   i64 n_seam = 0, k_seam = 0;
+  Input input = Input::other;
+  bool gated = false;  // Its rows are gate and then up.
 };
 
 // One rank's attention. Under MLA there is one head, and RoPE turns its last channels.

@@ -4,7 +4,9 @@ namespace jit::tools {
 
 std::vector<std::string> notes_on(const Config& config, const Serving& serving) {
   const ModelFamily& family = config.family();
-  std::string left = "attention, the norms between layers, activations, the embedding and lm_head";
+  std::string left = serving.fused_layers
+                         ? "attention, the norms whose result is needed in 16 bits, the embedding and lm_head"
+                         : "attention, the norms between layers, activations, the embedding and lm_head";
   if (family.has_experts())
     left +=
         serving.fused_moe ? "; the router's projection" : "; the router, and the sorting of tokens by expert";

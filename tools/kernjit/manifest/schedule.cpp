@@ -19,9 +19,8 @@ bool has_dense_mlp(const Config& config) {
     // These two account for every layer, so the keys after them do not count.
     if (key == "moe_layers") return std::ssize(listed(node)) < config.size("num_hidden_layers");
     if (key == "mlp_layer_types") {
-      return std::ranges::any_of(listed(node), [](const Node& type) {
-        return type.word({"dense", "sparse"}) == 0;
-      });
+      return std::ranges::any_of(listed(node),
+                                 [](const Node& type) { return type.word({"dense", "sparse"}) == 0; });
     }
     if (key == "mlp_only_layers") {
       if (!listed(node).empty()) return true;
@@ -34,6 +33,7 @@ bool has_dense_mlp(const Config& config) {
 
 struct Kinds {
   bool usual = false, other = false;
+  bool starts_usual = false;
 };
 
 // From a list with an entry for each layer. Without one, the last layer of each interval is the other kind.
@@ -42,9 +42,14 @@ Kinds kinds_of(const Config& config, std::string_view list_key, std::string_view
   Kinds kinds;
   const std::vector<Node> layers = listed(config[list_key]);
   for (const Node& layer : layers) (is_usual(layer) ? kinds.usual : kinds.other) = true;
-  if (!layers.empty()) return kinds;
+  if (!layers.empty()) {
+    kinds.starts_usual = is_usual(layers.front());
+    return kinds;
+  }
   const i64 interval = config.size(interval_key);
-  return {.usual = interval > 1, .other = interval <= config.size("num_hidden_layers")};
+  return {.usual = interval > 1,
+          .other = interval <= config.size("num_hidden_layers"),
+          .starts_usual = interval > 1};
 }
 
 }  // namespace
@@ -63,6 +68,7 @@ Schedule schedule_of(const Config& config) {
       return layer.word({"linear_attention", "full_attention"}) == 0;
     });
     schedule.linear_attention = kinds.usual;
+    schedule.starts_linear = kinds.starts_usual;
     schedule.rotary_attention = kinds.other;
   }
   return schedule;

@@ -9,6 +9,7 @@ struct Schedule {
   bool rotary_attention = true;
   bool bare_attention = false;  // With neither RoPE nor a norm of q and k.
   bool linear_attention = false;
+  bool starts_linear = false;
   bool dense_mlp = true;
 };
 

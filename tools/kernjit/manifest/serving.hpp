@@ -17,7 +17,8 @@ struct Serving {
   int kv_block = 0;  // 0: 16 tokens, or 64 for MLA.
   bool constant_weights = false;
   bool fast_accum = false;
-  bool fused_moe = false;  // The experts run as route and moe, not as grouped GEMMs.
+  bool fused_moe = false;     // The experts run as route and moe, not as grouped GEMMs.
+  bool fused_layers = false;  // Norms run inside quantize, and gated activations inside the GEMM before them.
 };
 
 }  // namespace jit::tools

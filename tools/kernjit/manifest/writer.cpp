@@ -91,6 +91,13 @@ Json Writer::quantize(const Linear& linear, const Scaling& scaling) const {
   return spec;
 }
 
+Json Writer::norm_and_quantize(const Linear& linear, const Scaling& scaling, bool residual) const {
+  Json spec = quantize(linear, scaling);
+  spec["norm"] = rms_norm(config_.family().layer_norm);
+  if (residual) spec["residual"] = Json::object();
+  return spec;
+}
+
 Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
   Json spec = {{"op", "gemm"},
                {"a", matrices("e4m3", linear.heads, "M", linear.k)},
@@ -106,6 +113,15 @@ Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
   if (linear.experts != 0) spec["group_sizes"]["dtype"] = "i32";
   if (serving_.constant_weights) spec["constant_weights"] = true;
   if (serving_.fast_accum) spec["fast_accum"] = true;
+  return spec;
+}
+
+Json Writer::gated_gemm(const Linear& linear, const Scaling& scaling) const {
+  Json spec = gemm(linear, scaling);
+  spec.erase("out");
+  spec["epilogue"] = epilogue(linear.experts != 0);
+  spec["recipe"] = recipe_of(scaling);
+  if (scaling.scale_ub) spec["scale_ub"] = Json::object();
   return spec;
 }
 

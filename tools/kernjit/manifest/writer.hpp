@@ -18,7 +18,10 @@ class Writer {
   Writer(const Config& config, const Serving& serving);
 
   Json quantize(const Linear& linear, const Scaling& scaling) const;
+  Json norm_and_quantize(const Linear& linear, const Scaling& scaling, bool residual) const;
   Json gemm(const Linear& linear, const Scaling& scaling) const;
+  // It also applies the activation, and quantizes that for the next GEMM.
+  Json gated_gemm(const Linear& linear, const Scaling& scaling) const;
   Json route(const Experts& experts) const;
   Json moe(const Experts& experts, const Scaling& scaling, bool summed_bias) const;
   Json kv_write(const Heads& heads, const Rope& rope) const;
