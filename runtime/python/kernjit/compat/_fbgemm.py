@@ -48,6 +48,17 @@ def quantize_fp8_row(
     return (q, scale) if output_device is None else (q.to(output_device), scale.to(output_device))
 
 
+def triton_quantize_fp8_row(
+    a: Tensor,
+    scale_ub: Tensor | None = None,
+    zero_start_index_M: Tensor | None = None,
+    align_rows_to: int | None = None,
+    eps_opt: float | None | EllipsisType = ...,
+) -> tuple[Tensor, Tensor]:
+    """FBGEMM's; or MSLK's, if `eps_opt` is given."""
+    return quantize_fp8_row(a, scale_ub, zero_start_index_M, align_rows_to=align_rows_to, eps_opt=eps_opt)
+
+
 def _rowwise(codes: Tensor, name: str, scale: Tensor) -> Quantized:
     """The originals read one scale for each row from memory, whatever the shape."""
     if scale.numel() == math.prod(codes.shape[:-1]):
