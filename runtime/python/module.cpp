@@ -6,6 +6,7 @@
 #include <atomic>
 #include <future>
 #include <thread>
+#include <utility>
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
@@ -44,26 +45,45 @@ class GilRelease {
 
 using Batch = BatchReport (Runtime::*)(const Manifest&, const BatchOptions&);
 
-// On a thread of its own, so that this one can raise a KeyboardInterrupt at once. The compiles that have
-// begun by then still end, and go into the cache.
+struct Progress {
+  std::atomic<size_t> done = 0;
+  std::atomic<size_t> total = 0;
+  std::atomic<bool> abandoned = false;
+};
+
+bool ends_soon(const std::future<BatchReport>& report) {
+  const GilRelease released;
+  return report.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready;
+}
+
+// On a thread of its own, so that this one can call `show` and raise a KeyboardInterrupt at once. The
+// compiles that have begun by then still end, and go into the cache.
 BatchReport run_batch(Batch batch, const Runtime& runtime, std::string manifest, int jobs,
-                      CUcontext context) {
-  const auto abandoned = std::make_shared<std::atomic<bool>>(false);
+                      const nb::object& show, CUcontext context) {
+  const auto progress = std::make_shared<Progress>();
   std::packaged_task<BatchReport()> task([=, runtime = runtime, manifest = std::move(manifest)]() mutable {
-    const auto go_on = [&](size_t /*done*/, size_t /*total*/) {
-      if (*abandoned) throw Error("interrupted");
+    const auto go_on = [&](size_t done, size_t total) {
+      if (progress->abandoned) throw Error("interrupted");
+      progress->total = total;
+      progress->done = done;
     };
     if (context != nullptr) KJ_CUDA(cuCtxSetCurrent, context);
     return (runtime.*batch)(Manifest::parse(manifest), {jobs, go_on});
   });
   std::future<BatchReport> report = task.get_future();
   std::thread(std::move(task)).detach();
-  while (PyErr_CheckSignals() == 0) {
-    const GilRelease released;
-    if (report.wait_for(std::chrono::milliseconds(20)) == std::future_status::ready) return report.get();
+  try {
+    for (size_t shown = 0; PyErr_CheckSignals() == 0;) {
+      const bool ended = ends_soon(report);
+      const size_t done = progress->done;
+      if (std::exchange(shown, done) != done && !show.is_none()) show(done, progress->total.load());
+      if (ended) return report.get();
+    }
+    throw nb::python_error();
+  } catch (const nb::python_error&) {
+    progress->abandoned = true;
+    throw;
   }
-  *abandoned = true;
-  throw nb::python_error();
 }
 
 void bind_results(nb::module_& module) {
@@ -132,17 +152,17 @@ void bind_runtime(nb::module_& module) {
           "spec"_a, "device"_a = -1, nb::call_guard<GilRelease>())
       .def(
           "precompile",
-          [](const Runtime& self, std::string manifest, int jobs) {
-            return run_batch(&Runtime::precompile, self, std::move(manifest), jobs, nullptr);
+          [](const Runtime& self, std::string manifest, int jobs, const nb::object& progress) {
+            return run_batch(&Runtime::precompile, self, std::move(manifest), jobs, progress, nullptr);
           },
-          "manifest"_a, "jobs"_a)
+          "manifest"_a, "jobs"_a, "progress"_a = nb::none())
       .def(
           "warmup",
-          [](const Runtime& self, std::string manifest, int jobs) {
-            return run_batch(&Runtime::warmup, self, std::move(manifest), jobs,
+          [](const Runtime& self, std::string manifest, int jobs, const nb::object& progress) {
+            return run_batch(&Runtime::warmup, self, std::move(manifest), jobs, progress,
                              self.target() == "cpu" ? nullptr : cuda::current_context());
           },
-          "manifest"_a, "jobs"_a);
+          "manifest"_a, "jobs"_a, "progress"_a = nb::none());
 }
 
 }  // namespace

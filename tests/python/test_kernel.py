@@ -119,6 +119,16 @@ def test_warmup_takes_a_file_and_goes_on_past_a_bad_spec(device, tmp_path):
     assert (report.compiled, report.cached, report.failed) == (0, 1, 1)
 
 
+def test_progress_counts_up_and_can_cancel(device):
+    specs = [{**SPEC, "x": {"dtype": "f32", "shape": [3, 200 + i]}} for i in range(3)]
+    seen = []
+    kernjit.warmup(specs, device, progress=lambda *counts: seen.append(counts))
+    assert seen == sorted(set(seen))
+    assert seen[-1] == (3, 3)
+    with pytest.raises(ZeroDivisionError):
+        kernjit.precompile(specs, device, progress=lambda done, total: done / 0)
+
+
 def test_other_threads_run_during_a_compile(device):
     """Were the GIL held, this thread could never see the batch half done."""
     before = kernjit.counters(device)

@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from . import _native, _nvrtc
 
 Spec = Mapping[str, Any]
 Manifest = Spec | Sequence[Spec] | str | os.PathLike[str]
+Progress = Callable[[int, int], object] | None
 
 _runtimes: dict[str, _native.Runtime] = {}
 _tuning: str | None = None
@@ -75,17 +76,22 @@ def get_kernel(spec: Spec | str, target: str = "cuda") -> _native.Kernel:
     return runtime(target).get_kernel(spec if isinstance(spec, str) else to_json(spec))
 
 
-def precompile(manifest: Manifest, target: str, *, jobs: int = 0, check: bool = True) -> _native.Report:
+def precompile(
+    manifest: Manifest, target: str, *, jobs: int = 0, check: bool = True, progress: Progress = None
+) -> _native.Report:
     """Puts every variant of a spec, a list of specs, a manifest or its file into the cache. Needs no GPU.
 
     A failure stops no other kernel. It is raised at the end, or with `check=False` only reported.
+    `progress(done, total)` is called on this thread as kernels become ready.
     """
-    return _checked(runtime(target).precompile(_manifest_text(manifest), jobs), check)
+    return _checked(runtime(target).precompile(_manifest_text(manifest), jobs, progress), check)
 
 
-def warmup(manifest: Manifest, target: str = "cuda", *, jobs: int = 0, check: bool = True) -> _native.Report:
+def warmup(
+    manifest: Manifest, target: str = "cuda", *, jobs: int = 0, check: bool = True, progress: Progress = None
+) -> _native.Report:
     """As `precompile`, and makes the variants resident on the current device."""
-    return _checked(runtime(target).warmup(_manifest_text(manifest), jobs), check)
+    return _checked(runtime(target).warmup(_manifest_text(manifest), jobs, progress), check)
 
 
 def counters(target: str = "cuda") -> _native.Counters:
