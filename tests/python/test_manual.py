@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import torch
 
 import kernjit
+from models import TOKENS, checkpoint
 
 SIZE = 256
 
@@ -36,6 +37,16 @@ def error(result, expected):
 def test_readme(device, monkeypatch):
     after = run_page("README.md", device, monkeypatch)
     assert error(after.y, after.x @ after.w.T) < 0.05
+    assert after.model.kernjit_report.fused
+    assert len(after.reply[0]["generated_text"]) > len("Paris is")
+
+
+def test_transformers_page(device, monkeypatch, tmp_path):
+    names = {"name": checkpoint(tmp_path / "plain"), "tokens": TOKENS.to(device), "folder": tmp_path / "fp8"}
+    after = run_page("docs/transformers.md", device, monkeypatch, **names)
+    assert after.output.shape[1] > TOKENS.shape[1]
+    assert (tmp_path / "fp8/model.safetensors").exists()
+    assert after.model.model.layers[0].self_attn.q_proj.lora_B.default.weight.grad.any()
 
 
 def test_python_page(device, monkeypatch):

@@ -4,6 +4,7 @@ import json
 import pydoc_data.topics
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,44 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
-from support import E4M3, error, kernels_loaded
-
-SIZES = {
-    "vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32,
-    "num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
-    "initializer_range": 0.08, "tie_word_embeddings": False,
-}  # fmt: skip
-# Every expert is chosen, so that a rounding cannot change the routing.
-ARCHITECTURES = {
-    "llama": {}, "qwen2": {}, "qwen3": {}, "mistral": {}, "gemma2": {}, "phi3": {},
-    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 3},
-    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128},
-}  # fmt: skip
-TOKENS = torch.arange(3, 43).view(2, 20)
-ACTIVATIONS_IN_FP8 = 0.1  # Of the logits, after four roundings of 2.7% each and a softmax.
-
-
-def checkpoint(folder, kind="llama", **changes):
-    config = AutoConfig.for_model(kind, **{**SIZES, **ARCHITECTURES.get(kind, {}), **changes})
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
-
-
-def logits(model):
-    with torch.no_grad():
-        return model(TOKENS.to(model.device)).logits.cpu().double()
-
-
-def twin(folder, model):
-    """The 16-bit model, with the values of the FP8 one's weights."""
-    plain, state = AutoModelForCausalLM.from_pretrained(folder), model.state_dict()
-    for name, parameter in plain.named_parameters():
-        if state[name].dtype == E4M3:
-            scale = state.get(f"{name}_scale", state.get(f"{name}_scale_inv")).cpu()
-            for axis in (-2, -1) if scale.dim() else ():
-                scale = scale.repeat_interleave(parameter.shape[axis] // scale.shape[axis], axis)
-            parameter.data.copy_(state[name].cpu().float() * scale)
-    return plain
+from models import ACTIVATIONS_IN_FP8, ARCHITECTURES, TOKENS, checkpoint, logits, twin
+from support import E4M3, error, kernels_loaded, run
 
 
 @pytest.mark.parametrize(
@@ -65,6 +30,7 @@ def test_a_model_matches_its_twin_and_survives_saving(device, tmp_path, kind, re
     folder = checkpoint(tmp_path / "plain", kind)
     model = from_pretrained(folder, recipe).to(device)
     assert list(model.kernjit_report.left) == ["lm_head"]
+    assert model.kernjit_report.fused == ([] if kind == "phi3" else ["model.layers.0"])
     expected = logits(twin(folder, model))
     assert error(logits(model), expected) < ACTIVATIONS_IN_FP8
     assert error(expected, logits(AutoModelForCausalLM.from_pretrained(folder))) < ACTIVATIONS_IN_FP8
@@ -172,15 +138,18 @@ def test_refusals(device, tmp_path):
             from_pretrained(folder, recipe)
     with pytest.raises(ValueError, match=r"no module of GPT2LMHeadModel(.|\n)*it is a Conv1D"):
         from_pretrained(checkpoint(tmp_path / "gpt2", "gpt2"), "block")
+    with pytest.raises(ValueError, match="offloads modules to disk"):
+        from_pretrained(folder, "block", device_map={"model": "disk", "lm_head": "cpu"})
     model = from_pretrained(folder, "block").to(device)
-    with pytest.raises(ValueError, match="no gradients"):
-        model(inputs_embeds=torch.ones(1, 2, 128, dtype=torch.bfloat16, device=device, requires_grad=True))
+    with pytest.raises(ValueError, match="weight of an FP8 layer requires a gradient"):
+        model.requires_grad_()(TOKENS.to(device))
     with pytest.warns(UserWarning, match="kernjit.transformers.from_pretrained"):
         kernjit.nn.convert(model.model)
 
 
 def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path):
-    folder = checkpoint(tmp_path, "qwen3_moe", hidden_size=192, attention_bias=True, num_experts_per_tok=2)
+    layers = {"num_hidden_layers": 2, "mlp_only_layers": [0], "num_experts_per_tok": 2}
+    folder = checkpoint(tmp_path, "qwen3_moe", hidden_size=192, attention_bias=True, **layers)
     command = [
         sys.executable,
         "-m",
@@ -203,8 +172,9 @@ def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path):
     assert kernels_loaded(device) == before
 
 
-def test_padded_batches_and_a_compiled_static_cache(device, tmp_path):
-    model = from_pretrained(checkpoint(tmp_path, "mixtral"), "block").to(device)
+@pytest.mark.parametrize("kind", ["qwen2", "mixtral"])
+def test_padded_batches_and_a_compiled_static_cache(device, tmp_path, kind):
+    model = from_pretrained(checkpoint(tmp_path, kind), "block").to(device)
     prompts, mask = TOKENS.to(device), torch.ones(2, 20, dtype=torch.long, device=device)
     mask[1, :7] = 0
 
@@ -242,3 +212,10 @@ def test_a_real_models_loss_is_within_one_percent(device, tmp_path):
     assert loss(model, passages) == pytest.approx(expected, rel=0.01)
     model.save_pretrained(tmp_path)
     assert loss(from_pretrained(tmp_path), passages[:1]) == loss(model, passages[:1])
+
+
+def test_the_example_prints_both_speeds(device):
+    example = Path(__file__).parents[2] / "examples/generate.py"
+    lines = run(sys.executable, example, "--tokens", "1", "--device", device).splitlines()
+    assert [line.split()[0] for line in lines] == ["bf16", "kernjit"]
+    assert all("tokens/s" in line and "France is Paris" in line for line in lines)

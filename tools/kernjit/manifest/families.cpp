@@ -221,7 +221,8 @@ const ModelFamily& family_of(const Node& model_type) {
   std::ranges::sort(known);
   model_type.fail(
       fmt::format("for a model of any type, run it once with KERNJIT_RECORD=model.json, which writes its "
-                  "manifest. A config is enough for these types: {}",
+                  "manifest, or if Transformers runs it, use python -m kernjit.transformers. A config is "
+                  "enough for these types: {}",
                   fmt::join(known, ", ")));
 }
 

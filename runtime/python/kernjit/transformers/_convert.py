@@ -1,25 +1,16 @@
 """Replaces the modules of a model that is still on the meta device."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from ._activations import recognize
 from ._formats import Format, names_module
 from ._layers import Experts, Layer, Linear
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu({0})": functional.silu,
-    "gelu({0})": functional.gelu,
-    "gelu_tanh({0})": lambda v: functional.gelu(v, approximate="tanh"),
-    "relu({0})": functional.relu,
-    "relu({0}) * relu({0})": lambda v: functional.relu(v).square(),
-}
 
 
 @dataclass
@@ -28,24 +19,14 @@ class Report:
 
     converted: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
+    fused: list[str] = field(default_factory=list)  # Decoder blocks.
 
     def __str__(self) -> str:
-        lines = [f"kernjit: {len(self.converted)} modules run in FP8"]
+        lines = [f"kernjit: modules in FP8: {len(self.converted)}, fused blocks: {len(self.fused)}"]
         for reason in dict.fromkeys(self.left.values()):
             first, *others = (name for name, why in self.left.items() if why == reason)
             lines.append(f"  left {first}{f' and {len(others)} more' if others else ''}: {reason}")
         return "\n".join(lines)
-
-
-def _epilogue_of(experts: Any) -> str | None:
-    """Found by trying it, since a model may override the gate. The values reach past any model's clamp."""
-    gate = torch.linspace(-7, 7, 57, device="cpu").sinh()
-    up = gate.roll(9)
-    found = experts._apply_gate(torch.cat([gate, up])[None])[0] if experts.has_gate else experts.act_fn(gate)
-    for text, activate in _ACTIVATIONS.items():
-        if torch.allclose(found, activate(gate) * (up if experts.has_gate else 1), rtol=1e-5, atol=1e-4):
-            return text.format("gate") + " * up" if experts.has_gate else text.format("y")
-    return None
 
 
 def _experts(module: Any, format: Format) -> Layer | str:
@@ -60,17 +41,18 @@ def _experts(module: Any, format: Format) -> Layer | str:
         and module.down_proj.shape[2] % format.block[0] != 0
     ):
         return "a block of scales would span its gate and up rows"
-    if (epilogue := _epilogue_of(module)) is None:
+    activation = recognize(module._apply_gate if module.has_gate else module.act_fn, module.has_gate)
+    if activation is None:
         return "its activation is not SiLU, GELU, ReLU or a squared ReLU"
     if not isinstance(top_k := getattr(module.config, "num_experts_per_tok", None), int):
         return "its config has no num_experts_per_tok"
-    return Experts(module, format, first, epilogue, top_k)
+    return Experts(module, format, first, activation, top_k)
 
 
-def _replacement(module: torch.nn.Module, format: Format) -> Layer | str:
+def _replacement(name: str, module: torch.nn.Module, format: Format) -> Layer | str:
     """Or the reason that there is none."""
     if type(module) is torch.nn.Linear:
-        return Linear(module, format)
+        return Linear(module, format, name.rpartition(".")[2])
     if hasattr(module, "is_concatenated"):
         return _experts(module, format)
     return f"it is a {type(module).__name__}, not a plain Linear"
@@ -103,7 +85,7 @@ def convert(model: Any, format: Format) -> Report:
         elif any(names_module(pattern, name) for pattern in model._keep_in_fp32_modules or ()):
             outcome = "the model keeps it in float32"
         else:
-            outcome = _replacement(module, format)
+            outcome = _replacement(name, module, format)
         if isinstance(outcome, str):
             report.left[name] = outcome
         else:

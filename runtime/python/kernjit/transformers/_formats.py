@@ -42,7 +42,7 @@ def _require(config: Config, key: str, *allowed: object) -> None:
 
 
 def _in_groups(columns: int, pow2: bool = False) -> dict[str, Any]:
-    return {"preset": "vllm_group", "block": (1, columns), "pow2": pow2}
+    return {"preset": "vllm_group", "block": (1, columns), "pow2": pow2, "scale_layout": "gemm"}
 
 
 def _fp8(config: Config) -> Format:
@@ -108,14 +108,14 @@ def format_of(config: Config) -> Format:
     return _READERS[config["quant_method"]](config)
 
 
-# For a 16-bit checkpoint: the weights' block and the activations' preset.
-_RECIPES: dict[str, tuple[Block, str]] = {
-    "block": ((128, 128), "vllm_group"),
+# For a 16-bit checkpoint: the weights' block and the activations' recipe.
+_RECIPES: dict[str, tuple[Block, str | Config]] = {
+    "block": ((128, 128), _in_groups(128)),
     "rowwise": ("row", "fbgemm_row"),
     "tensor": ("tensor", "te_current"),
     "fbgemm_row": ("row", "fbgemm_row"),
     "mslk_row": ("row", "mslk_row"),
-    "vllm_group": ((128, 128), "vllm_group"),
+    "vllm_group": ((128, 128), _in_groups(128)),
     "deepgemm_1x128": ((128, 128), "deepgemm_1x128"),
     "deepgemm_128x128": ((128, 128), "deepgemm_1x128"),
     "te_1x128": ((128, 128), "te_1x128"),
@@ -127,8 +127,8 @@ _RECIPES: dict[str, tuple[Block, str]] = {
 def format_for(recipe: str) -> Format:
     if recipe not in _RECIPES:
         raise ValueError(f"recipe is {recipe!r}: expected one of {', '.join(_RECIPES)}")
-    block, preset = _RECIPES[recipe]
-    return Format(block, preset, (), "_scale" if block == "row" else "_scale_inv")
+    block, activations = _RECIPES[recipe]
+    return Format(block, activations, (), "_scale" if block == "row" else "_scale_inv")
 
 
 def config_for(format: Format, unquantized: list[str]) -> dict[str, Any]:

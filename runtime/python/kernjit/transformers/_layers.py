@@ -1,21 +1,32 @@
-"""FP8 layers for inference. Their parameters have the checkpoint's names, so they load and save as they are."""
+"""FP8 layers. Their parameters have the checkpoint's names, so they load and save as they are."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from ..ops import Quantized, gemm, moe, quantize
+from ._activations import Activation
 from ._formats import Format
+from ._gradients import ThroughExperts, ThroughLinear
 
 FP8 = torch.float8_e4m3fn
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """So that every caller's layout asks for one spec."""
+    return x.reshape(-1, x.shape[-1]).contiguous()
 
 
 class Layer(torch.nn.Module):
     """Takes over the parameters of a 16-bit module, and adds a scale for each of its `matrices`."""
 
     def __init__(self, original: torch.nn.Module, format: Format, matrices: tuple[str, ...]) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self.format, self.matrices = format, matrices
+        self.compute_dtype: torch.dtype = getattr(original, matrices[0]).dtype  # PEFT's adapters take it.
         for name, parameter in original.named_parameters(recurse=False):
             self.register_parameter(name, parameter)
         for name in matrices:
@@ -34,34 +45,44 @@ class Layer(torch.nn.Module):
             scale = getattr(self, name + self.format.scale_suffix)
             scale.data = scale.data.float()
 
-    def rehearse(self, dtype: torch.dtype) -> None:
+    def rehearse(self) -> None:
         """One pass over meta tensors of the types that a model passes."""
         raise NotImplementedError
 
-    def _quantized(self, name: str) -> Quantized:
-        return Quantized(
-            getattr(self, name), getattr(self, name + self.format.scale_suffix), self.format.block
-        )
+    def matrix(self, name: str = "weight") -> Quantized:
+        scale = getattr(self, name + self.format.scale_suffix)
+        return Quantized(getattr(self, name), scale, self.format.block)
+
+    def _is_differentiated(self, *inputs: Tensor | None) -> bool:
+        if not torch.is_grad_enabled():
+            return False
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad and name != "bias":
+                raise ValueError(
+                    f"{name} of an FP8 layer requires a gradient: train an adapter on it, "
+                    "or a 16-bit model with kernjit.nn.convert"
+                )
+        return any(tensor is not None and tensor.requires_grad for tensor in inputs)
 
     def extra_repr(self) -> str:
         shapes = ", ".join(f"{name}={list(getattr(self, name).shape)}" for name in self.matrices)
         return f"{shapes}, block={self.format.block}"
 
 
-def _dense_rows(x: Tensor) -> Tensor:
-    """So that every caller's layout asks for one spec."""
-    if x.requires_grad and torch.is_grad_enabled():
-        raise ValueError("these FP8 layers pass no gradients: run the model under torch.no_grad()")
-    return x.flatten(0, -2).contiguous() if x.dim() > 1 else x[None].contiguous()
+class Projected(NamedTuple):
+    """Stands for the input of layers whose results a merged GEMM has already computed."""
+
+    shape: torch.Size
+    results: Mapping[str, Tensor]  # By each layer's `role`.
 
 
-class Linear(Layer):
+class Linear(Layer, torch.nn.Linear):
     scale_ub: Tensor | None
 
-    def __init__(self, original: torch.nn.Linear, format: Format) -> None:
+    def __init__(self, original: torch.nn.Linear, format: Format, role: str) -> None:
         super().__init__(original, format, ("weight",))
         self.in_features, self.out_features = original.in_features, original.out_features
-        self.bias = original.bias
+        self.bias, self.role = original.bias, role
         self.register_buffer("scale_ub", None, persistent=False)
         if format.recipe == "static":
             self._add_scale(format.static_scale, ())
@@ -69,44 +90,53 @@ class Linear(Layer):
     def finish_loading(self) -> None:
         super().finish_loading()
         if self.format.scale_ub is not None:
-            self.scale_ub = torch.tensor(
-                [self.format.scale_ub], dtype=torch.float32, device=self._quantized("weight").q.device
-            )
+            self.scale_ub = self.weight.new_full([1], self.format.scale_ub, dtype=torch.float32)
 
-    def rehearse(self, dtype: torch.dtype) -> None:
-        self(torch.empty(2, self.in_features, dtype=dtype))
+    def rehearse(self) -> None:
+        self(torch.empty(2, self.in_features, dtype=self.compute_dtype))
 
-    def forward(self, x: Tensor) -> Tensor:
-        static = getattr(self, self.format.static_scale, None)
-        rows = quantize(_dense_rows(x), self.format.recipe, scale=static, scale_ub=self.scale_ub)
-        y = gemm(rows, self._quantized("weight"), self.bias, dtype=x.dtype, constant_weights=True)
-        return y.view(*x.shape[:-1], self.out_features)
+    @property
+    def static_scale(self) -> Tensor | None:
+        return getattr(self, self.format.static_scale) if self.format.recipe == "static" else None
+
+    def quantize(self, rows: Tensor, **fused: Any) -> Quantized:
+        return quantize(rows, self.format.recipe, scale=self.static_scale, scale_ub=self.scale_ub, **fused)
+
+    def multiply(self, rows: Quantized, dtype: torch.dtype, **fused: Any) -> Tensor:
+        y: Tensor = gemm(rows, self.matrix(), self.bias, dtype=dtype, constant_weights=True, **fused)
+        return y
+
+    def forward(self, input: Tensor | Projected) -> Tensor:
+        if isinstance(input, Projected):
+            return input.results[self.role]
+        rows = dense_rows(input)
+        y = self.multiply(self.quantize(rows), rows.dtype)
+        if self._is_differentiated(rows, self.bias):
+            y = ThroughLinear.apply(y, rows, self.bias, self.matrix())  # type: ignore[no-untyped-call]
+        return y.view(*input.shape[:-1], self.out_features)
 
 
 class Experts(Layer):
     """Stands for a module that Transformers' `use_experts_implementation` has decorated."""
 
     def __init__(
-        self, original: torch.nn.Module, format: Format, first: str, epilogue: str, top_k: int
+        self, original: torch.nn.Module, format: Format, first: str, activation: Activation, top_k: int
     ) -> None:
         super().__init__(original, format, (first, "down_proj"))
-        self.epilogue, self.top_k = epilogue, top_k
+        self.activation, self.top_k = activation, top_k
         self.num_experts, _, self.hidden_size = getattr(self, first).shape
 
-    def rehearse(self, dtype: torch.dtype) -> None:
+    def rehearse(self) -> None:
         choices = torch.empty(2, self.top_k)
-        self(torch.empty(2, self.hidden_size, dtype=dtype), choices, choices)
+        self(torch.empty(2, self.hidden_size, dtype=self.compute_dtype), choices, choices)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        first, second = self.matrices
-        return moe(
-            _dense_rows(hidden_states),
-            self._quantized(first),
-            self._quantized(second),
-            top_k_index.long().contiguous(),
-            top_k_weights.float().contiguous(),
-            recipe=self.format.recipe,
-            epilogue=self.epilogue,
-            w1_bias=getattr(self, f"{first}_bias", None),
-            w2_bias=getattr(self, f"{second}_bias", None),
-        )
+        w1, w2 = (self.matrix(name) for name in self.matrices)
+        b1, b2 = (getattr(self, f"{name}_bias", None) for name in self.matrices)
+        rows, ids = dense_rows(hidden_states), top_k_index.long().contiguous()
+        weights = top_k_weights.float().contiguous()
+        recipe, epilogue = self.format.recipe, self.activation.epilogue
+        y = moe(rows, w1, w2, ids, weights, recipe=recipe, epilogue=epilogue, w1_bias=b1, w2_bias=b2)
+        if self._is_differentiated(rows, weights):
+            y = ThroughExperts.apply(y, rows, weights, ids, (w1, b1, self.activation, w2, b2))  # type: ignore[no-untyped-call]
+        return y

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from .._runtime import warmup
-from ..ops._rehearsal import rehearsal
+from ._blocks import fuse
 from ._convert import convert
 from ._formats import Config, Format, config_for, format_for, format_of
+from ._kernels import Kernels, specs_of
 from ._layers import Layer
 from ._quantizer import LoadingConfig
 
@@ -60,15 +60,28 @@ def _layers(model: Any) -> list[Layer]:
     return [module for module in model.modules() if isinstance(module, Layer)]
 
 
-def _specs(layers: list[Layer], dtype: torch.dtype) -> list[dict[str, Any]]:
-    with rehearsal() as specs:
-        for layer in layers:
-            layer.rehearse(dtype)
-    return list(specs.values())
+def _finish(model: Any) -> list[str]:
+    """Gives the names of the fused blocks."""
+    model.requires_grad_(False)
+    for layer in _layers(model):
+        layer.finish_loading()
+    return fuse(model)
+
+
+def _specs(config: Any, format: Format, dtype: Any, keywords: dict[str, Any]) -> list[dict[str, Any]]:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=keywords.get("trust_remote_code")
+        )
+    convert(model, format)
+    for layer in _layers(model):
+        layer.expect_codes()
+    _finish(model)
+    return specs_of(model)
 
 
 def from_pretrained(name_or_path: Source, recipe: str | None = None, **keywords: Any) -> Any:
-    """A causal language model, with its linear layers and experts in FP8, for inference.
+    """A causal language model, with its linear layers and experts in FP8.
 
     An FP8 checkpoint needs no recipe. A 16-bit one is quantized while it loads, a weight at a time.
     Other keywords go to Transformers. `model.kernjit_report` says what was converted and what was left.
@@ -88,17 +101,11 @@ def from_pretrained(name_or_path: Source, recipe: str | None = None, **keywords:
     _check_loaded(model, format, keys)
     saved = stored or config_for(format, list(model.kernjit_report.left))
     model.config.quantization_config = model.config.get_text_config().quantization_config = saved
-    model.requires_grad_(False)
+    model.kernjit_report.fused = _finish(model)
     print(model.kernjit_report, file=sys.stderr)
-
-    by_device: dict[torch.device, list[Layer]] = {}
-    for layer in _layers(model):
-        layer.finish_loading()
-        by_device.setdefault(next(layer.parameters()).device, []).append(layer)
-    for device, layers in by_device.items():
-        if device.type == "cuda":  # Now and side by side, or generation would stall at each new length.
-            with torch.cuda.device(device):
-                warmup(_specs(layers, model.dtype))
+    model.kernjit_kernels = Kernels(_specs(model.config, format, model.dtype, keywords))
+    for device in {parameter.device for parameter in model.parameters()}:
+        model.kernjit_kernels.warm_up(device)
     return (model, keys) if wants_keys else model
 
 
@@ -111,16 +118,5 @@ def manifest(
     """
     config, _, format = _read_config(name_or_path, recipe, keywords)
     dtype = keywords.get("dtype", "auto")
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config,
-            dtype=config.dtype if dtype == "auto" else dtype,
-            trust_remote_code=keywords.get("trust_remote_code"),
-        )
-    dtype = model.dtype
-    convert(model.requires_grad_(False), format)
-    for layer in _layers(model):
-        layer.expect_codes()
-        layer.finish_loading()
-    specs = _specs(_layers(model), dtype)
+    specs = _specs(config, format, config.dtype if dtype == "auto" else dtype, keywords)
     return {"kernels": [{**spec, "dims": {**spec.get("dims", {}), "M": [1, max_tokens]}} for spec in specs]}

@@ -96,6 +96,10 @@ class _Stack(MergeModulelist):
 class Quantizer(HfQuantizer):
     quantization_config: LoadingConfig
 
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError("the device map offloads modules to disk, which FP8 layers do not support")
+
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         model.kernjit_report = convert(model, self.quantization_config.format)
         for name in model.kernjit_report.converted if self.pre_quantized else ():
@@ -132,7 +136,7 @@ class Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # Through adapters.
 
     @property
     def is_compileable(self) -> bool:

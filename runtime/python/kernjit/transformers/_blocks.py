@@ -1,0 +1,171 @@
+"""Decoder blocks whose norms, residual adds and activation run inside the FP8 kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import Quantized
+from ._activations import Activation, recognize
+from ._layers import Linear, Projected, dense_rows
+from ._merged import Merged, can_merge
+
+# Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
+_FAMILIES = (
+    *("Llama", "SmolLM3", "Mistral", "Ministral", "Ministral3", "Mixtral"),
+    *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Gemma", "Gemma2", "Gemma3"),
+)
+
+
+def _is_hooked(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
+
+
+def _normed(rows: Tensor, norm: Any, reader: Linear, residual: Tensor | None = None) -> Quantized:
+    """The input of `reader`. `rows` are first added to `residual`, in place."""
+    if reader.format.recipe == "te_current":  # Its scale needs every row of the norm's result.
+        return reader.quantize(norm(rows if residual is None else residual.add_(rows)))
+    is_gemma = type(norm).__name__.startswith("Gemma")
+    keys = {"eps": norm.eps, "weight": "one_plus"} if is_gemma else {"eps": norm.variance_epsilon}
+    return reader.quantize(rows, weight=norm.weight, norm=keys, residual=residual)
+
+
+class FusedBlock(torch.nn.Module):
+    """Mixed into a block's class. Attention stays the model's own, and so do the modules and their names."""
+
+    self_attn: Any
+    mlp: Any
+    input_layernorm: Any
+    post_attention_layernorm: Any
+    pre_feedforward_layernorm: Any
+    post_feedforward_layernorm: Any
+
+    def _fuse(self, merges_qkv: bool, activation: Activation | None) -> None:
+        # Gemma 2 and 3 also normalize what attention and the MLP give.
+        self._norms_results = hasattr(self, "post_feedforward_layernorm")
+        self._qkv = Merged(_qkv(self)) if merges_qkv else None
+        self._gate_up = None if activation is None else Merged(_gate_up(self))
+        self._epilogue = activation and activation.epilogue
+        self._types = [type(module) for module in self._bypassed()]
+
+    def _norm_before_mlp(self) -> Any:
+        return self.pre_feedforward_layernorm if self._norms_results else self.post_attention_layernorm
+
+    def _bypassed(self) -> list[torch.nn.Module]:
+        """The modules that are not called as usual, and those whose results are changed in place."""
+        modules = [] if self._qkv is None else [self.input_layernorm, *_qkv(self)]
+        if self._gate_up is not None:
+            modules += [self.self_attn.o_proj, self.post_attention_layernorm, self._norm_before_mlp()]
+            modules += [self.mlp, *self.mlp._modules.values()]
+        return modules
+
+    def _follow_parameters(self) -> bool:
+        """False if a user has wrapped or replaced anything that the fused pass would go around."""
+        return (
+            [type(module) for module in self._bypassed()] == self._types
+            and (self._qkv is None or self._qkv.follow(_qkv(self)))
+            and (self._gate_up is None or self._gate_up.follow(_gate_up(self)))
+        )
+
+    def _runs_fused(self, x: Tensor) -> bool:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
+            return False
+        if self.self_attn._forward_pre_hooks or any(_is_hooked(module) for module in self._bypassed()):
+            return False
+        return self._follow_parameters()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedBlock":
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._follow_parameters()  # Now, which frees the memory that they have left.
+        return self
+
+    def _attention_input(self, x: Tensor) -> Any:
+        if self._qkv is None:
+            return self.input_layernorm(x)
+        parts = _qkv(self)
+        y = self._qkv.multiply(_normed(dense_rows(x), self.input_layernorm, parts[0]), dtype=x.dtype)
+        results = y.unflatten(0, x.shape[:-1]).split(self._qkv.sizes, -1)
+        return Projected(x.shape, {part.role: result for part, result in zip(parts, results, strict=True)})
+
+    def _add_mlp(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Overwrites `attended`, and not `x`, which the caller may keep as a hidden state."""
+        if self._gate_up is None:
+            total = x + attended
+            y = self.mlp(self._norm_before_mlp()(total))
+        else:
+            total, down = dense_rows(attended), self.mlp.down_proj
+            hidden = self._gate_up.multiply(
+                _normed(dense_rows(x), self._norm_before_mlp(), self.mlp.gate_proj, total),
+                epilogue=self._epilogue,
+                recipe=down.format.recipe,
+                out_scale=down.static_scale,
+                scale_ub=down.scale_ub,
+            )
+            if not self._norms_results:
+                summed: Tensor = down.multiply(hidden, x.dtype, epilogue="y + r", inputs={"r": total})
+                return summed.view(x.shape)
+            y = down.multiply(hidden, x.dtype)
+        result: Tensor = total + (self.post_feedforward_layernorm(y) if self._norms_results else y)
+        return result.view(x.shape)
+
+    def forward(self, hidden_states: Tensor, *others: Any, **keys: Any) -> Any:
+        if others or not self._runs_fused(hidden_states):
+            return super().forward(hidden_states, *others, **keys)
+        keys.setdefault("attention_mask", None)
+        attended = self.self_attn(hidden_states=self._attention_input(hidden_states), **keys)[0]
+        if self._norms_results:
+            attended = self.post_attention_layernorm(attended)
+        elif _is_hooked(self.self_attn):  # A hook may have kept it. Transformers leaves some there for good.
+            attended = attended.clone()
+        return self._add_mlp(hidden_states, attended)
+
+    def rehearse(self) -> list[torch.nn.Module]:
+        """As `Layer.rehearse`. Gives the layers that it stands for."""
+        x = torch.empty(2, len(self.input_layernorm.weight), dtype=self.input_layernorm.weight.dtype)
+        self._attention_input(x)
+        if self._gate_up is not None:
+            self._add_mlp(x, x.clone())
+        return [module for module in self._bypassed() if module is not self.self_attn.o_proj]
+
+
+def _qkv(block: Any) -> list[Any]:
+    attention = block.self_attn
+    return [attention.q_proj, attention.k_proj, attention.v_proj]
+
+
+def _gate_up(block: Any) -> list[Any]:
+    return [block.mlp.gate_proj, block.mlp.up_proj]
+
+
+def _fusable_activation(block: Any) -> Activation | None:
+    mlp = block.mlp
+    if not isinstance(getattr(mlp, "down_proj", None), Linear) or not can_merge(_gate_up(block)):
+        return None
+    return recognize(lambda y: mlp.act_fn(y.chunk(2, -1)[0]) * y.chunk(2, -1)[1], gated=True)
+
+
+@functools.cache
+def _fused_class(original: type) -> type:
+    """Transformers finds blocks both by `isinstance` and by their class's name."""
+    return type(original.__name__, (FusedBlock, original), {})
+
+
+def fuse(model: torch.nn.Module) -> list[str]:
+    """After the weights are loaded. Gives the names of the blocks that it changed."""
+    fused = []
+    block: Any
+    for name, block in model.named_modules():
+        kind = block.__class__
+        family = kind.__name__.removesuffix("DecoderLayer")
+        if family not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
+            continue
+        if any(_is_hooked(module) for module in block.modules()):  # As by a device map over several devices.
+            continue
+        merges_qkv, activation = can_merge(_qkv(block)), _fusable_activation(block)
+        if merges_qkv or activation:
+            block.__class__ = _fused_class(kind)
+            block._fuse(merges_qkv, activation)
+            fused.append(name)
+    return fused

@@ -1,0 +1,128 @@
+"""Fused decoder blocks give what their modules give, whatever a user has done to those."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from kernjit.transformers import from_pretrained
+from kernjit.transformers._blocks import _FAMILIES
+from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, twin
+from support import error
+
+EXPERTS = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
+TYPES = {"Qwen2Moe": "qwen2_moe", "Qwen3Moe": "qwen3_moe", "Gemma3": "gemma3_text"}
+
+
+def unfused_logits(model):
+    norms = [module for name, module in model.named_modules() if name.endswith("layernorm")]
+    called = set()
+    hooks = [norm.register_forward_hook(lambda module, *_: called.add(module)) for norm in norms]
+    result = logits(model)
+    assert called == set(norms)
+    for hook in hooks:
+        hook.remove()
+    return result
+
+
+def modules_called(model):
+    called = set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
+        logits(model)
+    return {
+        name.removeprefix("model.layers.0.") for name, module in model.named_modules() if module in called
+    }
+
+
+@pytest.mark.parametrize("family", _FAMILIES)
+def test_each_family_matches_its_own_forward(device, tmp_path, family):
+    kind = TYPES.get(family, family.lower())
+    experts = EXPERTS if "Moe" in family or family == "Mixtral" else {}
+    sizes = {**experts, "shared_expert_intermediate_size": 256} if family == "Qwen2Moe" else experts
+    # In 16 bits the two would round the norm differently, and then pick other FP8 codes.
+    model = from_pretrained(checkpoint(tmp_path, kind, **sizes), "block", dtype=torch.float32).to(device)
+    assert not modules_called(model) & ({"input_layernorm"} if experts else {"input_layernorm", "mlp"})
+    assert error(logits(model), unfused_logits(model)) < 0.02  # FP8 output passes through bfloat16.
+
+
+def test_seams_inside_a_block_of_scales_are_not_merged(device, tmp_path):
+    folder = checkpoint(tmp_path, num_key_value_heads=2)
+    model = from_pretrained(folder, "block").to(device)
+    assert modules_called(model) & {"input_layernorm", "mlp"} == {"input_layernorm"}
+    assert error(logits(model), logits(twin(folder, model))) < ACTIVATIONS_IN_FP8
+
+
+def assign_data(model, state):
+    for name, parameter in model.named_parameters():
+        parameter.data = state[name].clone()
+    return model
+
+
+def load(model, state, **keys):
+    model.load_state_dict({name: tensor.clone() for name, tensor in state.items()}, **keys)
+    return model
+
+
+CHANGES = {
+    "in place": load,
+    "data": assign_data,
+    "copy": lambda model, state: load(copy.deepcopy(model), state),
+    "assign": lambda model, state: load(model, state, assign=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "recipe"), [*((name, "block") for name in CHANGES), ("in place", "tensor")]
+)
+def test_new_weights_are_used(device, tmp_path, change, recipe):
+    model, other = (from_pretrained(checkpoint(tmp_path / n, "qwen2"), recipe).to(device) for n in "ab")
+    assert error(logits(model), logits(other)) > 1
+    changed = CHANGES[change](model, other.state_dict())
+    assert torch.equal(logits(changed), unfused_logits(other) if change == "assign" else logits(other))
+
+
+def test_a_write_to_a_part_counts_as_one_to_the_merged_weight(tmp_path):
+    """Or `constant_weights` would let a GEMM read it early."""
+    block = from_pretrained(checkpoint(tmp_path), "block").model.layers[0]
+    before = block._qkv.weight.q._version
+    block.self_attn.k_proj.weight.copy_(block.self_attn.v_proj.weight)
+    assert block._qkv.weight.q._version > before
+
+
+def test_kept_results_are_not_overwritten(device, tmp_path):
+    model = from_pretrained(checkpoint(tmp_path, num_hidden_layers=2), "block").to(device)
+    kept = []
+
+    def keep(module, inputs, output):
+        tensor = output[0] if isinstance(output, tuple) else output
+        kept.append((tensor, tensor.clone()))
+
+    first = model.model.layers[0]
+    for module in model.model.embed_tokens, first, first.self_attn:
+        module.register_forward_hook(keep)
+    assert "mlp" not in modules_called(model)
+    assert len(kept) == 3
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("qwen2", "rowwise"), ("mixtral", "block")])
+def test_lora_gets_the_gradients_of_the_16_bit_twin(device, tmp_path, kind, recipe):
+    folder = checkpoint(tmp_path, kind)
+    model = from_pretrained(folder, recipe)
+    assert isinstance(model, type(AutoModelForCausalLM.from_pretrained(folder)))
+
+    def gradients(base):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        tuned = peft.get_peft_model(base, config).to(device)
+        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+        return tuned, torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
+
+    plain, expected = gradients(twin(folder, model))
+    tuned, found = gradients(model)
+    assert error(found, expected) < 1.5 * ACTIVATIONS_IN_FP8  # They pass the layers twice.
+    assert error(logits(tuned), logits(plain)) < ACTIVATIONS_IN_FP8
+    with tuned.disable_adapter():
+        assert error(logits(tuned), logits(plain)) > 2 * ACTIVATIONS_IN_FP8
