@@ -27,6 +27,14 @@ Extent operator*(Extent a, const Extent& b) {
   return a;
 }
 
+Extent operator+(Extent value, i64 addend) {
+  if (value.factors_.empty()) return value.coefficient_ + addend;
+  if (addend == 0) return value;
+  Extent sum;
+  sum.factors_.push_back({.dividend = {std::move(value)}, .addend = addend});
+  return sum;
+}
+
 Extent ceil_div(Extent value, i64 divisor) {
   if (value.factors_.empty()) return ceil_div(value.coefficient_, divisor);
   const i64 common = std::gcd(value.coefficient_, divisor);
@@ -59,12 +67,13 @@ i64 Extent::known_divisor(std::span<const Dim> dims) const {
   i64 value = coefficient_;
   for (const Factor& f : factors_) {
     const i64 inner = f.dividend.empty() ? dims[f.dim].multiple_of : f.dividend[0].known_divisor(dims);
-    if (inner % f.divisor == 0) value = saturating_product(value, inner / f.divisor);
+    if (f.addend == 0 && inner % f.divisor == 0) value = saturating_product(value, inner / f.divisor);
   }
   return value;
 }
 
 std::string Extent::Factor::text(std::span<const Dim> dims) const {
+  if (addend != 0) return fmt::format("({} + {})", dividend[0].text(dims), addend);
   if (!dividend.empty()) return fmt::format("ceil_div({}, {})", dividend[0].text(dims), divisor);
   return dims.empty() ? fmt::format("dim[{}]", dim) : dims[dim].name;
 }

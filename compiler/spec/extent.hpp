@@ -25,7 +25,7 @@ struct Dim {
   i64 multiple_of = 1;
 };
 
-// A size known up to the named dimensions: a number times dimensions and rounded-up quotients.
+// A size known up to the named dimensions: a number times dimensions, rounded-up quotients and sums.
 // The factors are kept sorted, so that equal products compare equal.
 class Extent {
  public:
@@ -33,6 +33,7 @@ class Extent {
   static Extent dim(int index);
 
   friend Extent operator*(Extent a, const Extent& b);
+  friend Extent operator+(Extent value, i64 addend);
   friend Extent ceil_div(Extent value, i64 divisor);
   friend Extent round_up(const Extent& value, i64 multiple) { return ceil_div(value, multiple) * multiple; }
   bool operator==(const Extent& other) const { return code() == other.code(); }
@@ -41,15 +42,16 @@ class Extent {
   // The index of the dimension, if this is nothing more than one.
   std::optional<int> as_dim() const;
   i64 evaluate(std::span<const i64> dims) const;
-  // In another arithmetic, which has `number`, `times` and `ceil_div`.
+  // In another arithmetic, which has `number`, `times` and `ceil_div`, and numbers that add.
   template <class Arithmetic>
   auto evaluate_with(const auto& dims) const -> decltype(Arithmetic::number(0)) {
     auto value = Arithmetic::number(coefficient_);
     for (const Factor& f : factors_) {
-      value = Arithmetic::times(
-          value, f.dividend.empty() ? dims[f.dim]
-                                    : Arithmetic::ceil_div(
-                                          f.dividend[0].template evaluate_with<Arithmetic>(dims), f.divisor));
+      const auto inner =
+          f.dividend.empty() ? dims[f.dim] : f.dividend[0].template evaluate_with<Arithmetic>(dims);
+      value = Arithmetic::times(value, f.addend != 0    ? inner + Arithmetic::number(f.addend)
+                                       : f.divisor != 1 ? Arithmetic::ceil_div(inner, f.divisor)
+                                                        : inner);
     }
     return value;
   }
@@ -63,8 +65,9 @@ class Extent {
  private:
   struct Factor {
     int dim = 0;
-    std::vector<Extent> dividend;  // One for a quotient, none for a dimension.
+    std::vector<Extent> dividend;  // One for a quotient or a sum, none for a dimension.
     i64 divisor = 1;
+    i64 addend = 0;
 
     std::string text(std::span<const Dim> dims) const;
   };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/functions.hpp"
+#include "base/k_groups.hpp"
 
 // What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
 // which a and out have stride 0.
@@ -49,6 +50,19 @@ struct Factor {
 template <class K>
 KJ_FN int rows_of_group(const K& k, i64 group) {
   return clamp<i64>(*k.counts().at(group), 0, k.a().shape[1]);
+}
+
+struct Steps {
+  int first, end;
+};
+
+// With K::kDividesK each batch sums the slots of one group.
+template <class K>
+KJ_FN Steps steps_of_group(const K& k, i64 batch) {
+  static_assert(kSlot == kDepth);
+  const KGroup group = k_group(k.k_ends(), batch, k.a().shape[2]);
+  const i64 end = lesser(group.first_slot + ceil_div(group.size, kSlot), ceil_div(k.a().shape[2], kDepth));
+  return {int(lesser(group.first_slot, end)), int(end)};
 }
 
 // Of all stacked groups, for a quantize that follows and must not read the rows past them.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/functions.hpp"
+#include "base/k_groups.hpp"
 #include "base/scale_rule.hpp"
 
 // Addressing for every quantize kernel. x, q and the scales are [batch, batch, rows, columns]; q's shape
@@ -18,6 +19,7 @@ struct Region {
   i64 row, col;            // Its first element.
   i64 rows_in, cols_in;    // How much of it x holds. The rest counts as zeros, and is not read.
   i64 rows_out, cols_out;  // How much of it q holds.
+  i64 x_offset;            // In elements. Groups lie further on in q than in x.
 
   template <class T>
   KJ_FN T* at(const View<T, 4>& view, i64 r, i64 c) const {
@@ -25,9 +27,10 @@ struct Region {
   }
 };
 
-// Regions of k.region_rows() by k.region_cols() are numbered row by row. One past the last is empty.
+// Regions of k.region_rows() by k.region_cols() are numbered row by row. One past the last is empty. With
+// groups, only the slot that begins `top` rows down the region may be read.
 template <class K>
-KJ_FN Region locate_region(const K& k, i64 index) {
+KJ_FN Region locate_region(const K& k, i64 index, i64 top = 0) {
   const auto x = k.x();
   const bool exists = index < k.regions();
   Region region{};
@@ -47,6 +50,12 @@ KJ_FN Region locate_region(const K& k, i64 index) {
   if constexpr (K::kCountedAxis >= 0) {
     const i64 count = *k.row_counts().at(region.batch.outer, region.batch.inner);
     held[K::kCountedAxis] = clamp<i64>(count, 0, held[K::kCountedAxis]);
+  }
+  if constexpr (K::kGroupedAxis >= 0) {
+    const i64 slot = (K::kGroupedAxis == 0 ? region.row + top : region.col) / kSlot;
+    const KGroup group = k_group_at(k.k_ends(), slot, held[K::kGroupedAxis]);
+    held[K::kGroupedAxis] = group.first_slot * kSlot + group.size;
+    region.x_offset = (group.start - group.first_slot * kSlot) * x.stride[2 + K::kGroupedAxis];
   }
   region.rows_in = clamp<i64>(held[0] - region.row, 0, k.region_rows());
   region.cols_in = clamp<i64>(held[1] - region.col, 0, k.region_cols());

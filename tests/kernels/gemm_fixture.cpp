@@ -61,7 +61,7 @@ HostTensors make_inputs(const GemmSpec& spec, const GemmInputs& wanted) {
   for (const OperandInfo& operand : parsed.operands(tools::with_named_strides(parsed, wanted.dims))) {
     if (operand.access == Access::write) {
       inputs[operand.name] = poisoned(operand.dtype, operand.shape);
-    } else if (operand.name == "group_sizes" || operand.name == "row_counts") {
+    } else if (operand.name == "group_sizes" || operand.name == "row_counts" || operand.name == "k_ends") {
       EXPECT_EQ(std::ssize(wanted.counts), operand.shape[0]);
       inputs[operand.name] = tensor_of(operand.dtype, operand.shape, wanted.counts);
     } else {

@@ -26,7 +26,7 @@ enum class Data : std::uint8_t {
 
 struct GemmInputs {
   DimValues dims;
-  std::vector<double> counts;  // group_sizes or row_counts.
+  std::vector<double> counts;  // group_sizes, row_counts or k_ends.
   Data data = Data::exact;
 };
 

@@ -49,6 +49,20 @@ std::vector<i64> matrix_of_each_row(const tools::HostTensors& inputs) {
   return matrices;
 }
 
+// For each group of K, the whole slots that it sums.
+std::vector<std::pair<i64, i64>> columns_of_each_group(const tools::HostTensors& inputs) {
+  const i64 k = inputs.at("a").shape.back();
+  std::vector<std::pair<i64, i64>> columns;
+  for (i64 start = 0; const double stored : values_of(inputs.at("k_ends"))) {
+    const i64 end = std::clamp(static_cast<i64>(stored), i64{0}, k);
+    const i64 first = (start / 128 + std::ssize(columns)) * 128;
+    columns.emplace_back(std::min(first, k),
+                         std::min(first + (std::max<i64>(end - start, 0) + 127) / 128 * 128, k));
+    start = end;
+  }
+  return columns;
+}
+
 }  // namespace
 
 std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, const ScaleSpec& spec) {
@@ -68,6 +82,17 @@ std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostT
   const i64 k = inputs.at("b").shape.back();
   const std::vector<double> bias = spec.bias ? values_of(inputs.at("bias")) : std::vector(n, 0.0);
   const std::vector<double> held = values_of(inputs.at("out"));
+  if (spec.k_ends) {
+    std::vector<std::optional<double>> out;
+    for (const auto& [first, end] : columns_of_each_group(inputs)) {
+      for (auto row = a.begin(); row != a.end(); row += k) {
+        for (auto column = b.begin(); column != b.end(); column += k)
+          out.emplace_back(std::transform_reduce(row + first, row + end, column + first,
+                                                 spec.accumulate ? held[out.size()] : 0));
+      }
+    }
+    return out;
+  }
   const std::vector<i64> matrices = matrix_of_each_row(inputs);
 
   const auto input = [&](const char* name) {

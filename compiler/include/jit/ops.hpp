@@ -88,9 +88,10 @@ struct QuantizeSpec {
   DimSpecs dims = {};
   std::optional<std::string> prologue = {};
   InputSpecs inputs = {};
+  std::optional<TensorSpec> k_ends = {};
 
   KERNJIT_KEYS(x, recipe, pad_to, pad_rows_to, transpose, scale_ub, row_counts, q, scale, q_t, scale_t,
-               multiplier, amax, activation, norm, weight, residual, dims, prologue, inputs);
+               multiplier, amax, activation, norm, weight, residual, dims, prologue, inputs, k_ends);
   operator Spec() const;
 };
 
@@ -137,11 +138,11 @@ struct GemmSpec {
   std::optional<std::string> epilogue = {};
   InputSpecs inputs = {};
   std::optional<RecipeSpec> recipe = {};
-  std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {};
+  std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {}, k_ends = {};
 
   KERNJIT_KEYS(a, b, a_scale, b_scale, out, bias, group_sizes, row_counts, accumulate, fast_accum,
                batch_invariant, constant_weights, activation, dims, expected_rows, epilogue, inputs, recipe,
-               out_scale, scale_ub, multiplier, amax);
+               out_scale, scale_ub, multiplier, amax, k_ends);
   operator Spec() const;
 };
 

@@ -40,6 +40,7 @@ struct Gemm final : Op, GemmFlags {
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
+  std::optional<Operand> k_ends;     // Each group of K is a batch, along which a and b have stride 0.
   std::optional<i64> expected_rows;  // In one group.
   Formula epilogue;                  // If it is gated, b holds all gate rows and then all up rows.
   std::vector<Dim> dims;

@@ -38,7 +38,8 @@ std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
 
 // A deferred round leaves from within the next mainloop, which must have a step.
 bool can_defer(const Gemm& op, const GemmTile& tile) {
-  const bool has_steps = op.k().constant().value_or(0) > 0;  // A name's bounds must not change a plan.
+  // A name's bounds must not change a plan.
+  const bool has_steps = op.k().constant().value_or(0) > 0 && !op.k_ends;
   return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && has_steps && tile.teams == 1 &&
          tile.split == 1;
 }
@@ -106,7 +107,7 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
 
 std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
   // The order of a split sum depends on the plan, and so on M.
-  const int most_parts = op.batch_invariant || tile.teams > 1 ? 1 : kLargestCluster;
+  const int most_parts = op.batch_invariant || op.k_ends || tile.teams > 1 ? 1 : kLargestCluster;
   std::vector<GemmTile> result;
   for (tile.split = 1; tile.split <= most_parts; ++tile.split) {
     result.push_back(tile);

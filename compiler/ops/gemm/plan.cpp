@@ -33,6 +33,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   launch.constant("kTileM", tile_m);
   launch.constant("kTileN", tile_n);
   launch.constant("kParts", op.parts());
+  launch.constant("kDividesK", op.k_ends.has_value());
   launch.constant("kHasBias", op.bias.has_value());
   for (const GemmFlag& flag : kGemmFlags) launch.constant(flag.constant, op.*flag.member);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
@@ -49,6 +50,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   describe_output(op, target, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
+  if (op.k_ends) launch.view("k_ends", *op.k_ends);
   member::Inputs inputs;
   for (const Operand& input : op.epilogue.inputs)
     inputs.push_back({input.with_rank(3), input.vector_width(op.dims)});
@@ -70,7 +72,7 @@ std::string label_of(const Gemm& op) {
   const auto add_extent = [&](char letter, const Extent& extent) {
     if (const auto value = extent.constant()) words.push_back(fmt::format("{}{}", letter, *value));
   };
-  if (op.batches() != 1) add_extent(op.counts ? 'g' : 'b', op.batches());
+  if (op.batches() != 1) add_extent(op.counts || op.k_ends ? 'g' : 'b', op.batches());
   add_extent('m', op.rows());
   add_extent('n', op.n());
   add_extent('k', op.k());
@@ -149,7 +151,8 @@ Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   Launch launch = gpu_launch(op, Target::sm_90a, "gemm/cuda/gemm_wgmma.cuh", tile);
-  launch.has_counter = tile.deals_tiles();
+  // A group of K may have no steps, and only steps keep the dealer from running too far ahead.
+  launch.has_counter = tile.deals_tiles() && !op.k_ends;
   const int other_warps = tile.moves_registers(op) ? 4
                           : launch.has_counter     ? 3
                                                    : 2;  // Only a warpgroup moves.

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/gemm/cast.hpp"
+#include "compiler/spec/k_groups.hpp"
 
 namespace jit {
 namespace {
@@ -105,6 +106,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   auto op = std::make_unique<Gemm>();
   op->a = read_factor(spec, a);
   op->b = read_factor(spec, b);
+  op->k_ends = read_k_ends(spec, {"group_sizes", "row_counts", "bias", "epilogue", "activation", "recipe"});
   op->bias = read_bias(spec, "bias", b);
   if (spec["group_sizes"] || spec["row_counts"]) {
     op->groups = spec["group_sizes"] ? Gemm::Groups::stacked : Gemm::Groups::masked;
@@ -117,6 +119,10 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   read_flags(spec, *op);
 
   Shape out = a.shape;
+  if (op->k_ends) {
+    if (a.rank() != 2) spec["k_ends"].fail("this needs a as [M, K] and b as [N, K]");
+    out.insert(out.begin(), op->b.codes.shape[0] = op->k_ends->extent(0));
+  }
   op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
   out.back() = op->epilogue.width(op->n());
   op->epilogue.read_inputs(spec, out);

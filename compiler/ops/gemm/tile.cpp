@@ -13,6 +13,7 @@ constexpr int kRegistersAfterMove = 232;
 constexpr double kFlopsOfLongProduct = 1.4e11;
 constexpr i64 kTypicalBatches = 16;
 constexpr i64 kTypicalExtent = 4096;
+constexpr i64 kTypicalGroupDepth = 1024;
 
 // Without moving any. A quarter of an SM's 64K registers serves each fourth warp.
 int even_share_of_registers(const GemmTile& tile) {
@@ -109,6 +110,7 @@ GemmProblem::GemmProblem(const Gemm& op, i64 rows)
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
       k(op.k().constant().value_or(kTypicalExtent)),
       may_swap(!op.casts_itself) {
+  if (op.k_ends) k = op.k().constant() ? k / batches : kTypicalGroupDepth;
   const bool stacked = op.groups == Gemm::Groups::stacked;
   if (stacked) batches = std::min(batches, m);  // The other groups are empty.
   if (!op.expected_rows && (!stacked || batches == 1)) return;

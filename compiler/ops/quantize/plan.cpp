@@ -158,7 +158,7 @@ class Planner {
   int store_width(const Operand& q) const { return std::gcd(q.vector_width(op_.dims), block_width()); }
   Extent up_offset() const { return op_.x.extent(-1) * op_.x.stride(-1); }
   int load_width(bool turned) const {
-    if (turned && op_.row_counts) return 1;  // A count could end anywhere in a vector.
+    if (turned ? op_.row_counts : op_.k_ends) return 1;  // A count or a group could end anywhere in a vector.
     const i64 up = op_.prologue.gated ? up_offset().known_divisor(op_.dims) : 0;
     return std::gcd(oriented(op_.x, turned).vector_width(op_.dims),
                     static_cast<int>(std::gcd(block_width(), up)));
@@ -184,12 +184,14 @@ class Planner {
     launch.constant("kPartials", scans_first() ? kPartials : 0);
     launch.constant("kTranspose", op_.outputs.size() > 1);
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
+    launch.constant("kGroupedAxis", op_.k_ends ? static_cast<int>(!turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
     launch.constant("kHasPrologue", !op_.prologue.is_identity());
     launch.formula(op_.prologue, inputs(turned));
     launch.view("x", oriented(op_.x, turned));
     if (op_.prologue.gated) launch.extent("up_offset", up_offset());
     if (op_.row_counts) launch.view("row_counts", op_.row_counts->with_rank(2));
+    if (op_.k_ends) launch.view("k_ends", *op_.k_ends);
     launch.extent("padded_rows", padded(turned).extent(-2));
     launch.extent("padded_cols", padded(turned).extent(-1));
     launch.extent("region_rows", regions.rows);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/quantize/quantize.hpp"
+#include "compiler/spec/k_groups.hpp"
 
 namespace jit {
 namespace {
@@ -75,6 +76,15 @@ Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
   return norm;
 }
 
+// The length of a row, once its groups are spread out.
+Extent spread_length(SpecReader& spec, const Quantize& op, const Operand& ends, bool transpose) {
+  const ScaleGrid& grid = op.recipe.grid;
+  if (transpose) spec["transpose"].fail(R"(this cannot go with "k_ends": pass a transposed view as x)");
+  if (grid.block != ScaleGrid::Block::tile || grid.cols != kSlot)
+    spec["k_ends"].fail(fmt::format("this needs blocks of {} columns", kSlot));
+  return (ceil_div(op.x.extent(-1), kSlot) + ends.extent(0).evaluate({})) * kSlot;
+}
+
 }  // namespace
 
 Quantize Quantize::read_cast(SpecReader& spec, const std::string& q, const Shape& shape) {
@@ -96,6 +106,8 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
 
   Shape padded = op->x.shape;
   const size_t rank = padded.size();
+  op->k_ends = read_k_ends(spec, {"prologue", "activation", "norm", "row_counts"});
+  if (op->k_ends) padded.back() = spread_length(spec, *op, *op->k_ends, transpose);
   pad(spec, "pad_to", padded.back());
   if (rank == 1) {
     const std::string_view problem = "this needs an x of rank 2 or more";

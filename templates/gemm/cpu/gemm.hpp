@@ -36,7 +36,9 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   float sums[K::kTileM][K::kTileN] = {};
   float b[kPart][K::kTileN] = {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
 
-  for (i64 part = 0; part * kPart < depth; ++part) {
+  Steps steps{0, int(ceil_div(depth, kDepth))};
+  if constexpr (K::kDividesK) steps = steps_of_group(k, batch);
+  for (i64 part = steps.first * K::kParts; part < steps.end * K::kParts && part * kPart < depth; ++part) {
     const i64 first = part * kPart, count = lesser<i64>(depth - first, kPart);
     for (i64 c = 0; c < cols; ++c) {
       for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/cuda/grid.cuh"
 #include "gemm/gemm.hpp"
 
 // A block's place in its cluster. The cluster takes kClusterM by kClusterN neighbouring tiles, and kSplit
@@ -23,6 +24,17 @@ struct Cluster {
   KJ_FN static int first_step(const K& k) { return step_boundary(k, part()); }
   KJ_FN static int end_step(const K& k) { return step_boundary(k, part() + 1); }
   KJ_FN static int steps(const K& k) { return end_step(k) - first_step(k); }
+
+  // Those of one tile. For whole warps.
+  KJ_FN static Steps steps_of(const K& k, u32 batch) {
+    if constexpr (K::kDividesK) {
+      const Steps steps = steps_of_group(k, batch);
+      // So that the compiler knows them to be the same in all lanes.
+      return {__shfl_sync(kAllLanes, steps.first, 0), __shfl_sync(kAllLanes, steps.end, 0)};
+    } else {
+      return {first_step(k), end_step(k)};
+    }
+  }
 
  private:
   KJ_FN static int step_boundary(const K& k, u32 part) {

@@ -75,19 +75,19 @@ KJ_FN void gemm_mma(const K& k) {
   auto& shared = shared_as<MmaShared<K>, K::kSharedBytes>();
   begin_after_predecessor(k);
   TileOrder<K> order;
-  const int steps = Cluster<K>::steps(k);
   Tile tile;
   for (u32 index = blockIdx.x; order.find(k, index, tile); index += gridDim.x) {
+    const auto [first, end] = Cluster<K>::steps_of(k, tile.batch);
     const OuterTerms<K> terms(k, tile);
     Sums<K> sums;
     sums.clear();
     // The first rounds only fetch. Each commits one group of copies, empty or not, so that counting them
     // works.
 #pragma unroll 1
-    for (int step = 1 - K::kStages; step < steps; ++step) {
+    for (int step = first + 1 - K::kStages; step < end; ++step) {
       asm volatile("cp.async.wait_group %0;" ::"n"(K::kStages - 2) : "memory");
       __syncthreads();  // This step has landed, and nobody still reads the one before.
-      if (const int ahead = step + K::kStages - 1; ahead < steps) {
+      if (const int ahead = step + K::kStages - 1; ahead < end) {
         const int stage = ahead % K::kStages;
         fetch_tile<K, Left<K>>(k, tile, ahead, shared.stages[stage].left);
         fetch_tile<K, Right<K>>(k, tile, ahead, shared.stages[stage].right);
@@ -95,7 +95,7 @@ KJ_FN void gemm_mma(const K& k) {
         if (Right<K>::kBlockScaled) fetch_scales<K::kThreads>(k, tile, ahead, shared.right_scales[stage]);
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
-      if (step < 0) continue;
+      if (step < first) continue;
 
       const int stage = step % K::kStages;
 #pragma unroll 1

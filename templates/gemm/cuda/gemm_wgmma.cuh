@@ -26,6 +26,10 @@ class Consumer {
     SplitSum<K> split(shared);
     u32 turn = 0;
     for (Tile tile; queue.next(tile); ++turn) {
+      if constexpr (K::kDividesK) {
+        const auto [first, end] = Cluster<K>::steps_of(k, tile.batch);
+        steps = end - first;
+      }
       if (turn % K::kTeams != team()) {
         ring.skip(steps);
         continue;
@@ -184,7 +188,7 @@ class Consumer {
   const K& k;
   WgmmaShared<K>& shared;
   const u32 warpgroup;
-  const int steps;
+  int steps;
   Ring<K::kStages> ring;
   PanelStore<K> panels;
   float partials[K::kPartialSets][kPiece / 2];

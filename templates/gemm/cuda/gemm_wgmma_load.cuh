@@ -113,7 +113,7 @@ class Producer {
     const int scales_left = Side::scales(k).shape[1] - first_scale;
     const u32 bulk_bytes =
         scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof(Scales::value) / 4) : 0;
-    const int first = Place::first_step(k), end = Place::end_step(k);
+    const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
       const u32 full = shared_address(&shared.full[ring.stage]);

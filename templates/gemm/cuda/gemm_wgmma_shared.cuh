@@ -55,7 +55,7 @@ struct Ring {
 // A warp finds its first tile before it waits for the previous kernel, unless that takes the groups' counts.
 template <class K>
 KJ_FN void wait_for_groups() {
-  if (K::kGroups != Groups::none) wait_for_predecessor();
+  if (K::kGroups != Groups::none || K::kDividesK) wait_for_predecessor();
 }
 
 // Named barriers, after those of sync_warpgroup.

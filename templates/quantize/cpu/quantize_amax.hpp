@@ -6,7 +6,7 @@
 template <class K>
 KJ_FN auto inputs_of(const K& k, const Region& region) {
   return [x = k.x(), region, &k](i64 r, i64 c) {
-    const auto* own = region.at(x, r, c);
+    const auto* own = region.at(x, r, c) + region.x_offset;
     if (!K::kHasPrologue) return widen(*own);
     float values[K::kValues] = {widen(*own), widen(*own)};
     if constexpr (K::kGated) values[2] = widen(own[k.up_offset()]);

@@ -31,7 +31,7 @@ struct BlockShare {
 
   KJ_FN void load(i64 round) {
     const auto x = k.x();
-    const auto* first = block.at(x, 0, 0);
+    const auto* first = block.at(x, 0, 0) + block.x_offset;
     Input<K> inputs[K::kHeld];  // All loads are in flight before the first is needed.
     const auto count = [&](i64 row, i64 col) { return row < block.rows_in ? block.cols_in - col : 0; };
     for_each_pack(round, [&](int h, i64 row, i64 col) {

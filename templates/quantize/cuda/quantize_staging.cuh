@@ -68,7 +68,7 @@ struct StagedTile {
     const u32 first_row = threadIdx.x / kAcross, col = threadIdx.x % kAcross * kWidth;
     const int rows = clamp<i64>(region.rows_in - top, 0, K::kTileRows), cols = int(region.cols_in) - int(col);
     const auto x = k.x();
-    const In* from = region.at(x, top + first_row, col);
+    const In* from = region.at(x, top + first_row, col) + region.x_offset;
 
     __syncthreads();
 #pragma unroll 1

@@ -130,7 +130,9 @@ KJ_FN void quantize_tiles(const K& k) {
 
 #pragma unroll 1
   for (u64 item = blockIdx.x; item < k.regions() * K::kStack; item += gridDim.x) {
-    TileQuantizer<K> work{k, tile, locate_region(k, item / K::kStack), i64(item % K::kStack * K::kTileRows)};
+    const auto top = [&] { return i64(item % K::kStack * K::kTileRows); };
+    TileQuantizer<K> work{k, tile, locate_region(k, item / K::kStack, K::kGroupedAxis < 0 ? 0 : top()),
+                          top()};
     if (K::kStack > 1 && work.top >= work.region.rows_out) continue;
     tile.load(k, work.region, work.top);
     if constexpr (K::kReportsAmax) amax = fmaxf(amax, tile.amax());

@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "compiler/ops/gemm/gemm.hpp"
+#include "compiler/spec/k_groups.hpp"
 #include "compiler/spec/parsed.hpp"
 
 namespace jit::tools {
@@ -26,6 +27,11 @@ class Drawer {
       std::discrete_distribution<size_t> group(values.size(), 1, 3, [](double weight) { return weight; });
       const i64 rows = std::min(shape("a")[0], group_rows_ * std::ssize(values));
       for (i64 row = 0; row < rows; ++row) ++values[group(random_)];
+    } else if (name_ == "k_ends") {
+      // Equal groups. In a GEMM, K also holds a slot of padding for each.
+      const bool is_gemm = std::ranges::count(all_, "a", &OperandInfo::name) != 0;
+      const i64 length = is_gemm ? shape("a").back() - kSlot * std::ssize(values) : shape("x").back();
+      for (i64 group = 0; i64 & end : values) end = length * ++group / std::ssize(values);
     } else if (name_ == "positions") {
       std::ranges::generate(values, [&] { return random_() % std::max<i64>(shape("cos_sin")[0], 1); });
     } else if (name_ == "row_counts") {
