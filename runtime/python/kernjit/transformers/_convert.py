@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
+from .._formats import Format, names_module
 from ._activations import recognize
-from ._formats import Format, names_module
 from ._layers import Experts, Layer, Linear
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from .._formats import Format
 from ..ops import Quantized, gemm, moe, quantize
 from ._activations import Activation
-from ._formats import Format
 from ._gradients import ThroughExperts, ThroughLinear
 
 FP8 = torch.float8_e4m3fn

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from .._formats import Config, Format, config_for, format_for, format_of
 from ._blocks import fuse
 from ._convert import convert
-from ._formats import Config, Format, config_for, format_for, format_of
 from ._kernels import Kernels, specs_of
 from ._layers import Layer
 from ._quantizer import LoadingConfig

@@ -10,8 +10,8 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from .._formats import Format
 from ._convert import convert
-from ._formats import Format
 from ._layers import FP8, Layer
 
 METHOD = "kernjit"

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..ops._recipes import Block
+from .ops._recipes import Block
 
 Config = Mapping[str, Any]
 
