@@ -7,7 +7,7 @@ from torch import Tensor
 from ..ops import Quantized, moe
 from ..ops._gate import admit
 
-_EPILOGUES = {
+EPILOGUES = {
     "silu": "silu(gate) * up",
     "gelu": "gelu(gate) * up",
     "gelu_tanh": "gelu_tanh(gate) * up",
@@ -54,9 +54,9 @@ def fused_experts(
             "apply_router_weight_on_input is not supported: weights apply to the experts' outputs"
         )
     name = getattr(activation, "value", activation)
-    if name not in _EPILOGUES:
+    if name not in EPILOGUES:
         raise ValueError(
-            f"activation is {name!r}: expected one of {', '.join(_EPILOGUES)}, or kernjit.moe with an epilogue"
+            f"activation is {name!r}: expected one of {', '.join(EPILOGUES)}, or kernjit.moe with an epilogue"
         )
     admit(w1_scale=quant_config.w1_scale, w2_scale=quant_config.w2_scale)
     recipe = _recipe(quant_config)
@@ -67,7 +67,7 @@ def fused_experts(
         topk_ids,
         topk_weights,
         recipe=recipe,
-        epilogue=_EPILOGUES[name],
+        epilogue=EPILOGUES[name],
         expert_map=expert_map,
         w1_bias=quant_config.w1_bias,
         w2_bias=quant_config.w2_bias,

@@ -1,0 +1,83 @@
+"""vLLM's config for each checkpoint format, with kernjit's methods for the layers that it quantizes.
+
+They are subclasses and keep their `get_name`, because models choose how to load by the class and the name.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.fbgemm_fp8 import FBGEMMFp8Config
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.platforms import current_platform
+
+from .._formats import Format, format_of
+from ._linear import KernjitLinearMethod
+from ._moe import KernjitMoEMethod
+
+
+class _OnKernjit(QuantizationConfig):
+    kernjit_format: Format
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 89
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+        if self.online_quantization_config is not None:
+            raise ValueError("--quantization kernjit cannot be combined with --quantization-config")
+        with skip_checkpoint_backend_selection():  # Its kernels will not run, so it need not have any.
+            stock = super().get_quant_method(layer, prefix)
+        if isinstance(stock, UnquantizedFusedMoEMethod):  # This one does run, so it needs its kernels.
+            return super().get_quant_method(layer, prefix)
+        if isinstance(stock, FusedMoEMethodBase):
+            return KernjitMoEMethod(stock, self.kernjit_format, prefix)
+        if isinstance(stock, LinearMethodBase) and not isinstance(stock, UnquantizedLinearMethod):
+            return KernjitLinearMethod(stock, self.kernjit_format, prefix)
+        return stock
+
+
+# These have names at the top level so that vLLM can pickle them for its workers.
+class KernjitFp8Config(_OnKernjit, Fp8Config):
+    pass
+
+
+class KernjitFbgemmConfig(_OnKernjit, FBGEMMFp8Config):
+    pass
+
+
+class KernjitModelOptConfig(_OnKernjit, ModelOptFp8Config):
+    pass
+
+
+class KernjitCompressedTensorsConfig(_OnKernjit, CompressedTensorsConfig):
+    pass
+
+
+_CONFIGS: dict[str, type[_OnKernjit]] = {
+    "fp8": KernjitFp8Config,
+    "fbgemm_fp8": KernjitFbgemmConfig,
+    "modelopt": KernjitModelOptConfig,
+    "compressed-tensors": KernjitCompressedTensorsConfig,
+}
+
+
+def config_of(checkpoint: dict[str, Any]) -> QuantizationConfig:
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        raise ValueError(f"kernjit needs an NVIDIA GPU, and vLLM runs on {current_platform.device_name!r}")
+    # hf_quant_config.json nests its keys.
+    format = format_of(checkpoint | checkpoint.get("quantization", {}))
+    # One scale for a batch would let requests and padding affect each other.
+    if format.recipe == "te_current":
+        format = dataclasses.replace(format, recipe="mslk_row")
+    config = _CONFIGS[checkpoint["quant_method"]].from_config(checkpoint)
+    config.kernjit_format = format
+    return config

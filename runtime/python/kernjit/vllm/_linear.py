@@ -1,0 +1,79 @@
+"""FP8 linear layers: vLLM's own method creates and loads the weights, and kernjit multiplies."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.linear import (
+    LinearMethodBase,
+    RowParallelLinear,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+
+from .._formats import Format
+from ..ops import gemm, quantize
+from ._loading import Matrix, merge_static_scales, warm_up
+
+# Latent attention recovers these layers' weights by passing them an identity matrix. A static scale would
+# round or clip its ones.
+_READ_BY_IDENTITY = (".kv_b_proj", ".indexer.wk")
+
+
+class KernjitLinearMethod(LinearMethodBase):
+    def __init__(self, stock: LinearMethodBase, format: Format, prefix: str) -> None:
+        if format.recipe == "static" and prefix.endswith(_READ_BY_IDENTITY):
+            format = dataclasses.replace(format, recipe="mslk_row")
+        self.stock, self.format, self.prefix = stock, format, prefix
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        offload = get_current_vllm_config().offload_config  # Offloaded weights are copied in during a pass.
+        self.constant_weights = not (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+
+    def create_weights(
+        self,
+        layer: torch.nn.Module,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        *arguments: Any,
+        **keywords: Any,
+    ) -> None:
+        with skip_checkpoint_backend_selection():
+            self.stock.create_weights(
+                layer, input_size_per_partition, output_partition_sizes, *arguments, **keywords
+            )
+        self.matrix = Matrix.find(layer, self.prefix, "weight", self.format, output_partition_sizes)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self.matrix.finish(layer)
+        if self.format.recipe == "static":
+            merge_static_scales(layer, "input_scale", self.prefix)
+        added_elsewhere = getattr(layer, "skip_bias_add", False) or (
+            isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
+        )
+        bias = None if added_elsewhere else layer.bias
+        x = torch.empty(2, layer.weight.shape[1], dtype=layer.params_dtype, device="meta")
+        warm_up(layer.weight.device, lambda: self.apply(layer, x, bias))
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        rows = quantize(
+            x.reshape(-1, x.shape[-1]).contiguous(),  # Any other layout would be a spec that is not warm.
+            self.format.recipe,
+            scale=layer.input_scale if self.format.recipe == "static" else None,
+            scale_ub=None if self.format.scale_ub is None else layer.input_scale_ub,
+        )
+        y = gemm(
+            rows,
+            self.matrix.of(layer),
+            bias,
+            dtype=x.dtype,
+            batch_invariant=self.batch_invariant,
+            constant_weights=self.constant_weights,
+        )
+        return y.view(*x.shape[:-1], y.shape[-1])
+
+
+# vLLM picks a layer's weight loader by its method's name, and all the stock FP8 methods have this one.
+register_weight_loader_v2_supported_method(KernjitLinearMethod)

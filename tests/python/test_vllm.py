@@ -1,0 +1,348 @@
+"""The plugin inside vLLM's own loader and models. `tools/test-python --vllm` installs vLLM and runs this."""
+
+import copy
+import multiprocessing
+import pickle
+
+import pytest
+import torch
+
+import vllm_host as host  # First, since it sets up vLLM.
+
+# isort: split
+from vllm import envs
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import ReplicatedLinear, RowParallelLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
+from vllm.model_executor.model_loader import get_model_loader, reload
+
+from kernjit.ops._rehearsal import rehearsal
+from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python, same_bits
+from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, write
+
+F = torch.nn.functional
+pytestmark = pytest.mark.usefixtures("cpu")
+torch.set_num_threads(1)  # OpenMP's threads would hang a forked rank.
+
+
+def rounded(x):
+    return x.bfloat16().double()
+
+
+def swiglu(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def choices(tokens, experts=4, top_k=2):
+    return torch.rand(tokens, experts).topk(top_k)
+
+
+def experts_reference(x, w1, w2, weights, ids, kind, activation=swiglu, biases=None):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for e, (first, second) in enumerate(zip(w1, w2, strict=True)):
+        bias1, bias2 = (0, 0) if biases is None else (bias[e] for bias in biases)
+        h = rounded(activation(as_quantized(x, kind) @ first.T + bias1))
+        out += (weights * (ids == e)).sum(1, keepdim=True) * rounded(as_quantized(h, kind) @ second.T + bias2)
+    return out
+
+
+def merged(values, prefix, *names):
+    return torch.cat([values[f"{prefix}.{name}_proj.weight"] for name in names])
+
+
+def check_experts(model, values, kind, tokens):
+    x, (weights, ids) = randn("cpu", tokens, 256), choices(tokens)
+    out = model.model.layers[1].mlp.experts.routed_experts.forward_modular(x, weights, ids)
+    names = [f"model.layers.1.mlp.experts.{e}" for e in range(4)]
+    w1, w2 = ([merged(values, name, *parts) for name in names] for parts in (("gate", "up"), ("down",)))
+    assert error(out, experts_reference(x, w1, w2, weights, ids, kind)) < BF16_ROUNDING
+
+
+def check_linears(model, values, kind, tokens):
+    for parent, name, parts in (
+        ("model.layers.0.self_attn", "qkv_proj", ("q", "k", "v")),
+        ("model.layers.0.self_attn", "o_proj", ("o",)),
+        ("model.layers.0.mlp", "gate_up_proj", ("gate", "up")),
+        ("model.layers.0.mlp", "down_proj", ("down",)),
+    ):
+        x = randn("cpu", tokens, 320)[:, 64:]
+        y, _ = model.get_submodule(f"{parent}.{name}")(x)
+        assert error(y, as_quantized(x, kind) @ merged(values, parent, *parts).T) < BF16_ROUNDING
+
+
+def typical_error(logits, expected):
+    """FP8 activations can tip a token's choice of experts, so this is the median token's."""
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_layers_compute_the_checkpoint_and_are_warm(name, tmp_path):
+    kind, has_experts = KINDS[name], name != "fbgemm"
+    values = write(tmp_path, kind, "qwen3_moe" if has_experts else "qwen3")
+    config = host.configure(tmp_path)
+    config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # As workers get it.
+    with host.serve(config) as model:
+        loaded = kernels_loaded("cpu")
+        for tokens in 1, 7, 300:
+            check_linears(model, values, kind, tokens)
+            if has_experts:
+                check_experts(model, values, kind, tokens)
+        assert kernels_loaded("cpu") == loaded
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3_moe", "fp8_block"),
+        ("glm4_moe", "compressed_channel"),  # Shared experts and biases.
+        ("llama", "fp8_block"),  # Through vLLM's Transformers backend.
+        ("phi3", "fp8_dynamic"),  # Merged in the checkpoint, with one scale.
+    ],
+)
+def test_models_match_their_twins(family, name, tmp_path):
+    write(tmp_path, KINDS[name], family)
+    tokens = torch.randint(256, [33])
+    with host.serve(host.configure(tmp_path)) as model:
+        loaded = kernels_loaded("cpu")
+        assert typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.1
+        assert kernels_loaded("cpu") == loaded
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "expert_parallel"),
+    [("fp8_block", 384, False), ("fp8_static", 256, False), ("compressed_channel", 256, True)],
+)
+def test_two_ranks(name, width, expert_parallel, tmp_path):
+    """A width of 384 cuts the experts' blocks of scales."""
+    write(tmp_path, KINDS[name], moe_intermediate_size=width)
+    tokens = torch.randint(256, [33])
+    expected = twin_logits(tmp_path, tokens)
+    config = host.configure(
+        tmp_path,
+        tensor_parallel_size=2,
+        enable_expert_parallel=expert_parallel,
+        distributed_executor_backend="mp",
+    )
+
+    def work(rank):
+        torch.compiler.set_stance("force_eager")  # vLLM would take seconds to compile its sharded embedding.
+        with host.serve(config, rank, tmp_path / "meeting") as model:
+            experts = model.model.layers[1].mlp.experts.routed_experts
+            assert experts.w2_weight.shape == ((2, 256, width) if expert_parallel else (4, 256, width // 2))
+            loaded, logits = kernels_loaded("cpu"), host.logits(model, tokens)
+            assert kernels_loaded("cpu") == loaded
+            assert rank > 0 or typical_error(logits, expected) < 0.1
+
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])
+def test_one_compiled_graph_serves_every_length(name, tmp_path):
+    """vLLM traces a model once, and drops the guards that would make it trace again."""
+    write(tmp_path, KINDS[name])
+    compilation = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager", "custom_ops": ["none"]}
+    torch.compiler.reset()
+    with host.serve(host.configure(tmp_path, enforce_eager=False, compilation_config=compilation)) as model:
+        loaded = kernels_loaded("cpu")
+        for length in 64, 1, 7, 300:
+            tokens, positions = torch.randint(256, [length]), torch.arange(length)
+            assert same_bits(model.model(tokens, positions), model.model.forward(tokens, positions))
+        assert model.model.compiled
+        assert kernels_loaded("cpu") == loaded
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_static", "modelopt"])
+def test_reloading_weights_keeps_their_addresses(name, tmp_path):
+    """Captured CUDA graphs hold those."""
+    kind = KINDS[name]
+    write(tmp_path, kind)
+    config = host.configure(tmp_path)
+    with host.serve(config) as model:
+        addresses = [parameter.data_ptr() for parameter in model.parameters()]
+        values = write(tmp_path, kind)
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(get_model_loader(config.load_config).get_all_weights(config.model_config, model))
+        reload.finalize_layerwise_reload(model, config.model_config)
+        assert [parameter.data_ptr() for parameter in model.parameters()] == addresses
+        check_linears(model, values, kind, 7)
+        check_experts(model, values, kind, 7)
+
+
+@pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])
+def test_latent_attention_recovers_its_weights(name, tmp_path):
+    values = write(tmp_path, KINDS[name], "deepseek_v3")
+    with host.serve(host.configure(tmp_path)) as model:
+        weight = get_and_maybe_dequant_weights(model.model.layers[0].self_attn.kv_b_proj, torch.bfloat16)
+    assert error(weight, values["model.layers.0.self_attn.kv_b_proj.weight"]) < BF16_ROUNDING
+
+
+@pytest.fixture
+def quant_config(tmp_path):
+    """For layers that a test builds itself, with a scale for each weight and each token."""
+    write(tmp_path, KINDS["fp8_dynamic"], "qwen3")
+    config = host.configure(tmp_path)
+    with host.serve(config):
+        yield config.quant_config
+
+
+def make_experts(quant_config, top_k=2, **keywords):
+    keywords = {"params_dtype": torch.bfloat16, "quant_config": quant_config, "prefix": "experts"} | keywords
+    return FusedMoEFactory(4, top_k, 256, 128, **keywords).routed_experts
+
+
+def limited(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "activation"),
+    [
+        ({"swiglu_limit": 0.5}, limited),
+        ({"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)}, lambda y: y.relu() ** 2),
+        ({"has_bias": True}, swiglu),
+        ({"apply_router_weight_on_input": True, "top_k": 1}, swiglu),
+    ],
+)
+def test_options_of_experts(keywords, activation, quant_config):
+    layer, values = make_experts(quant_config, **keywords), []
+    for name in "w13_weight", "w2_weight":
+        weight, scale = getattr(layer, name), getattr(layer, f"{name}_scale")
+        matrices = [quantized(torch.randn(weight.shape[1:]) / 16, "tensor") for _ in weight]
+        for e, (codes, one_scale, _) in enumerate(matrices):
+            weight[e], scale[e] = codes, one_scale
+        values.append([matrix for _, _, matrix in matrices])
+    biases = (layer.w13_bias.normal_(), layer.w2_bias.normal_()) if "has_bias" in keywords else None
+    layer.quant_method.process_weights_after_loading(layer)
+
+    x, (weights, ids) = randn("cpu", 9, 256), choices(9, top_k=layer.top_k)
+    ids[-1] = -1  # Padding.
+    out = layer.forward_modular(x, weights, ids)
+    if layer.apply_router_weight_on_input:
+        x, weights = x * weights.bfloat16(), torch.ones_like(weights)
+    expected = experts_reference(x, *values, weights, ids, KINDS["fp8_dynamic"], activation, biases)
+    assert error(out, expected) < BF16_ROUNDING
+
+
+def test_experts_that_kernjit_cannot_compute_are_refused(quant_config):
+    for keywords, message in (
+        ({"activation": "swigluoai"}, "activation is 'swigluoai'"),
+        ({"activation": "gelu", "swiglu_limit": 7.0}, "swiglu_limit"),
+        ({"swiglu_alpha": 1.702}, "swiglu_alpha"),
+        ({"apply_router_weight_on_input": True}, "several experts"),
+    ):
+        with pytest.raises(ValueError, match=f"kernjit cannot serve experts: .*{message}"):
+            make_experts(quant_config, **keywords)
+
+
+def test_layers_that_differ_from_the_config_are_refused(quant_config):
+    changed = copy.copy(quant_config)
+    changed.weight_block_size = [128, 128]
+    with pytest.raises(
+        ValueError, match="kernjit cannot serve odd: expected an FP8 weight and a weight_scale"
+    ):
+        ReplicatedLinear(256, 256, quant_config=changed, prefix="odd")
+
+
+@pytest.mark.parametrize(("skip_bias_add", "rank", "rows"), [(False, 0, 16), (True, 0, 32), (False, 1, 48)])
+def test_warm_up_knows_who_adds_the_bias(skip_bias_add, rank, rows, quant_config):
+    """Each case has a shape of its own, which no other has warmed."""
+    keywords = {"params_dtype": torch.bfloat16, "quant_config": quant_config, "skip_bias_add": skip_bias_add}
+    layer = RowParallelLinear(256, rows, **keywords)
+    layer.tp_rank = rank
+    layer.weight.data, layer.weight_scale[0], _ = quantized(torch.full([rows, 256], 2.0), "tensor")
+    layer.bias.fill_(64)
+    layer.quant_method.process_weights_after_loading(layer)
+    loaded = kernels_loaded("cpu")
+    y, _ = layer(torch.ones(3, 256, dtype=torch.bfloat16))
+    assert (y == (512 if skip_bias_add or rank else 576)).all()
+    assert kernels_loaded("cpu") == loaded
+
+
+def test_batch_invariance_and_offloading_reach_the_kernels(tmp_path, monkeypatch):
+    write(tmp_path, KINDS["fp8_block"])
+    for special in False, True:
+        config = host.configure(tmp_path)
+        monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", special)
+        config.offload_config.uva.cpu_offload_gb = float(special)
+        with host.serve(config) as model, rehearsal() as specs:
+            x = torch.empty(2, 256, dtype=torch.bfloat16)
+            model.model.layers[0].mlp.down_proj(x)
+            model.model.layers[1].mlp.experts.routed_experts.forward_modular(x, *choices(2))
+        _, gemm, moe = specs.values()
+        assert gemm.get("batch_invariant", False) == moe.get("batch_invariant", False) == special
+        assert gemm.get("constant_weights", False) != special
+
+
+def test_a_missing_scale_is_refused(quant_config):
+    layer = ReplicatedLinear(256, 256, quant_config=quant_config, prefix="empty")
+    with pytest.raises(ValueError, match=r"lacks empty\.weight_scale"):
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+def test_unquantized_layers_stay_with_vllm(quant_config):
+    quant_config.ignored_layers = ["plain", "experts"]
+    linear = ReplicatedLinear(256, 256, quant_config=quant_config, prefix="plain")
+    assert type(linear.quant_method) is UnquantizedLinearMethod
+    method = make_experts(quant_config).quant_method
+    assert type(method) is UnquantizedFusedMoEMethod
+    assert method.experts_cls is not None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"hf_overrides": {"architectures": ["ZayaForCausalLM"]}}, "cannot serve ZayaForCausalLM"),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "quant_method='awq'"),
+        ({"quantization_config": {"linear": "fp8_per_block"}}, "cannot be combined"),
+        ({"moe_backend": "triton"}, "--moe-backend"),
+        ({"enable_lora": True}, "LoRA on experts"),
+    ],
+)
+def test_settings_are_refused(arguments, message, tmp_path):
+    write(tmp_path, KINDS["fp8_block"])
+    with pytest.raises(ValueError, match=message), host.serve(host.configure(tmp_path, **arguments)):
+        pass
+
+
+def test_narrow_blocks_are_refused(tmp_path):
+    kind = KINDS["fp8_block"]
+    write(tmp_path, kind._replace(config=kind.config | {"weight_block_size": [32, 32]}, weights=(32, 32)))
+    with pytest.raises(ValueError, match="32 columns"), host.serve(host.configure(tmp_path)):
+        pass
+
+
+def test_a_16_bit_checkpoint_is_refused(tmp_path):
+    write(tmp_path, KINDS["fp8_block"])
+    with pytest.raises(ValueError, match="needs an FP8 checkpoint"):
+        host.configure(tmp_path / "twin")
+
+
+def test_vllm_is_unchanged_unless_asked(tmp_path):
+    write(tmp_path, KINDS["fp8_block"])
+    config = host.configure(tmp_path, quantization=None)
+    assert config.model_config.quantization == "fp8"
+    assert type(config.quant_config) is Fp8Config
+    assert host.configure(tmp_path / "twin", quantization=None).quant_config is None
+
+
+def test_registering_only_adds_a_name():
+    code = """
+        import sys
+        from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+        from vllm.plugins import load_general_plugins
+
+        load_general_plugins()
+        import kernjit.vllm
+        kernjit.vllm.register()  # vLLM may load a plugin twice.
+        assert QUANTIZATION_METHODS.count("kernjit") == 1
+        print([name for name in ("kernjit.ops", "vllm.model_executor.layers.linear") if name in sys.modules])
+    """
+    assert run_python(code).splitlines()[-1] == "[]"
