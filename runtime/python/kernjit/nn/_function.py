@@ -88,7 +88,11 @@ class LinearFunction(torch.autograd.Function):
             dx = dx[: dy.shape[0]]
         if g.transposed is not None:
             x = Quantized(x_t, x_t_scale, g.block, g.layout)
-            dw = gemm(g.transposed, x, dtype=ctx.weight_dtype, tokens="k")[:rows, :columns]
+            dw = gemm(g.transposed, x, dtype=ctx.weight_dtype, tokens="k")
+            if dw.shape != (rows, columns):
+                # Autograd would copy a slice too. For a DTensor that is a collective, which would hang if
+                # only some ranks' shards had padding.
+                dw = dw[:rows, :columns].clone(memory_format=torch.contiguous_format)
         if ctx.needs_input_grad[2]:
             db = dy.sum(0, dtype=torch.float32)
         return dx, dw, db, None, None, None, None, None, None, None

@@ -1,7 +1,7 @@
 """The layer, and the conversion of models."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +22,11 @@ def _moved(copy: Quantized, device: torch.device) -> Quantized:
     return Quantized(copy.q.to(device), copy.scale.to(device), copy.block, copy.layout, transposed)
 
 
+def placements_of(tensor: Tensor) -> tuple[object, ...]:
+    """Empty unless it is a DTensor."""
+    return getattr(tensor, "placements", ())
+
+
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` with FP8 products. The parameters keep their dtype, and any sizes will do.
 
@@ -31,6 +36,7 @@ class Linear(torch.nn.Linear):
     # No buffers, which `Module.to` would convert to 16 bits.
     _frozen: Quantized | None = None
     _captured: Quantized | None = None  # A CUDA graph reads this copy, so it has to outlive `unfreeze`.
+    _frozen_placements: tuple[object, ...] = ()  # Those of the weight whose shard was copied.
 
     def __init__(
         self,
@@ -59,13 +65,19 @@ class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise ValueError(f"the input has shape {list(input.shape)}: expected [..., {self.in_features}]")
-        recipe, weight, bias, frozen, device = (
-            self._recipe,
-            self.weight,
-            self.bias,
-            self._frozen,
-            input.device.type,
-        )
+        weight, bias = self.weight, self.bias
+        if self._frozen is not None and self._frozen_placements != placements_of(weight):
+            raise ValueError(
+                "weight was distributed in another way at freeze: call freeze again, or unfreeze"
+            )
+        if placements_of(weight) and placements_of(input) and (bias is None or placements_of(bias)):
+            from ._parallel import on_shards  # DTensor is slow to import, and not in every build.
+
+            return on_shards(self._forward_local, input, weight, bias)  # type: ignore[arg-type]
+        return self._forward_local(input, weight, bias)
+
+    def _forward_local(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        recipe, frozen, device = self._recipe, self._frozen, input.device.type
         admit(input=input, weight=weight if frozen is None else None, bias=bias)
         if (
             frozen is not None
@@ -85,10 +97,14 @@ class Linear(torch.nn.Linear):
         if self.delayed is not None:
             x_amax, _, dy_amax = self.delayed.amaxes if self.training else (None, None, None)
             state = [*self.delayed.known_multipliers(), x_amax, dy_amax]
-        y: Tensor = LinearFunction.apply(  # type: ignore[no-untyped-call]
-            input.reshape(-1, self.in_features), weight, bias, settings, frozen, *state
-        )
-        return y.view(*input.shape[:-1], self.out_features)
+        x = input.flatten(0, -2) if input.dim() > 1 else input[None]
+        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, *state)  # type: ignore[no-untyped-call]
+        return y.view(*input.shape[:-1], y.shape[1])
+
+    def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        """Leaves out the delayed state: RowwiseParallel takes every module listed here for a linear layer."""
+        modules = super().named_modules(*arguments, **keywords)
+        return ((name, module) for name, module in modules if not isinstance(module, DelayedState))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         super()._load_from_state_dict(state_dict, prefix, *others)
