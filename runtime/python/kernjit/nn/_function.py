@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from ..ops import Quantized, gemm
 from ._cast import cast
+from ._main_grad import add_product, main_grad_of_this_pass, stand_in
 from ._weights import product, transposed
 
 
@@ -24,6 +25,23 @@ def _note_amax(x: Quantized, seen: Tensor | None) -> None:
         seen.clamp_(min=x.amax)  # A maximum, so that a recomputed forward changes nothing.
 
 
+def _weight_gradient(ctx: Any, dy_t: Quantized, x_t: Quantized) -> Tensor | None:
+    if torch.compiler.is_compiling():
+        if ctx.traced_main_grad is not None:
+            add_product(ctx.traced_main_grad, dy_t, x_t)
+            return dy_t.q.new_zeros(ctx.weight_shape, dtype=ctx.weight_dtype)
+    elif (main_grad := main_grad_of_this_pass(node := ctx.next_functions[1][0])) is not None:
+        add_product(main_grad, dy_t, x_t)
+        return stand_in(node)
+    dw = gemm(dy_t, x_t, dtype=ctx.weight_dtype, tokens="k")
+    if dw.shape == ctx.weight_shape:
+        return dw
+    # Autograd would copy a slice too. For a DTensor that is a collective, which would hang if only some
+    # ranks' shards had padding.
+    rows, columns = ctx.weight_shape
+    return dw[:rows, :columns].clone(memory_format=torch.contiguous_format)
+
+
 class LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -33,6 +51,7 @@ class LinearFunction(torch.autograd.Function):
         bias: Tensor | None,
         settings: Settings,
         frozen: Quantized | None,
+        traced_main_grad: Tensor | None,
         x_multiplier: Tensor | None,
         weight_multiplier: Tensor | None,
         dy_multiplier: Tensor | None,
@@ -46,6 +65,7 @@ class LinearFunction(torch.autograd.Function):
         x_t = (None, None) if a.transposed is None else (a.transposed.q, a.transposed.scale)
         ctx.settings, ctx.dy_amax, ctx.x_dtype = settings, dy_amax, x.dtype
         ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
+        ctx.traced_main_grad = traced_main_grad
         if frozen is None:
             ctx.frozen = None
             ctx.save_for_backward(*x_t, dy_multiplier, weight, weight_multiplier)
@@ -63,7 +83,7 @@ class LinearFunction(torch.autograd.Function):
         settings: Settings = ctx.settings
         # If the layer was frozen, the weight is its codes and the scaling their scales.
         x_t, x_t_scale, dy_multiplier, weight, scaling = ctx.saved_tensors
-        format, (rows, columns) = settings.gradient_format, ctx.weight_shape
+        format, columns = settings.gradient_format, ctx.weight_shape[1]
         if format is None:
             raise RuntimeError(
                 "Rowwise is for inference: train with BlockScaling, CurrentScaling or DelayedScaling"
@@ -88,11 +108,7 @@ class LinearFunction(torch.autograd.Function):
             dx = dx[: dy.shape[0]]
         if g.transposed is not None:
             x = Quantized(x_t, x_t_scale, g.block, g.layout)
-            dw = gemm(g.transposed, x, dtype=ctx.weight_dtype, tokens="k")
-            if dw.shape != (rows, columns):
-                # Autograd would copy a slice too. For a DTensor that is a collective, which would hang if
-                # only some ranks' shards had padding.
-                dw = dw[:rows, :columns].clone(memory_format=torch.contiguous_format)
+            dw = _weight_gradient(ctx, g.transposed, x)
         if ctx.needs_input_grad[2]:
             db = dy.sum(0, dtype=torch.float32)
-        return dx, dw, db, None, None, None, None, None, None, None
+        return dx, dw, db, None, None, None, None, None, None, None, None

@@ -11,6 +11,7 @@ from ..ops import Quantized
 from ..ops._gate import admit, is_traced
 from ._delayed import DelayedState
 from ._function import LinearFunction, Settings
+from ._main_grad import main_grad_when_traced
 from ._recipes import BlockScaling, DelayedScaling, Recipe
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -98,7 +99,8 @@ class Linear(torch.nn.Linear):
             x_amax, _, dy_amax = self.delayed.amaxes if self.training else (None, None, None)
             state = [*self.delayed.known_multipliers(), x_amax, dy_amax]
         x = input.flatten(0, -2) if input.dim() > 1 else input[None]
-        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, *state)  # type: ignore[no-untyped-call]
+        main_grad = main_grad_when_traced(weight) if torch.compiler.is_compiling() else None
+        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, *state)  # type: ignore[no-untyped-call]
         return y.view(*input.shape[:-1], y.shape[1])
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:
