@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import json
 import pickle
 import weakref
@@ -158,6 +159,41 @@ def test_p1_no_copy_of_the_weight_outlives_its_product(device, compiled, monkeyp
     assert [copy() for copy in copies] == [None]
     y.sum().backward()
     assert [copy() for copy in copies] == [None, None]
+
+
+def peak_bytes(work):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(1024, 256, 128), (256, 512, 256), (128, 512, 512)])
+def test_the_backward_pass_frees_each_temporary(cpu, m, k, n):
+    layer = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, recipe=nn.CurrentScaling())
+    x, dy = randn("cpu", m, k).requires_grad_(), randn("cpu", m, n)
+    # In bytes. The copies of dy are its codes and their transpose, and likewise those of the weight.
+    dx, dw, x_t, dy_copy, weight_copy = 2 * m * k, 2 * n * k, m * k, m * n, n * k
+    forward = 2 * x_t + weight_copy + 2 * m * n
+    if m >= n:
+        needed = max(forward, x_t + 2 * dy_copy + dw, dw + dy_copy + weight_copy + dx)
+    else:
+        needed = max(forward, x_t + 2 * dy_copy + 2 * weight_copy, x_t + dy_copy + dx + dw)
+
+    def work():
+        edge = torch.autograd.graph.get_gradient_edge(layer(x))  # The output itself is freed.
+        torch.autograd.grad([edge], [x, layer.weight], [dy])
+
+    assert needed <= peak_bytes(work) < needed + 4096
+
+
+def test_a_retained_graph_keeps_what_it_saved(device):
+    layer, x = nn.Linear(128, 128, device=device), randn(device, 20, 128).requires_grad_()
+    loss = layer(x).sum()
+    first = torch.autograd.grad(loss, [x, layer.weight], retain_graph=True)
+    assert all_same_bits(torch.autograd.grad(loss, [x, layer.weight]), first)
 
 
 @pytest.mark.parametrize("recipe", [*TRAINING, nn.Rowwise()], ids=lambda recipe: type(recipe).__name__)

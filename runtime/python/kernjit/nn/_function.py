@@ -25,6 +25,22 @@ def _note_amax(x: Quantized, seen: Tensor | None) -> None:
         seen.clamp_(min=x.amax)  # A maximum, so that a recomputed forward changes nothing.
 
 
+def _has_many_tokens(dy: Tensor) -> bool:
+    """The input's gradient is then larger than the weight's, and the peak is lower if it comes second."""
+    many = dy.shape[0] >= dy.shape[1]
+    if torch.compiler.is_compiling():  # Not worth a second compile.
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(many)
+    return many
+
+
+def _input_gradient(ctx: Any, dy: Quantized, weight: Tensor, scaling: Tensor) -> Tensor:
+    if ctx.frozen is None:
+        return product(dy, weight, None, scaling, ctx.settings.weights, ctx.x_dtype, backward=True)
+    block, layout, is_transposed = ctx.frozen
+    b = Quantized(weight, scaling, block, layout)
+    return gemm(dy, b if is_transposed else transposed(b, ctx.weight_shape[1]), dtype=ctx.x_dtype)
+
+
 def _weight_gradient(ctx: Any, dy_t: Quantized, x_t: Quantized) -> Tensor | None:
     if torch.compiler.is_compiling():
         if ctx.traced_main_grad is not None:
@@ -83,32 +99,26 @@ class LinearFunction(torch.autograd.Function):
         settings: Settings = ctx.settings
         # If the layer was frozen, the weight is its codes and the scaling their scales.
         x_t, x_t_scale, dy_multiplier, weight, scaling = ctx.saved_tensors
-        format, columns = settings.gradient_format, ctx.weight_shape[1]
-        if format is None:
+        if settings.gradient_format is None:
             raise RuntimeError(
                 "Rowwise is for inference: train with BlockScaling, CurrentScaling or DelayedScaling"
             )
-        g = cast(
-            dy.contiguous(),
-            settings.activations,
-            format,
-            dy_multiplier,
-            pad_rows=True,
-            transpose=x_t is not None,
-        )
+        if not torch.compiler.is_compiling():
+            ctx.maybe_clear_saved_tensors()  # So that `del` frees them, unless the graph is retained.
+        db = dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        preset, format = settings.activations, settings.gradient_format
+        g = cast(dy.contiguous(), preset, format, dy_multiplier, pad_rows=True, transpose=x_t is not None)
         _note_amax(g, ctx.dy_amax)
-        dx = dw = db = None
-        if ctx.needs_input_grad[0]:
-            if ctx.frozen is None:
-                dx = product(g, weight, None, scaling, settings.weights, ctx.x_dtype, backward=True)
-            else:
-                block, layout, is_transposed = ctx.frozen
-                b = Quantized(weight, scaling, block, layout)
-                dx = gemm(g, b if is_transposed else transposed(b, columns), dtype=ctx.x_dtype)
-            dx = dx[: dy.shape[0]]
-        if g.transposed is not None:
-            x = Quantized(x_t, x_t_scale, g.block, g.layout)
-            dw = _weight_gradient(ctx, g.transposed, x)
-        if ctx.needs_input_grad[2]:
-            db = dy.sum(0, dtype=torch.float32)
+
+        # From here on each FP8 copy has one name, which goes as soon as its product is made.
+        for_dw = g.transposed and (g.transposed, Quantized(x_t, x_t_scale, g.block, g.layout))
+        for_dx = Quantized(g.q, g.scale, g.block, g.layout) if ctx.needs_input_grad[0] else None
+        del g, x_t, x_t_scale
+        dx = dw = None
+        if for_dw and _has_many_tokens(dy):
+            dw, for_dw = _weight_gradient(ctx, *for_dw), None
+        if for_dx:
+            dx, for_dx = _input_gradient(ctx, for_dx, weight, scaling)[: dy.shape[0]], None
+        if for_dw:
+            dw = _weight_gradient(ctx, *for_dw)
         return dx, dw, db, None, None, None, None, None, None, None, None

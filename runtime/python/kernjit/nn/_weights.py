@@ -45,8 +45,9 @@ def _product(
     preset: str,
 ) -> Tensor:
     b = quantize_weight(weight, preset, multiplier, backward)
+    b = b.transposed or b  # Frees the other orientation before the result is allocated.
     a = Quantized(q, scale, b.block if isinstance(b.block, str) else (1, b.block[1]), b.layout)
-    return gemm(a, b.transposed or b, bias, dtype=dtype)
+    return gemm(a, b, bias, dtype=dtype)
 
 
 def _fake_product(q: Tensor, scale: Tensor, weight: Tensor, *others: Any) -> Tensor:
