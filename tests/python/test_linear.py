@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from kernjit import nn
+from kernjit import nn, ops
 from support import all_same_bits, error, randn, run_program, run_python, same_bits
 
 TRAINING = [nn.BlockScaling(), nn.CurrentScaling(), nn.DelayedScaling(history=4)]
@@ -187,6 +187,15 @@ def test_the_backward_pass_frees_each_temporary(cpu, m, k, n):
         torch.autograd.grad([edge], [x, layer.weight], [dy])
 
     assert needed <= peak_bytes(work) < needed + 4096
+
+
+@each_training_recipe
+def test_a_warm_step_encodes_no_options(device, recipe, monkeypatch):
+    model, encoded, to_json = mlp(device, recipe), [], ops._options.to_json
+    train(model, 2, device)
+    monkeypatch.setattr(ops._options, "to_json", lambda value: encoded.append(value) or to_json(value))
+    train(model, 1, device)
+    assert not encoded
 
 
 def test_a_retained_graph_keeps_what_it_saved(device):

@@ -1,6 +1,9 @@
 """How a layer turns any of its tensors into FP8."""
 
+import functools
+
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..ops import Quantized, amax, quantize
 
@@ -8,13 +11,33 @@ from ..ops import Quantized, amax, quantize
 PAD = 16
 
 
+class _Recipe(dict[str, object]):
+    """Hashable, so that `quantize` finds its options in a cache and does not encode them in every call."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
+@functools.cache
+def _recipe(preset: str, format: str) -> _Recipe:
+    return _Recipe(_fields(preset, format))
+
+
+def _fields(preset: str, format: str) -> dict[str, object]:
+    # The presets saturate an infinity, and loss scaling would then never learn of the overflow.
+    return {"preset": preset, "format": format, "inf_to_nan": True}
+
+
+def first_rows(x: Tensor, count: int) -> Tensor:
+    """Drops the rows of padding. A slice takes microseconds, and a comparison would make compiled code guard."""
+    return x[:count] if is_compiling() or x.shape[0] != count else x
+
+
 def cast(
     x: Tensor, preset: str, format: str, multiplier: Tensor | None, *, pad_rows: bool, transpose: bool
 ) -> Quantized:
     """Without a `multiplier`, delayed scaling uses the tensor's own amax, and still reports it."""
     own = amax(x) if preset == "te_delayed" and multiplier is None else None
-    # The presets saturate an infinity, and loss scaling would then never learn of the overflow.
-    recipe = {"preset": preset if own is None else "te_current", "format": format, "inf_to_nan": True}
+    recipe = (_fields if is_compiling() else _recipe)(preset if own is None else "te_current", format)
     rows = PAD if pad_rows else 1
     result = quantize(
         x, recipe, pad_to=PAD, pad_rows_to=rows, transpose=transpose, multiplier=multiplier, amax=own

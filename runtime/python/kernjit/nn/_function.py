@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..ops import Quantized, gemm
-from ._cast import cast
+from ._cast import cast, first_rows
 from ._main_grad import add_product, main_grad_of_this_pass, stand_in
 from ._weights import product, transposed
 
@@ -91,7 +91,7 @@ class LinearFunction(torch.autograd.Function):
             ctx.frozen = (kept.block, kept.layout, frozen.transposed is not None)
             ctx.save_for_backward(*x_t, dy_multiplier, kept.q, kept.scale)
             y = gemm(a, frozen, bias, dtype=settings.dtype)
-        return y[: x.shape[0]].detach()  # Autograd would forbid changing a view in place.
+        return first_rows(y, x.shape[0]).detach()  # Autograd would forbid changing a view in place.
 
     @staticmethod
     @once_differentiable
@@ -118,7 +118,7 @@ class LinearFunction(torch.autograd.Function):
         if for_dw and _has_many_tokens(dy):
             dw, for_dw = _weight_gradient(ctx, *for_dw), None
         if for_dx:
-            dx, for_dx = _input_gradient(ctx, for_dx, weight, scaling)[: dy.shape[0]], None
+            dx, for_dx = first_rows(_input_gradient(ctx, for_dx, weight, scaling), dy.shape[0]), None
         if for_dw:
             dw = _weight_gradient(ctx, *for_dw)
         return dx, dw, db, None, None, None, None, None, None, None, None

@@ -95,13 +95,13 @@ class Linear(torch.nn.Linear):
             recipe.gradient_format is not None and weight.requires_grad and torch.is_grad_enabled(),
         )
         state: list[Tensor | None] = [None] * 5
-        if self.delayed is not None:
-            x_amax, _, dy_amax = self.delayed.amaxes if self.training else (None, None, None)
-            state = [*self.delayed.known_multipliers(), x_amax, dy_amax]
+        if (delayed := self.delayed) is not None:
+            x_amax, _, dy_amax = delayed.amaxes if self.training else (None, None, None)
+            state = [*delayed.known_multipliers(), x_amax, dy_amax]
         x = input.flatten(0, -2) if input.dim() > 1 else input[None]
         main_grad = main_grad_when_traced(weight) if torch.compiler.is_compiling() else None
         y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, *state)  # type: ignore[no-untyped-call]
-        return y.view(*input.shape[:-1], y.shape[1])
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], y.shape[1])
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         """Leaves out the delayed state: RowwiseParallel takes every module listed here for a linear layer."""

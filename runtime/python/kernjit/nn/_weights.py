@@ -17,7 +17,7 @@ def quantize_weight(weight: Tensor, preset: str, multiplier: Tensor | None, tran
         # The weight may have grown since the step that chose its multiplier, and must not saturate.
         multiplier = torch.minimum(multiplier, torch.div(_LARGEST_E4M3, amax(weight)))
     whole = cast(weight, preset, "e4m3", multiplier, pad_rows=transpose, transpose=transpose)
-    if whole.transposed is None:
+    if whole.transposed is None or (whole.q.shape[0], whole.transposed.q.shape[0]) == weight.shape:
         return whole
     # Rows of padding would become columns of the product. They change no block's scale.
     rows, columns = weight.shape
