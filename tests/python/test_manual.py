@@ -97,4 +97,5 @@ def test_linear_page(device, monkeypatch):
     after = run_page("docs/linear.md", device, monkeypatch, **names)
     assert isinstance(model.layer, kernjit.nn.Linear)
     assert not torch.equal(model.layer.weight, before)
+    assert after.report.share == 1
     assert after.served == model(batch).loss

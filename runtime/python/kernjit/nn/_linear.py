@@ -1,8 +1,7 @@
-"""The layer, and the conversion of models."""
+"""The layer."""
 
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +13,7 @@ from ._function import LinearFunction, Settings
 from ._main_grad import main_grad_when_traced
 from ._recipes import BlockScaling, DelayedScaling, Recipe
 
-_Model = TypeVar("_Model", bound=torch.nn.Module)
-_DEFAULT = BlockScaling()
+DEFAULT_RECIPE = BlockScaling()
 
 
 def _moved(copy: Quantized, device: torch.device) -> Quantized:
@@ -47,13 +45,13 @@ class Linear(torch.nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        recipe: Recipe = _DEFAULT,
+        recipe: Recipe = DEFAULT_RECIPE,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self._adopt(recipe)
 
     def _adopt(self, recipe: Recipe) -> None:
-        self._recipe = _checked(recipe)
+        self._recipe = checked(recipe)
         self._frozen = self._captured = None
         self.delayed = (
             DelayedState(recipe, self.weight.device) if isinstance(recipe, DelayedScaling) else None
@@ -129,32 +127,9 @@ class Linear(torch.nn.Linear):
         return f"{super().extra_repr()}, recipe={self._recipe}"
 
 
-def _checked(recipe: Recipe) -> Recipe:
+def checked(recipe: Recipe) -> Recipe:
     if not isinstance(recipe, Recipe) or type(recipe) is Recipe:
         raise TypeError(
             f"recipe is {recipe!r}: expected BlockScaling(), CurrentScaling(), DelayedScaling() or Rowwise()"
         )
     return recipe
-
-
-def convert(
-    model: _Model, recipe: Recipe = _DEFAULT, skip: Callable[[str, torch.nn.Linear], bool] | None = None
-) -> _Model:
-    """Turns a model's linear layers into FP8 ones, in place, but for those where `skip(name, layer)` holds.
-
-    Parameters, hooks and ties stay as they are. Other subclasses of `torch.nn.Linear` are left alone.
-    """
-    _checked(recipe)
-    converted = False
-    for name, layer in list(model.named_modules()):
-        if type(layer) in (torch.nn.Linear, Linear) and not (skip and skip(name, layer)):
-            layer.__class__ = Linear
-            layer._adopt(recipe)
-            converted = True
-    if not converted:
-        warnings.warn(
-            "kernjit.nn.convert converted no layer: it takes plain torch.nn.Linear ones. "
-            "For an FP8 checkpoint, call kernjit.transformers.from_pretrained",
-            stacklevel=2,
-        )
-    return model

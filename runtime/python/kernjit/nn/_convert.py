@@ -1,0 +1,40 @@
+"""The conversion of models."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from ._coverage import coverage
+from ._linear import DEFAULT_RECIPE, Linear, checked
+from ._recipes import Recipe
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+_log = logging.getLogger("kernjit.nn")
+
+
+def convert(
+    model: _Model, recipe: Recipe = DEFAULT_RECIPE, skip: Callable[[str, torch.nn.Linear], bool] | None = None
+) -> _Model:
+    """Turns a model's linear layers into FP8 ones, in place, but for those where `skip(name, layer)` holds.
+
+    Parameters, hooks and ties stay as they are. Other subclasses of `torch.nn.Linear` are left alone.
+    It logs the model's `coverage`, at the level INFO.
+    """
+    checked(recipe)
+    converted = False
+    for name, layer in list(model.named_modules()):
+        if type(layer) in (torch.nn.Linear, Linear) and not (skip and skip(name, layer)):
+            layer.__class__ = Linear
+            layer._adopt(recipe)
+            converted = True
+    if not converted:
+        warnings.warn(
+            "kernjit.nn.convert converted no layer: it takes plain torch.nn.Linear ones. "
+            "For an FP8 checkpoint, call kernjit.transformers.from_pretrained",
+            stacklevel=2,
+        )
+    _log.info("%s", coverage(model))
+    return model
