@@ -1,8 +1,9 @@
-"""A linear layer whose three matrix products run in FP8."""
+"""Linear layers and experts whose three matrix products run in FP8."""
 
 from ._convert import convert
 from ._coverage import Coverage, coverage
 from ._freeze import freeze, unfreeze
+from ._grouped import grouped_linear
 from ._linear import Linear
 from ._recipes import BlockScaling, CurrentScaling, DelayedScaling, Recipe, Rowwise
 from ._step import step
@@ -18,6 +19,7 @@ __all__ = [
     "convert",
     "coverage",
     "freeze",
+    "grouped_linear",
     "step",
     "unfreeze",
 ]

@@ -8,8 +8,9 @@ from typing import TypeVar
 import torch
 
 from ._coverage import coverage
+from ._experts import are_experts, as_linear, fp8_class
 from ._linear import DEFAULT_RECIPE, Linear, checked
-from ._recipes import Recipe
+from ._recipes import BlockScaling, Recipe
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _log = logging.getLogger("kernjit.nn")
@@ -21,14 +22,17 @@ def convert(
     """Turns a model's linear layers into FP8 ones, in place, but for those where `skip(name, layer)` holds.
 
     Parameters, hooks and ties stay as they are. Other subclasses of `torch.nn.Linear` are left alone.
+    Under BlockScaling it also takes Transformers' stacked experts, which `skip` sees as one expert's layer.
     It logs the model's `coverage`, at the level INFO.
     """
-    checked(recipe)
-    converted = False
+    takes_experts, converted = isinstance(checked(recipe), BlockScaling), False
     for name, layer in list(model.named_modules()):
         if type(layer) in (torch.nn.Linear, Linear) and not (skip and skip(name, layer)):
             layer.__class__ = Linear
             layer._adopt(recipe)
+            converted = True
+        elif takes_experts and are_experts(layer) and not (skip and skip(name, as_linear(layer))):
+            layer.__class__ = fp8_class(layer.__class__)
             converted = True
     if not converted:
         warnings.warn(

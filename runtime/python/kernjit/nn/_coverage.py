@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ._experts import Experts
 from ._linear import Linear
 
 _LOOKUPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
@@ -32,7 +33,7 @@ def coverage(model: torch.nn.Module) -> Coverage:
         for name, parameter in module.named_parameters(prefix, recurse=False):
             if isinstance(module, _LOOKUPS) or torch.nn.parameter.is_lazy(parameter) or parameter.dim() < 2:
                 continue
-            if isinstance(module, Linear):
+            if isinstance(module, Linear | Experts):
                 reached[id(parameter)] = parameter.numel()
             else:
                 others.setdefault(id(parameter), (name, parameter.numel()))
