@@ -1,5 +1,6 @@
 """Transformers' models, loaded onto the kernels."""
 
+import copy
 import json
 import pydoc_data.topics
 import subprocess
@@ -14,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, ARCHITECTURES, TOKENS, checkpoint, logits, twin
-from support import E4M3, error, kernels_loaded, run
+from support import E4M3, all_same_bits, error, kernels_loaded, run
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,7 @@ from support import E4M3, error, kernels_loaded, run
         ("llama", "tensor"),
         ("llama", "rowwise"),
         ("qwen3_moe", "rowwise"),
+        ("qwen3_moe", "tensor"),
     ],
 )
 def test_a_model_matches_its_twin_and_survives_saving(device, tmp_path, kind, recipe):
@@ -65,8 +67,9 @@ def store_as(folder, config, scale_name, scale_shape, static_name=None):
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj.weight") and "o_proj" not in name]:
         weight, module = tensors[name].float(), name.removesuffix("weight")
-        scale = torch.tensor(2.0**-9).expand(scale_shape(*weight.shape)).contiguous()
-        tensors[name], tensors[module + scale_name] = (weight * 2**9).to(E4M3), scale.bfloat16()
+        step = 2.0 ** -(7 + sum(name.encode()) % 4)  # So that a scale in the wrong place shows.
+        scale = torch.full(scale_shape(*weight.shape), step)
+        tensors[name], tensors[module + scale_name] = (weight / step).to(E4M3), scale.bfloat16()
         if static_name:
             tensors[module + static_name] = torch.tensor(0.04)
     save_file(tensors, folder / "model.safetensors")
@@ -106,9 +109,10 @@ FORMATS = {
 }
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_other_tools_checkpoints(device, tmp_path, name):
-    expected = logits(AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path)))
+def test_other_tools_checkpoints(device, tmp_path, name, kind):
+    expected = logits(AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path, kind)))
     store_as(tmp_path, *FORMATS[name])
     model = from_pretrained(tmp_path).to(device)
     assert list(model.kernjit_report.left) == ["model.layers.0.self_attn.o_proj", "lm_head"]
@@ -131,6 +135,23 @@ def test_a_wrong_list_of_unquantized_modules_is_an_error(tmp_path, ignored, caus
         from_pretrained(tmp_path)
 
 
+def test_layers_that_the_model_goes_around_are_left(tmp_path):
+    model = from_pretrained(checkpoint(tmp_path, "mamba"), "block")
+    assert (
+        model.kernjit_report.left["backbone.layers.0.mixer.dt_proj"] == "the model reads its weight directly"
+    )
+    assert error(logits(model), logits(twin(tmp_path, model))) < ACTIVATIONS_IN_FP8
+
+
+def test_keywords_and_casts(device, tmp_path):
+    folder = checkpoint(tmp_path)
+    model = from_pretrained(folder, "block", use_cache=False).to(device)
+    assert not model.config.use_cache
+    before = copy.deepcopy(model.state_dict())
+    assert all_same_bits(model.to(device, torch.bfloat16).state_dict().values(), before.values())
+    assert manifest(folder, "block", torch_dtype="float16")["kernels"][0]["x"]["dtype"] == "f16"
+
+
 def test_refusals(device, tmp_path):
     folder = checkpoint(tmp_path / "llama")
     for recipe, cause in (None, "give a recipe"), ("blok", "expected one of block"):
@@ -147,9 +168,12 @@ def test_refusals(device, tmp_path):
         kernjit.nn.convert(model.model)
 
 
-def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path):
+@pytest.mark.parametrize("shift", [0, 8])
+def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path, shift):
     layers = {"num_hidden_layers": 2, "mlp_only_layers": [0], "num_experts_per_tok": 2}
     folder = checkpoint(tmp_path, "qwen3_moe", hidden_size=192, attention_bias=True, **layers)
+    file = folder / "model.safetensors"  # Its tensors are aligned to 8 bytes, and only by chance to 16.
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items()}, file, {"pad": " " * shift})
     command = [
         sys.executable,
         "-m",

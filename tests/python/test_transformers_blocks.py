@@ -107,6 +107,29 @@ def test_kept_results_are_not_overwritten(device, tmp_path):
     assert all(torch.equal(*pair) for pair in kept)
 
 
+def test_autocast_over_a_float32_model(device, tmp_path):
+    folder = checkpoint(tmp_path)
+    model = from_pretrained(folder, "block", dtype=torch.float32).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        found = logits(model)
+    assert error(found, logits(twin(folder, model))) < ACTIVATIONS_IN_FP8
+
+
+def test_gradients_that_enter_through_the_cache(device, tmp_path):
+    folder = checkpoint(tmp_path, "gemma2")
+    model = from_pretrained(folder, "block")
+
+    def gradient(base):
+        torch.manual_seed(1)
+        config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        tuned = peft.get_peft_model(base, config).to(device)
+        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+        return tuned.prompt_encoder.default.embedding.weight.grad
+
+    expected = gradient(twin(folder, model))
+    assert error(gradient(model), expected) < 1.5 * ACTIVATIONS_IN_FP8
+
+
 @pytest.mark.parametrize(("kind", "recipe"), [("qwen2", "rowwise"), ("mixtral", "block")])
 def test_lora_gets_the_gradients_of_the_16_bit_twin(device, tmp_path, kind, recipe):
     folder = checkpoint(tmp_path, kind)

@@ -9,8 +9,10 @@ parser = argparse.ArgumentParser(prog="python -m kernjit.transformers", descript
 parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
 parser.add_argument("--recipe", help="for a 16-bit checkpoint, such as block, rowwise or tensor")
 parser.add_argument("--max-tokens", type=int, default=16384, help="in one forward pass")
+parser.add_argument("--dtype", default="auto", choices=["auto", "bfloat16", "float16", "float32"])
 arguments = parser.parse_args()
 try:
-    print(json.dumps(manifest(arguments.model, arguments.recipe, arguments.max_tokens), indent=1))
+    listed = manifest(arguments.model, arguments.recipe, arguments.max_tokens, dtype=arguments.dtype)
 except (OSError, ValueError) as error:
     parser.error(str(error))
+print(json.dumps(listed, indent=1))

@@ -91,7 +91,8 @@ class FusedBlock(torch.nn.Module):
 
     def _add_mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """Overwrites `attended`, and not `x`, which the caller may keep as a hidden state."""
-        if self._gate_up is None:
+        # A gradient may come in through the KV cache, and autocast may have changed attention's dtype.
+        if self._gate_up is None or attended.requires_grad or attended.dtype != x.dtype:
             total = x + attended
             y = self.mlp(self._norm_before_mlp()(total))
         else:

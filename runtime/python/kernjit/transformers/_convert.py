@@ -1,5 +1,8 @@
 """Replaces the modules of a model that is still on the meta device."""
 
+import functools
+import inspect
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +35,6 @@ class Report:
 def _experts(module: Any, format: Format) -> Layer | str:
     if module.is_transposed or not module.is_concatenated:
         return "its weights are transposed or interleaved"
-    if format.block == "tensor" or format.recipe == "static":
-        return "experts need block or row scales, and dynamic activations"
     first = "gate_up_proj" if module.has_gate else "up_proj"
     if (
         module.has_gate
@@ -49,10 +50,10 @@ def _experts(module: Any, format: Format) -> Layer | str:
     return Experts(module, format, first, activation, top_k)
 
 
-def _replacement(name: str, module: torch.nn.Module, format: Format) -> Layer | str:
+def _replacement(role: str, module: torch.nn.Module, format: Format) -> Layer | str:
     """Or the reason that there is none."""
     if type(module) is torch.nn.Linear:
-        return Linear(module, format, name.rpartition(".")[2])
+        return Linear(module, format, role)
     if hasattr(module, "is_concatenated"):
         return _experts(module, format)
     return f"it is a {type(module).__name__}, not a plain Linear"
@@ -71,21 +72,32 @@ def _unquantized(model: Any, format: Format) -> list[str]:
     return [*format.unquantized, *(pattern.removesuffix(".") for pattern in renamed)]
 
 
+@functools.cache
+def _weights_read_by(parent: type) -> list[str]:
+    """The children whose weight it uses without calling them. It would take the codes for the values."""
+    sources = (inspect.getsource(base) for base in parent.__mro__ if issubclass(base, torch.nn.Module))
+    return re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", "".join(sources))
+
+
 def convert(model: Any, format: Format) -> Report:
     report, patterns = Report(), _unquantized(model, format)
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    float32 = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
     for name, module in list(model.named_modules()):
         if not _holds_matrices(module):
             continue
+        parent, _, role = name.rpartition(".")
         outcome: Layer | str
         if module is model.get_output_embeddings() or f"{name}.weight" in tied:
             outcome = "it is the output layer, or its weight is tied"
         elif any(names_module(pattern, name) for pattern in patterns):
             outcome = "the checkpoint lists it as unquantized"
-        elif any(names_module(pattern, name) for pattern in model._keep_in_fp32_modules or ()):
+        elif any(names_module(pattern, f"{name}.weight") for pattern in float32):
             outcome = "the model keeps it in float32"
+        elif role in _weights_read_by(model.get_submodule(parent).__class__):
+            outcome = "the model reads its weight directly"
         else:
-            outcome = _replacement(name, module, format)
+            outcome = _replacement(role, module, format)
         if isinstance(outcome, str):
             report.left[name] = outcome
         else:

@@ -1,6 +1,7 @@
 """FP8 layers. Their parameters have the checkpoint's names, so they load and save as they are."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import Parameter
 
 from .._formats import Format
 from ..ops import Quantized, gemm, moe, quantize
+from ..ops._recipes import Block
 from ._activations import Activation
 from ._gradients import ThroughExperts, ThroughLinear
 
@@ -20,20 +22,22 @@ def dense_rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).contiguous()
 
 
+def _new_scale(shape: tuple[int, ...]) -> Parameter:
+    return Parameter(torch.empty(shape, dtype=torch.float32, device="meta"))
+
+
 class Layer(torch.nn.Module):
     """Takes over the parameters of a 16-bit module, and adds a scale for each of its `matrices`."""
 
-    def __init__(self, original: torch.nn.Module, format: Format, matrices: tuple[str, ...]) -> None:
+    def __init__(self, original: torch.nn.Module, format: Format, matrices: Mapping[str, Block]) -> None:
         torch.nn.Module.__init__(self)
-        self.format, self.matrices = format, matrices
-        self.compute_dtype: torch.dtype = getattr(original, matrices[0]).dtype  # PEFT's adapters take it.
+        self.format = format
+        self.matrices = {name: dataclasses.replace(format, block=block) for name, block in matrices.items()}
         for name, parameter in original.named_parameters(recurse=False):
             self.register_parameter(name, parameter)
-        for name in matrices:
-            self._add_scale(name + format.scale_suffix, format.scale_shape(getattr(self, name).shape))
-
-    def _add_scale(self, name: str, shape: tuple[int, ...]) -> None:
-        self.register_parameter(name, Parameter(torch.empty(shape, dtype=torch.float32, device="meta")))
+        for name, own in self.matrices.items():
+            setattr(self, name + format.scale_suffix, _new_scale(own.scale_shape(getattr(self, name).shape)))
+            self.compute_dtype: torch.dtype = getattr(self, name).dtype  # PEFT's adapters take it.
 
     def expect_codes(self) -> None:
         """On the meta device: the loader converts what it reads to its parameter's dtype."""
@@ -41,9 +45,19 @@ class Layer(torch.nn.Module):
             setattr(self, name, Parameter(getattr(self, name).to(FP8), requires_grad=False))
 
     def finish_loading(self) -> None:
-        for name in self.matrices:  # Or every call would convert them.
-            scale = getattr(self, name + self.format.scale_suffix)
-            scale.data = scale.data.float()
+        for name, parameter in self.named_parameters():
+            if "scale" in name:  # Or every call would convert them.
+                parameter.data = parameter.data.float()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Layer":
+        """Changes no dtype: `model.to(torch.bfloat16)` would round the scales, and widen the codes."""
+
+        def move(tensor: Tensor) -> Tensor:
+            wanted = fn(tensor.new_empty(0))
+            return fn(tensor) if wanted.dtype == tensor.dtype else tensor.to(wanted.device)
+
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def rehearse(self) -> None:
         """One pass over meta tensors of the types that a model passes."""
@@ -51,7 +65,7 @@ class Layer(torch.nn.Module):
 
     def matrix(self, name: str = "weight") -> Quantized:
         scale = getattr(self, name + self.format.scale_suffix)
-        return Quantized(getattr(self, name), scale, self.format.block)
+        return Quantized(getattr(self, name), scale, self.matrices[name].block)
 
     def _is_differentiated(self, *inputs: Tensor | None) -> bool:
         if not torch.is_grad_enabled():
@@ -80,12 +94,12 @@ class Linear(Layer, torch.nn.Linear):
     scale_ub: Tensor | None
 
     def __init__(self, original: torch.nn.Linear, format: Format, role: str) -> None:
-        super().__init__(original, format, ("weight",))
+        super().__init__(original, format, {"weight": format.block})
         self.in_features, self.out_features = original.in_features, original.out_features
         self.bias, self.role = original.bias, role
         self.register_buffer("scale_ub", None, persistent=False)
         if format.recipe == "static":
-            self._add_scale(format.static_scale, ())
+            setattr(self, format.static_scale, _new_scale(()))
 
     def finish_loading(self) -> None:
         super().finish_loading()
@@ -116,13 +130,26 @@ class Linear(Layer, torch.nn.Linear):
         return y.view(*input.shape[:-1], self.out_features)
 
 
+def _block_of(experts: Tensor, pieces: int, format: Format) -> Block:
+    """A scale for each piece of each expert is a block of that size."""
+    _, rows, columns = experts.shape
+    return (rows // pieces, columns + -columns % 128) if format.block == "tensor" else format.block
+
+
 class Experts(Layer):
     """Stands for a module that Transformers' `use_experts_implementation` has decorated."""
 
     def __init__(
         self, original: torch.nn.Module, format: Format, first: str, activation: Activation, top_k: int
     ) -> None:
-        super().__init__(original, format, (first, "down_proj"))
+        # The checkpoint has a matrix for each expert's gate and another for its up.
+        pieces = {first: 2 if activation.gated else 1, "down_proj": 1}
+        blocks = {name: _block_of(getattr(original, name), n, format) for name, n in pieces.items()}
+        super().__init__(original, format, blocks)
+        if format.recipe == "static":
+            for name, count in pieces.items():
+                scales = _new_scale((len(getattr(self, name)), count, 1))
+                setattr(self, f"{name}_static", torch.nn.ParameterDict({format.static_scale: scales}))
         self.activation, self.top_k = activation, top_k
         self.num_experts, _, self.hidden_size = getattr(self, first).shape
 
@@ -135,8 +162,14 @@ class Experts(Layer):
         b1, b2 = (getattr(self, f"{name}_bias", None) for name in self.matrices)
         rows, ids = dense_rows(hidden_states), top_k_index.long().contiguous()
         weights = top_k_weights.float().contiguous()
-        recipe, epilogue = self.format.recipe, self.activation.epilogue
-        y = moe(rows, w1, w2, ids, weights, recipe=recipe, epilogue=epilogue, w1_bias=b1, w2_bias=b2)
+        keys: dict[str, Any] = {"w1_bias": b1, "w2_bias": b2}
+        if self.format.recipe == "static":
+            # All experts share one quantized input, which their largest scale clips least.
+            for key, name in zip(("x_scale", "h_scale"), self.matrices, strict=True):
+                keys[key] = getattr(self, f"{name}_static")[self.format.static_scale].amax()
+        y = moe(
+            rows, w1, w2, ids, weights, recipe=self.format.recipe, epilogue=self.activation.epilogue, **keys
+        )
         if self._is_differentiated(rows, weights):
             y = ThroughExperts.apply(y, rows, weights, ids, (w1, b1, self.activation, w2, b2))  # type: ignore[no-untyped-call]
         return y

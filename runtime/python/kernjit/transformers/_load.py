@@ -32,8 +32,15 @@ def _read_config(
     source: Source, recipe: str | None, keywords: dict[str, Any]
 ) -> tuple[Any, Config | None, Format]:
     """Also gives the checkpoint's quantization_config, if it has one."""
+    if "quantization_config" in keywords:
+        raise ValueError("give a recipe in place of a quantization_config")
     hub = {key: keywords[key] for key in _HUB_KEYWORDS if key in keywords}
     config = copy.deepcopy(keywords.pop("config", None)) or AutoConfig.from_pretrained(source, **hub)
+    if "torch_dtype" in keywords:  # Its earlier name.
+        keywords.setdefault("dtype", keywords.pop("torch_dtype"))
+    # Transformers applies these only to a config that it has read itself.
+    for key in [key for key in keywords if key != "dtype" and hasattr(config, key)]:
+        setattr(config, key, keywords.pop(key))
     stored = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
     )
@@ -48,7 +55,7 @@ def _check_loaded(model: Any, format: Format, keys: dict[str, Any]) -> None:
     """Transformers only warns of these, and the model would compute nonsense."""
     report = model.kernjit_report
     for key in sorted(keys["missing_keys"]):
-        if key.rpartition(".")[0] in report.converted:
+        if key.startswith(tuple(f"{name}." for name in report.converted)):
             raise ValueError(f"the checkpoint lacks {key}, and does not list that module as unquantized")
     for key in sorted(keys["unexpected_keys"]):
         for name, reason in report.left.items():
@@ -63,6 +70,10 @@ def _layers(model: Any) -> list[Layer]:
 def _finish(model: Any) -> list[str]:
     """Gives the names of the fused blocks."""
     model.requires_grad_(False)
+    for parameter in model.parameters():
+        # In a mapped file it may be misaligned, and would then need kernels that no manifest lists.
+        if parameter.data_ptr() % 16 != 0:
+            parameter.data = parameter.data.clone()
     for layer in _layers(model):
         layer.finish_loading()
     return fuse(model)
@@ -87,8 +98,6 @@ def from_pretrained(name_or_path: Source, recipe: str | None = None, **keywords:
     Other keywords go to Transformers. `model.kernjit_report` says what was converted and what was left.
     """
     config, stored, format = _read_config(name_or_path, recipe, keywords)
-    if "quantization_config" in keywords:
-        raise ValueError("give a recipe in place of a quantization_config")
     if stored is None:
         keywords["quantization_config"] = LoadingConfig(format)
     else:

@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.core_model_loading import ConversionOps, MergeModulelist, SplitModulelist, WeightRenaming
+from transformers.core_model_loading import (
+    ConversionOps,
+    MergeModulelist,
+    SplitModulelist,
+    WeightConverter,
+    WeightRenaming,
+)
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._formats import Format
+from ..ops._recipes import Block
 from ._convert import convert
 from ._layers import FP8, Layer
 
@@ -49,26 +56,27 @@ def _quantize_matrix(weight: Tensor, format: Format) -> tuple[Tensor, Tensor]:
 
 
 class _Quantize(ConversionOps):
-    def __init__(self, format: Format) -> None:
-        self.format = format
-
-    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+    def convert(self, input_dict: dict[str, Any], *_: Any, model: Any = None, **__: Any) -> dict[str, Any]:
         result = {}
         for name, held in input_dict.items():
+            path, _dot, matrix = name.rpartition(".")
+            format = model.get_submodule(path).matrices[matrix]
             weight = held[0] if isinstance(held, list) else held
             if weight.dim() == 2:
-                parts = _quantize_matrix(weight, self.format)
+                parts = _quantize_matrix(weight, format)
             else:  # An expert at a time, since the work is in float32.
-                codes, scales = zip(
-                    *(_quantize_matrix(matrix, self.format) for matrix in weight), strict=True
-                )
+                codes, scales = zip(*(_quantize_matrix(matrix, format) for matrix in weight), strict=True)
                 parts = torch.stack(codes), torch.stack(scales)
-            result[name], result[name + self.format.scale_suffix] = parts
+            result[name], result[name + format.scale_suffix] = parts
         return result
 
 
 class _Unstack(SplitModulelist):
-    """Transformers' own drops every axis of extent 1, and with it the shape of a scale."""
+    """Transformers' own drops every axis of extent 1, and with it the shape of a block scale."""
+
+    def __init__(self, dim: int, block: Block) -> None:
+        super().__init__(dim)
+        self.block = block
 
     def convert(  # type: ignore[override]  # Its decorator hides the base's signature.
         self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **_: Any
@@ -76,6 +84,8 @@ class _Unstack(SplitModulelist):
         result: dict[str, Any] = {}
         for source, held in input_dict.items():
             parts = (held[0] if isinstance(held, list) else held).unbind(self.dim)
+            if parts[0].numel() == 1 and isinstance(self.block, str):
+                parts = [part.view(()) for part in parts]
             result.update(
                 zip(
                     self.get_target_patterns(input_dict, source, target_patterns, len(parts)),
@@ -87,9 +97,30 @@ class _Unstack(SplitModulelist):
 
 
 class _Stack(MergeModulelist):
+    """It gives a single scale two axes, so that those of gate and up can be joined as their weights are."""
+
+    def __init__(self, dim: int, block: Block) -> None:
+        super().__init__(dim)
+        self.block = block
+
+    def convert(self, input_dict: dict[str, Any], *others: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        for source, held in input_dict.items():
+            if isinstance(held, list) and held[0].numel() == 1:
+                input_dict[source] = [scale.view(1, 1) for scale in held]
+        return super().convert(input_dict, *others, **keywords)  # type: ignore[type-var]
+
     @property
     def reverse_op(self) -> ConversionOps:
-        return _Unstack(self.dim)
+        return _Unstack(self.dim, self.block)
+
+
+def _for_static_scales(stacking: WeightConverter) -> WeightConverter:
+    """Listed after `stacking`, it gets what that leaves of each expert: all but the weight and its scale."""
+    return WeightConverter(
+        [pattern.removesuffix(".weight") for pattern in stacking.source_patterns],
+        f"{stacking.target_patterns[0]}_static",
+        stacking.operations,
+    )
 
 
 @register_quantizer(METHOD)
@@ -114,22 +145,22 @@ class Quantizer(HfQuantizer):
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize(self.quantization_config.format)
+        return _Quantize()
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
         """Saving undoes those that loading used."""
+        format = self.quantization_config.format
+        renamings, static = [], []
         for conversion in weight_conversions:
             for i, operation in enumerate(getattr(conversion, "operations", ())):
                 if type(operation) is MergeModulelist:
-                    conversion.operations[i] = _Stack(operation.dim)
-        if self.quantization_config.format.scale_suffix == "_scale":
-            return weight_conversions
-        # vLLM's tools write the method "fp8" too, with other names.
-        other_names = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
-        return [
-            *(WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()),
-            *weight_conversions,
-        ]
+                    conversion.operations[i] = _Stack(operation.dim, format.block)
+                    if format.recipe == "static":
+                        static.append(_for_static_scales(conversion))
+        if format.scale_suffix != "_scale":  # vLLM's tools write the method "fp8" too, with other names.
+            other_names = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
+            renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
+        return [*renamings, *weight_conversions, *static]
 
     def is_serializable(self) -> bool:
         return True
