@@ -13,6 +13,10 @@ from ..ops._scales import broadcast_shape
 _FLOOR = 1e-12  # What MSLK takes eps_opt=None for.
 
 
+def _moved(q: Tensor, scale: Tensor, device: torch.device | None) -> tuple[Tensor, Tensor]:
+    return (q, scale) if device is None else (q.to(device), scale.to(device))
+
+
 def quantize_fp8_row(
     a: Tensor,
     scale_ub: Tensor | None = None,
@@ -45,7 +49,7 @@ def quantize_fp8_row(
         row_counts=counts,
     )
     q, scale = result.q.view(*a.shape[:-1], result.q.shape[-1]), result.scale.view(a.shape[:-1])
-    return (q, scale) if output_device is None else (q.to(output_device), scale.to(output_device))
+    return _moved(q, scale, output_device)
 
 
 def triton_quantize_fp8_row(

@@ -14,7 +14,7 @@ from ._blocks import (
     grid_shape,
     in_blocks,
 )
-from ._fbgemm import _FLOOR, _rowwise
+from ._fbgemm import _FLOOR, _moved, _rowwise
 
 _LARGEST = 448.0
 _X_GROUP, _W_BLOCK = (1, 128), (128, 128)  # Of the groupwise GEMMs.
@@ -30,10 +30,6 @@ def _matrix(name: str, x: Tensor) -> Tensor:
 def _quantize(x: Tensor, block: tuple[int, int], scale_ub: Tensor | None) -> tuple[Tensor, Tensor]:
     result = quantize(_matrix("x", x), {"preset": "fbgemm_row", "block": block}, scale_ub=scale_ub)
     return result.q.view(x.shape), result.scale
-
-
-def _moved(q: Tensor, scale: Tensor, device: torch.device | None) -> tuple[Tensor, Tensor]:
-    return (q, scale) if device is None else (q.to(device), scale.to(device))
 
 
 def _places(name: str, sizes: Tensor, rows: int, columns: int, device: torch.device) -> Tensor:
@@ -166,6 +162,19 @@ def f8f8bf16_tensorwise(XQ: Tensor, WQ: Tensor, scale: float | Tensor, use_fast_
     return out.view(*XQ.shape[:-1], w.shape[0])
 
 
+def _blockwise(tensors: dict[str, Tensor], sides: dict[str, int], dtype: torch.dtype | None = None) -> Tensor:
+    """Both codes and then both scales, and the blocks' M, N and K, under the caller's names for errors."""
+    (x_name, x), (w_name, w), x_scale, w_scale = tensors.items()
+    (m_name, m), (n_name, n), (k_name, k) = sides.items()
+    admit(**tensors)
+    _expect_e4m3(**{x_name: x, w_name: w})
+    expect_rank(w_name, w, 2)
+    expect_positive(**{m_name: m, n_name: n})
+    expect_gemm_block(k_name, m, k)
+    a, b = in_blocks(_matrix(x_name, x), *x_scale, (m, k)), in_blocks(w, *w_scale, (n, k))
+    return gemm(a, b, dtype=dtype).view(*x.shape[:-1], w.shape[0])
+
+
 def f8f8bf16_blockwise(
     XQ: Tensor,
     WQ: Tensor,
@@ -176,13 +185,10 @@ def f8f8bf16_blockwise(
     block_k: int = 128,
 ) -> Tensor:
     """MSLK's: [..., K] by [N, K], with the scales of `quantize_fp8_block`."""
-    admit(XQ=XQ, WQ=WQ, x_scale=x_scale, w_scale=w_scale)
-    _expect_e4m3(XQ=XQ, WQ=WQ)
-    expect_rank("WQ", WQ, 2)
-    expect_positive(block_m=block_m, block_n=block_n)
-    expect_gemm_block("block_k", block_m, block_k)
-    x = in_blocks(_matrix("XQ", XQ), "x_scale", x_scale, (block_m, block_k))
-    return gemm(x, in_blocks(WQ, "w_scale", w_scale, (block_n, block_k))).view(*XQ.shape[:-1], WQ.shape[0])
+    return _blockwise(
+        {"XQ": XQ, "WQ": WQ, "x_scale": x_scale, "w_scale": w_scale},
+        {"block_m": block_m, "block_n": block_n, "block_k": block_k},
+    )
 
 
 def matmul_fp8_block(
@@ -198,14 +204,11 @@ def matmul_fp8_block(
     fp8_fast_accum: bool = True,
 ) -> Tensor:
     """MSLK's Triton form of `f8f8bf16_blockwise`. Sums are always float32: `dot_out_dtype` is the result's."""
-    admit(a=a, b=b, a_scale=a_scale, b_scale=b_scale)
-    _expect_e4m3(a=a, b=b)
-    expect_rank("b", b, 2)
-    expect_positive(scale_block_m=scale_block_m, scale_block_n=scale_block_n)
-    expect_gemm_block("scale_block_k", scale_block_m, scale_block_k)
-    x = in_blocks(_matrix("a", a), "a_scale", a_scale, (scale_block_m, scale_block_k))
-    w = in_blocks(b, "b_scale", b_scale, (scale_block_n, scale_block_k))
-    return gemm(x, w, dtype=dot_out_dtype).view(*a.shape[:-1], b.shape[0])
+    return _blockwise(
+        {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale},
+        {"scale_block_m": scale_block_m, "scale_block_n": scale_block_n, "scale_block_k": scale_block_k},
+        dot_out_dtype,
+    )
 
 
 def _expect_contiguous(name: str, scale: Tensor) -> None:

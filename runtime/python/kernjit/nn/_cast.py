@@ -19,10 +19,10 @@ class _Recipe(dict[str, object]):
 
 @functools.cache
 def _recipe(preset: str, format: str) -> _Recipe:
-    return _Recipe(_fields(preset, format))
+    return _Recipe(recipe_fields(preset, format))
 
 
-def _fields(preset: str, format: str) -> dict[str, object]:
+def recipe_fields(preset: str, format: str) -> dict[str, object]:
     # The presets saturate an infinity, and loss scaling would then never learn of the overflow.
     return {"preset": preset, "format": format, "inf_to_nan": True}
 
@@ -37,7 +37,7 @@ def cast(
 ) -> Quantized:
     """Without a `multiplier`, delayed scaling uses the tensor's own amax, and still reports it."""
     own = amax(x) if preset == "te_delayed" and multiplier is None else None
-    recipe = (_fields if is_compiling() else _recipe)(preset if own is None else "te_current", format)
+    recipe = (recipe_fields if is_compiling() else _recipe)(preset if own is None else "te_current", format)
     rows = PAD if pad_rows else 1
     result = quantize(
         x, recipe, pad_to=PAD, pad_rows_to=rows, transpose=transpose, multiplier=multiplier, amax=own

@@ -10,11 +10,11 @@ from ..ops import gemm
 from ..ops._custom_op import CustomOp, dispatch
 from ..ops._gate import admit
 from ..ops._k_groups import multiply_groups, spread_groups
-from ._cast import cast
+from ._cast import cast, recipe_fields
 from ._recipes import BlockScaling, Recipe
 
 _BLOCKS = BlockScaling()
-_GROUPS = {"preset": _BLOCKS.activations, "inf_to_nan": True}
+_GROUPS = recipe_fields(_BLOCKS.activations, "e4m3")
 
 
 def _product(x: Tensor, weight: Tensor, sizes: Tensor) -> Tensor:

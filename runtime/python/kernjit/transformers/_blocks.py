@@ -61,10 +61,10 @@ class FusedBlock(torch.nn.Module):
             modules += [self.mlp, *self.mlp._modules.values()]
         return modules
 
-    def _follow_parameters(self) -> bool:
+    def _follow_parameters(self, bypassed: list[torch.nn.Module]) -> bool:
         """False if a user has wrapped or replaced anything that the fused pass would go around."""
         return (
-            [type(module) for module in self._bypassed()] == self._types
+            [type(module) for module in bypassed] == self._types
             and (self._qkv is None or self._qkv.follow(_qkv(self)))
             and (self._gate_up is None or self._gate_up.follow(_gate_up(self)))
         )
@@ -72,13 +72,14 @@ class FusedBlock(torch.nn.Module):
     def _runs_fused(self, x: Tensor) -> bool:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
             return False
-        if self.self_attn._forward_pre_hooks or any(_is_hooked(module) for module in self._bypassed()):
+        bypassed = self._bypassed()
+        if self.self_attn._forward_pre_hooks or any(_is_hooked(module) for module in bypassed):
             return False
-        return self._follow_parameters()
+        return self._follow_parameters(bypassed)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedBlock":
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._follow_parameters()  # Now, which frees the memory that they have left.
+        self._follow_parameters(self._bypassed())  # Now, which frees the memory that they have left.
         return self
 
     def _attention_input(self, x: Tensor) -> Any:

@@ -35,7 +35,6 @@ class Report:
 def _experts(module: Any, format: Format) -> Layer | str:
     if module.is_transposed or not module.is_concatenated:
         return "its weights are transposed or interleaved"
-    first = "gate_up_proj" if module.has_gate else "up_proj"
     if (
         module.has_gate
         and not isinstance(format.block, str)
@@ -47,7 +46,7 @@ def _experts(module: Any, format: Format) -> Layer | str:
         return "its activation is not SiLU, GELU, ReLU or a squared ReLU"
     if not isinstance(top_k := getattr(module.config, "num_experts_per_tok", None), int):
         return "its config has no num_experts_per_tok"
-    return Experts(module, format, first, activation, top_k)
+    return Experts(module, format, activation, top_k)
 
 
 def _replacement(role: str, module: torch.nn.Module, format: Format) -> Layer | str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._formats import Format
+from ..nn._experts import matrices_of
 from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
 from ._activations import Activation
@@ -139,11 +140,10 @@ def _block_of(experts: Tensor, pieces: int, format: Format) -> Block:
 class Experts(Layer):
     """Stands for a module that Transformers' `use_experts_implementation` has decorated."""
 
-    def __init__(
-        self, original: torch.nn.Module, format: Format, first: str, activation: Activation, top_k: int
-    ) -> None:
+    def __init__(self, original: torch.nn.Module, format: Format, activation: Activation, top_k: int) -> None:
+        first, second = matrices_of(original)
         # The checkpoint has a matrix for each expert's gate and another for its up.
-        pieces = {first: 2 if activation.gated else 1, "down_proj": 1}
+        pieces = {first: 2 if activation.gated else 1, second: 1}
         blocks = {name: _block_of(getattr(original, name), n, format) for name, n in pieces.items()}
         super().__init__(original, format, blocks)
         if format.recipe == "static":
