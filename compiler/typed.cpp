@@ -22,9 +22,12 @@ struct Writer {
     }
   }
 
-  template <class... Ts>
-  static json of(const std::variant<Ts...>& value) {
-    return std::visit([](const auto& held) { return json(held); }, value);
+  static json of(const Size& size) {
+    return std::visit([](const auto& held) { return json(held); }, size);
+  }
+
+  static json of(const Block& block) {
+    return block == Block() ? json() : std::visit([](const auto& held) { return json(held); }, block);
   }
 
   template <class T>
@@ -66,6 +69,7 @@ DequantizeSpec::operator Spec() const { return parse("dequantize", Writer::of(*t
 AmaxSpec::operator Spec() const { return parse("amax", Writer::of(*this)); }
 DelayedUpdateSpec::operator Spec() const { return parse("delayed_update", Writer::of(*this)); }
 GemmSpec::operator Spec() const { return parse("gemm", Writer::of(*this)); }
+Pack4Spec::operator Spec() const { return parse("pack4", Writer::of(*this)); }
 MoeSpec::operator Spec() const { return parse("moe", Writer::of(*this)); }
 RouteSpec::operator Spec() const { return parse("route", Writer::of(*this)); }
 KvWriteSpec::operator Spec() const { return parse("kv_write", Writer::of(*this)); }

@@ -25,22 +25,28 @@ std::string mma_sync(std::string_view name, std::string_view types) {
                      name, types);
 }
 
-std::string wgmma(std::string_view name, std::string_view types, int columns) {
-  const int count = columns / 2;
+std::string wgmma(std::string_view name, std::string_view types, const member::Mma& mma) {
+  const int count = mma.wgmma_columns / 2;
   std::vector<std::string> places;
   std::vector<std::string> registers;
   for (int i = 0; i < count; ++i) {
     places.push_back(fmt::format("%{}", i));
     registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
   }
-  return fmt::format(R"(KJ_FN static void {}(float* d, u64 left, u64 right, bool add) {{
+  const bool held = mma.left_in_registers;
+  const int right = count + (held ? 4 : 1);
+  const std::string left = held
+                               ? fmt::format("{{%{}, %{}, %{}, %{}}}", count, count + 1, count + 2, count + 3)
+                               : fmt::format("%{}", count);
+  return fmt::format(R"(KJ_FN static void {}(float* d, {} left, u64 right, bool add) {{
     asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
-                 "{{{}}}, %{}, %{}, p, 1, 1;}}"
+                 "{{{}}}, {}, %{}, p, 1, 1;}}"
                  : {}
-                 : "l"(left), "l"(right), "r"(int(add)));
+                 : {}, "l"(right), "r"(int(add)));
   }})",
-                     name, count + 2, columns, types, fmt::join(places, ", "), count, count + 1,
-                     fmt::join(registers, ", "));
+                     name, held ? "const u32*" : "u64", right + 1, mma.wgmma_columns, types,
+                     fmt::join(places, ", "), left, right, fmt::join(registers, ", "),
+                     held ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))");
 }
 
 struct NodeCode {
@@ -86,7 +92,7 @@ struct Declaration {
 
   std::string operator()(const member::Mma& mma) const {
     const std::string types = fmt::format("{}.{}", name_of(mma.left), name_of(mma.right));
-    return mma.wgmma_columns == 0 ? mma_sync(name, types) : wgmma(name, types, mma.wgmma_columns);
+    return mma.wgmma_columns == 0 ? mma_sync(name, types) : wgmma(name, types, mma);
   }
 
   // From the tree alone: no character of the user's text gets here.

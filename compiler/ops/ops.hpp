@@ -19,6 +19,7 @@ std::unique_ptr<Op> read_amax(SpecReader& spec);
 std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
 std::unique_ptr<Op> read_moe(SpecReader& spec);
 std::unique_ptr<Op> read_route(SpecReader& spec);
+std::unique_ptr<Op> read_pack4(SpecReader& spec);
 
 struct OpReader {
   std::string_view name;
@@ -36,6 +37,7 @@ inline constexpr OpReader kOps[] = {
     {"delayed_update", DelayedUpdateSpec::kKeys, read_delayed_update},
     {"moe", MoeSpec::kKeys, read_moe},
     {"route", RouteSpec::kKeys, read_route},
+    {"pack4", Pack4Spec::kKeys, read_pack4},
 };
 
 }  // namespace jit

@@ -27,7 +27,8 @@ struct Part {
 // A function that wraps one instruction of the tensor cores, whose list of registers C++ cannot compute.
 struct Mma {
   DType left{}, right{};
-  int wgmma_columns = 0;  // With none, it is mma.sync.
+  int wgmma_columns = 0;           // With none, it is mma.sync.
+  bool left_in_registers = false;  // As mma.sync always has it.
 };
 
 // A formula's inputs as the kernel sees them. A function visits each, with the width of its aligned runs.

@@ -50,6 +50,7 @@ class SpecReader {
   // Refuses any key but "op" and `keys`.
   SpecReader(Node root, Words keys);
 
+  const Node& root() const { return root_; }
   Node operator[](std::string_view key) const { return root_[key]; }
   bool is_key(std::string_view name) const;
 

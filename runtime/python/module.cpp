@@ -14,6 +14,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <jit/ops.hpp>
 #include <jit/runtime.hpp>
 
 #include "compiler/spec/undisturbed.hpp"
@@ -189,6 +190,7 @@ NB_MODULE(_native, module) {
   bind_runtime(module);
   bind_shapes(module);
   module.attr("version") = KERNJIT_VERSION;
+  module.attr("packing_version") = kPackingVersion;
   module.def("launch_checked", &launch_checked, "kernel"_a, "tensors"_a, "workspace"_a.none(),
              "overlap"_a = true);
   module.def("signature", &signature, "tensors"_a);

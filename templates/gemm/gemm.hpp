@@ -2,6 +2,7 @@
 
 #include "base/functions.hpp"
 #include "base/k_groups.hpp"
+#include "pack4/packed.hpp"
 
 // What every GEMM kernel shares. Views are [batch, rows, columns]; a stacked group counts as a batch along
 // which a and out have stride 0.
@@ -22,6 +23,8 @@ template <class K, bool kB>
 struct Factor {
   static constexpr bool kIsB = kB;
   static constexpr bool kGated = kB && K::kGated;
+  // Then `codes` only has their shape, and the scales here are those of whole rows. k.packed() has the rest.
+  static constexpr bool kPacked = kB && K::kPacking != Packing::none;
   static constexpr int kTile = kB ? K::kTileN : K::kTileM;
   // Rows that share a scale, and parts of steps that do; 0 means all of them.
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;

@@ -46,6 +46,11 @@ def small_moe(x, **keys):
     )
 
 
+def in_four_bits(x):
+    codes = x.view(torch.uint8)[:, :128]
+    return kernjit.pack4(codes, x[:, :2], "int4", codes[:, :2] % 16)
+
+
 CALLS = {
     "rows": lambda x: kernjit.dequantize(quantize(x.view(2, 3, 256), pad_to=96)),
     "groups": lambda x: quantize(x, "te_1x128", transpose=True, pad_rows_to=7),
@@ -71,6 +76,7 @@ CALLS = {
         quantize(x), quantize(x), out=x.new_ones(6, 6), epilogue="y + r", inputs={"r": x[:, :6]}
     ),
     "gemm to fp8": lambda x: gemm(quantize(x), quantize(x), recipe="te_1x128"),
+    "gemm of 4 bits": lambda x: gemm(quantize(x), in_four_bits(x), activation="swiglu"),
     "moe": small_moe,
     "moe into out": lambda x: small_moe(x, out=x.clone()),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),

@@ -90,6 +90,13 @@ def test_moe_page(device, monkeypatch):
     assert error(after.out, (torch.nn.functional.silu(x @ w1.T) * (x @ w2.T)) @ w2.T) < 0.1
 
 
+def test_four_bit_page(device, monkeypatch):
+    x, codes = torch.randn(5, 64, device=device), torch.full((3, 32), 0xA2, dtype=torch.uint8, device=device)
+    names = {"x": x, "codes": codes, "scales": codes.new_full((3, 2), 128)}
+    after = run_page("docs/4-bit.md", device, monkeypatch, kernjit=kernjit, **names)
+    assert error(after.y, x @ x.new_tensor([2, -2]).repeat(3, 32).T) < 0.1
+
+
 def test_linear_page(device, monkeypatch):
     model, batch = Model(device), torch.randn(SIZE, SIZE, device=device)
     before, optimizer = model.layer.weight.clone(), torch.optim.SGD(model.parameters(), lr=1)

@@ -121,6 +121,8 @@ Sample draw_gemm() {
     if (chance(30)) spec.bias->shape = {"N"};
   }
 
+  if (!wide && chance(15)) return with_four_bits(spec, wanted);
+
   Sample sample{Spec(spec).canonical(), wanted.dims, [=] { return make_inputs(spec, wanted); },
                 [=](const HostTensors& before, const HostTensors& after) {
                   expect_exact(spec, before, after.at("out"));

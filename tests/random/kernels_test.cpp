@@ -42,14 +42,23 @@ std::string draw_plan(const std::vector<Candidate>& ranked) {
   return draw::one_of(std::next(plans_with.begin(), draw::between(0, std::ssize(plans_with) - 1))->second);
 }
 
+// Of GPUs, only Hopper takes 4-bit weights.
+Sample draw_for(Target target) {
+  Sample sample = draw_sample();
+  while (target != Target::cpu && target != Target::sm_90a &&
+         sample.spec.find("_packing") != std::string::npos)
+    sample = draw_sample();
+  return sample;
+}
+
 // A sample with one of the candidates for its rows.
 struct Planned {
-  Sample sample = draw_sample();
+  Sample sample;
   Spec spec;
   Tuning tuning;
   Plan plan;
 
-  explicit Planned(Target target) : spec(parsed(sample)) {
+  explicit Planned(Target target) : sample(draw_for(target)), spec(parsed(sample)) {
     std::vector<i64> values;
     for (const Dim& dim : spec.parsed().dims) values.push_back(sample.dims.at(dim.name));
     const i64 rows = spec.parsed().op->rows().evaluate(values);
@@ -73,7 +82,9 @@ struct Planned {
     for (const Launch& launch : plan.launches)
       found.insert(kernel = std::filesystem::path(launch.file).stem());
     for (const std::string& feature : features_of(plan.name)) found.insert(kernel + '+' + feature);
-    if (sample.spec.find("swiglu") != std::string::npos) found.insert(kernel + "+swiglu");
+    for (const char* word : {"swiglu", "mxfp4", "int4"}) {
+      if (sample.spec.find(word) != std::string::npos) found.insert(kernel + '+' + word);
+    }
     return found;
   }
 };
@@ -175,7 +186,7 @@ TEST(RandomPlans, CoverEveryFamily) {
   std::vector<std::string> wanted = {"gemm_mma+swapped", "gemm_mma+swiglu", "quantize_blocks+swiglu",
                                      "quantize_tiles+swiglu"};
   for (const char* word : {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "split", "resident",
-                           "panels", "deferred", "pieces", "swiglu"})
+                           "panels", "deferred", "pieces", "swiglu", "mxfp4", "int4"})
     wanted.push_back(std::string("gemm_wgmma+") + word);
   // A kernel's file defines a function of its own name.
   for (const SourceFile& file : template_files()) {

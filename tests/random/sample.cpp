@@ -32,7 +32,8 @@ void replace_in_shapes(json& operands, const json& name, const json& value) {
 void fix_some_names(json& spec, Sample& sample) {
   const int percent = one_of({100, 60, 60, 0});
   std::erase_if(sample.dims, [&](const auto& dim) {
-    if (sample.kept_names.contains(dim.first) || !chance(percent)) return false;
+    const bool must = sample.fixed_names.contains(dim.first);
+    if (!must && (sample.kept_names.contains(dim.first) || !chance(percent))) return false;
     if (spec.contains("dims")) spec["dims"].erase(dim.first);
     replace_in_shapes(spec, dim.first, dim.second);
     return true;
@@ -86,6 +87,7 @@ void draw_layouts(json& spec, Sample& sample) {
   for (auto& [name, value] : roomy) value = std::max({value, i64{2}, divisor_of(spec, name)});
   const int percent = one_of({0, 15, 15, 50, 100});
   for (const OperandInfo& operand : Spec::parse(spec.dump()).operands(roomy)) {
+    if (sample.dense.contains(operand.name)) continue;
     json& holder = spec.contains(json::json_pointer("/inputs/" + operand.name)) ? spec["inputs"] : spec;
     json keys = holder.value(operand.name, json::object());
     draw_layout(keys, sample, operand, chance(percent));
@@ -110,9 +112,9 @@ void draw_promises(json& spec, const DimValues& dims) {
 Sample draw_sample() {
   // In proportion to the paths through each op's kernels.
   constexpr std::pair<int, Sample (*)()> kShares[] = {
-      {3, draw_amax},      {2, draw_delayed_update}, {5, draw_dequantize}, {24, draw_quantize},
+      {3, draw_amax},      {2, draw_delayed_update}, {5, draw_dequantize}, {22, draw_quantize},
       {7, draw_kv_gather}, {15, draw_kv_write},      {32, draw_gemm},      {9, draw_moe},
-      {3, draw_route}};
+      {3, draw_route},     {2, draw_pack4}};
   const auto* op = kShares;
   for (i64 lot = between(0, 99); lot >= op->first; ++op) lot -= op->first;
   Sample sample = op->second();

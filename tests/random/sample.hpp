@@ -4,13 +4,12 @@
 #include <set>
 #include <string>
 
+#include "tests/kernels/gemm_fixture.hpp"
 #include "tests/random/draw.hpp"
 #include "tests/support/tensors.hpp"
 #include "tools/kernjit/run/run.hpp"
 
 namespace jit::test {
-
-using tools::HostTensors;
 
 // A valid spec, and one launch of it.
 struct Sample {
@@ -22,7 +21,9 @@ struct Sample {
   std::function<void(const HostTensors& before, const HostTensors& after)> check;
   // Operands that must stay fit for TMA: left to chance, few GEMMs would reach the fast kernel.
   std::set<std::string> for_tma;
-  std::set<std::string> kept_names;  // Never replaced by their values.
+  std::set<std::string> kept_names;   // Never replaced by their values.
+  std::set<std::string> fixed_names;  // Always.
+  std::set<std::string> dense;        // Operands that keep the default layout.
 };
 
 // Of any op, with any names, strides and alignments.
@@ -34,10 +35,14 @@ Sample draw_amax();
 Sample draw_delayed_update();
 Sample draw_dequantize();
 Sample draw_gemm();
+Sample draw_pack4();
 Sample draw_moe();
 Sample draw_route();
 Sample draw_kv_write();
 Sample draw_kv_gather();
+
+// A product whose sizes are all names, with packed weights in place of its own.
+Sample with_four_bits(GemmSpec spec, GemmInputs wanted);
 
 inline DType draw_float_type() { return draw::one_of({DType::bf16, DType::f16, DType::f32}); }
 inline DType draw_fp8_type() { return draw::one_of({DType::e4m3, DType::e5m2}); }

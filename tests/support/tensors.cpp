@@ -37,7 +37,7 @@ std::uint64_t encode(DType dtype, double value) {
 
 double decode(DType dtype, std::uint64_t bits) {
   if (dtype == DType::i32) return static_cast<std::int32_t>(bits);
-  if (dtype == DType::i64) return static_cast<double>(static_cast<std::int64_t>(bits));
+  if (dtype > DType::i32) return static_cast<double>(static_cast<std::int64_t>(bits));
   const Format format = format_of(dtype);
   const std::uint64_t code = bits & (sign_bit(dtype) - 1);
   const int exponent = std::max(static_cast<int>(code >> format.mantissa), 1);

@@ -5,7 +5,7 @@
 
 namespace jit {
 
-enum class DType : std::uint8_t { f32, f16, bf16, e4m3, e5m2, i32, i64 };
+enum class DType : std::uint8_t { f32, f16, bf16, e4m3, e5m2, i32, i64, u8 };
 
 struct DTypeInfo {
   DType dtype;
@@ -24,6 +24,7 @@ inline constexpr DTypeInfo kDTypes[] = {
     {DType::e5m2, "e5m2", 8, "float8_e5m2", "F8_E5M2", 12},
     {DType::i32, "i32", 32, "int32", "I32", 0},
     {DType::i64, "i64", 64, "int64", "I64", 0},
+    {DType::u8, "u8", 8, "uint8", "U8", 1},
 };
 
 constexpr const DTypeInfo& info_of(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }

@@ -126,9 +126,34 @@ struct DelayedUpdateSpec {
   operator Spec() const;
 };
 
+// Of the layout that pack4 writes. Store it with packed weights, and give that one when they are used.
+inline constexpr std::int64_t kPackingVersion = 1;
+
+struct Pack4Spec {
+  std::string format;
+  TensorSpec codes, scales;
+  std::optional<TensorSpec> zeros = {}, packed = {}, packed_scale = {};
+  std::optional<std::int64_t> version = {};
+  DimSpecs dims = {};
+
+  KERNJIT_KEYS(format, codes, scales, zeros, packed, packed_scale, version, dims);
+  operator Spec() const;
+};
+
+struct PackingSpec {
+  std::string format;
+  std::int64_t version;
+  std::vector<Size> shape;
+  std::optional<std::int64_t> group = {};
+  std::optional<DType> scale_dtype = {};
+  bool zeros = false;
+
+  KERNJIT_KEYS(format, version, shape, group, scale_dtype, zeros);
+};
+
 struct GemmSpec {
-  TensorSpec a, b;
-  ScaleSpec a_scale, b_scale;
+  TensorSpec a, b = {};
+  ScaleSpec a_scale, b_scale = {};
   TensorSpec out;
   std::optional<TensorSpec> bias = {}, group_sizes = {}, row_counts = {};
   bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
@@ -139,20 +164,21 @@ struct GemmSpec {
   InputSpecs inputs = {};
   std::optional<RecipeSpec> recipe = {};
   std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {}, k_ends = {};
+  std::optional<PackingSpec> b_packing = {};
 
   KERNJIT_KEYS(a, b, a_scale, b_scale, out, bias, group_sizes, row_counts, accumulate, fast_accum,
                batch_invariant, constant_weights, activation, dims, expected_rows, epilogue, inputs, recipe,
-               out_scale, scale_ub, multiplier, amax, k_ends);
+               out_scale, scale_ub, multiplier, amax, k_ends, b_packing);
   operator Spec() const;
 };
 
 struct MoeSpec {
   TensorSpec x;
   RecipeSpec recipe;
-  TensorSpec w1;
-  ScaleSpec w1_scale;
-  TensorSpec w2;
-  ScaleSpec w2_scale;
+  TensorSpec w1 = {};
+  ScaleSpec w1_scale = {};
+  TensorSpec w2 = {};
+  ScaleSpec w2_scale = {};
   TensorSpec ids;
   std::optional<TensorSpec> weights = {}, expert_map = {}, w1_bias = {}, w2_bias = {}, x_scale = {},
                             h_scale = {}, out = {};
@@ -160,9 +186,10 @@ struct MoeSpec {
   InputSpecs inputs = {};
   bool fast_accum = false, batch_invariant = false;
   DimSpecs dims = {};
+  std::optional<PackingSpec> w1_packing = {}, w2_packing = {};
 
   KERNJIT_KEYS(x, recipe, w1, w1_scale, w2, w2_scale, ids, weights, expert_map, w1_bias, w2_bias, x_scale,
-               h_scale, out, epilogue, inputs, fast_accum, batch_invariant, dims);
+               h_scale, out, epilogue, inputs, fast_accum, batch_invariant, dims, w1_packing, w2_packing);
   operator Spec() const;
 };
 

@@ -1,3 +1,7 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <jit/error.hpp>
+
 #include "compiler/ops/gemm/cost.hpp"
 #include "compiler/ops/gemm/table.hpp"
 
@@ -13,11 +17,16 @@ Candidate wgmma_candidate(const Gemm& op, const GemmTile& tile, const GemmProble
 }
 
 Candidate mma_candidate(const Gemm& op, Target target, const GemmProblem& problem) {
+  std::vector<std::string> causes = {"wgmma exists on sm_90a alone"};
+  if (target == Target::sm_90a) causes = tma_obstacles(op);
+  if (op.b.packed) {
+    throw InputError(fmt::format("4-bit weights need the wgmma kernel, which {} cannot run here: {}",
+                                 name_of(target), fmt::join(causes, "; ")));
+  }
   const GemmTile tile = mma_tile(op, problem);
-  return {"mma " + tile.name(), 0, [&op, target, tile] {
+  return {"mma " + tile.name(), 0, [&op, target, tile, causes] {
             Plan plan = mma_plan(op, target, tile);
-            plan.slow_because = {"wgmma exists on sm_90a alone"};
-            if (target == Target::sm_90a) plan.slow_because = tma_obstacles(op);
+            plan.slow_because = causes;
             return plan;
           }};
 }

@@ -12,6 +12,9 @@ constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
 
+// Of one slab of packed weights in one step. It is counted from the instructions, and not fitted.
+constexpr double kWidening = 0.075;
+
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
 
@@ -21,6 +24,17 @@ double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limit
 // Of one warpgroup in one step: columns of sums, and rows that the tensor cores read for them.
 int sum_columns(const GemmTile& tile) { return tile.slabs * tile.right; }
 int port_rows(const GemmTile& tile) { return tile.slabs * (64 * tile.pieces + tile.right); }
+
+double bytes_of_a_weight(const Gemm& op) {
+  return op.b.packed ? op.b.packed->packing.unit_bytes() / real(Packing::kUnitRows * Gemm::kDepth) : 1;
+}
+
+// The time of one step in which a slab does not multiply.
+double stall_of(const Gemm& op, const GemmCosts& c) {
+  if (!op.b.packed) return op.fast_accum ? 0 : c.promotion;
+  const Packing& packing = op.b.packed->packing;
+  return kWidening + c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
+}
 
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (op.casts_itself) return c.epilogue + c.inbox_per_byte * tile.inbox_bytes();  // Its stores are wide.
@@ -54,12 +68,13 @@ struct TileModel::Work {
 TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs)
     : tile_(tile),
       costs_(&costs),
+      weight_bytes_(bytes_of_a_weight(op)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0)),
       epilogue_(epilogue_of(op, tile, costs)),
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(op.fast_accum ? 0 : costs.promotion * tile.slabs / tile.resident),
+      stall_(stall_of(op, costs) * tile.slabs / tile.resident),
       least_step_(step(0)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
@@ -68,7 +83,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
 }
 
 double TileModel::step(double tokens) const {
-  return slowest(tensor_, reads_ + costs_->fill_per_row * (tokens + tile_.n())) + stall_;
+  return slowest(tensor_, reads_ + costs_->fill_per_row * (tokens + weight_rows())) + stall_;
 }
 
 double TileModel::on_sm(const Work& work) const {
@@ -76,17 +91,18 @@ double TileModel::on_sm(const Work& work) const {
   const double math = work.tiles_per_sm * steps_ * step(work.rows);
   const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
-  const double l2 =
-      work.blocks * steps_ *
-      (c.l2_per_token_row * work.rows / tile_.cluster_n + c.l2_per_weight_row * tile_.n() / tile_.cluster_m);
+  const double l2 = work.blocks * steps_ *
+                    (c.l2_per_token_row * work.rows / tile_.cluster_n +
+                     c.l2_per_weight_row * weight_rows() / tile_.cluster_m);
   return slowest(math + (work.waves - 1) * between_tiles_, latency, l2) + epilogue_;
 }
 
 double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   const GemmCosts& c = *costs_;
   const double reads = problem.m > i64{tile_.m()} * tile_.cluster_m ? 1 + c.reread : 1;
-  const double bytes = (problem.tokens() + real(problem.batches * problem.n) * reads) * real(problem.k) +
-                       problem.tokens() * real(problem.n) * out_bytes_ * (1 - work.last_share);
+  const double bytes =
+      (problem.tokens() + real(problem.batches * problem.n) * weight_bytes_ * reads) * real(problem.k) +
+      problem.tokens() * real(problem.n) * out_bytes_ * (1 - work.last_share);
   const double idle = work.tiles_per_sm - work.fill;
   double stretch = 1;
   if (work.tiles_per_sm > 1) {
@@ -100,7 +116,7 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
 double TileModel::in_energy(const Work& work) const {
   const GemmCosts& c = *costs_;
   const double math = c.energy_per_column * sum_columns(tile_) + c.energy_per_port_row * port_rows(tile_);
-  const double l2_rows = work.rows / tile_.cluster_n + real(tile_.n()) / tile_.cluster_m;
+  const double l2_rows = work.rows / tile_.cluster_n + weight_rows() / tile_.cluster_m;
   return work.blocks * steps_ * (tile_.warpgroups * math + c.energy_per_l2_row * l2_rows);
 }
 

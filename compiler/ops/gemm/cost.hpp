@@ -22,6 +22,7 @@ class TileModel {
   static constexpr GemmCosts kCosts = {};
   struct Work;
 
+  double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
   double step(double tokens) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
@@ -30,6 +31,7 @@ class TileModel {
 
   GemmTile tile_;
   const GemmCosts* costs_;
+  double weight_bytes_;
   double launch_, epilogue_, between_tiles_;
   double tensor_, reads_, stall_, least_step_;  // Of one step on an SM.
   double steps_;                                // Of one block.

@@ -7,6 +7,7 @@
 
 #include "compiler/expression/formula.hpp"
 #include "compiler/ops/gemm/flags.hpp"
+#include "compiler/ops/pack4/packing.hpp"
 #include "compiler/ops/quantize/quantize.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/scales.hpp"
@@ -28,6 +29,13 @@ struct Gemm final : Op, GemmFlags {
     Operand codes;
     Operand scales;
     ScaleGrid grid;
+    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to, and `scales` are
+    // those of whole rows.
+    struct Packed {
+      Packing packing;
+      Operand bytes;
+    };
+    std::optional<Packed> packed = {};
 
     bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
   };

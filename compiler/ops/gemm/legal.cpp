@@ -47,7 +47,7 @@ bool can_defer(const Gemm& op, const GemmTile& tile) {
 // Gives the tile all the stages that fit, and says whether that is enough.
 bool fill_with_stages(const Gemm& op, GemmTile& tile) {
   const int room = kSharedPerSm / tile.resident - 1024;
-  tile.stages = std::min(kMostStages, room / ((tile.left() + tile.right) * Gemm::kDepth));
+  tile.stages = std::min(kMostStages, room / (tile.left_bytes(op) + tile.right * Gemm::kDepth));
   while (tile.stages >= 3 && tile.shared_bytes(op) > room) --tile.stages;
   return tile.stages >= 3;
 }
@@ -57,6 +57,7 @@ bool fill_with_stages(const Gemm& op, GemmTile& tile) {
 std::vector<std::string> tma_obstacles(const Gemm& op) {
   std::vector<std::string> obstacles;
   for (const Operand* codes : {&op.a.codes, &op.b.codes}) {
+    if (codes == &op.b.codes && op.b.packed) return obstacles;
     const auto add = [&](const std::string& what) {
       obstacles.push_back(fmt::format("TMA cannot read {}: {}", codes->name, what));
     };
@@ -100,7 +101,9 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
   }
   std::erase_if(result, [&](const GemmTile& tile) {
     const bool cannot_cast = op.casts_itself && (tile.swap || tile.columns(op) % op.cast_columns() != 0);
-    return cannot_cast || !tile.has_registers(op);
+    // Packed weights come through registers. A team in its turn, or a piece, would leave their widening bare.
+    const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
+    return cannot_cast || cannot_widen || !tile.has_registers(op);
   });
   return result;
 }
@@ -112,7 +115,7 @@ std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
   for (tile.split = 1; tile.split <= most_parts; ++tile.split) {
     result.push_back(tile);
     if (tile.split > 2) continue;
-    result.emplace_back(tile).cluster_m = 2;
+    if (!op.b.packed) result.emplace_back(tile).cluster_m = 2;
     result.emplace_back(tile).cluster_n = 2;
     if (tile.split == 1) result.emplace_back(tile).cluster_n = 4;
   }

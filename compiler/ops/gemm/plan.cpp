@@ -47,6 +47,12 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   launch.view("a_scale", op.a.scales);
   launch.view("b", op.b.codes);
   launch.view("b_scale", op.b.scales);
+  if (op.b.packed) {
+    op.b.packed->packing.describe(launch);
+    launch.view("packed", op.b.packed->bytes);
+  } else {
+    launch.enumerator("kPacking", "Packing", "none");
+  }
   describe_output(op, target, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
@@ -81,6 +87,7 @@ std::string label_of(const Gemm& op) {
                     : grid.block == ScaleGrid::Block::row ? "row"
                                                           : "tensor");
   }
+  if (op.b.packed) words.back() = op.b.packed->packing.name();
   for (const auto& [word, present] : {std::pair{"fast", op.fast_accum},
                                       {"bias", op.bias.has_value()},
                                       {op.epilogue.gated ? "gated" : "epilogue", !op.epilogue.is_identity()},
@@ -112,7 +119,8 @@ Launch gpu_launch(const Gemm& op, Target target, std::string file, const GemmTil
 }
 
 member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns = 0) {
-  return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns};
+  return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns,
+          op.b.packed.has_value()};
 }
 
 Launch mma_launch(const Gemm& op, Target target, const GemmTile& tile) {
@@ -158,7 +166,8 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
                                                    : 2;  // Only a warpgroup moves.
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  launch.maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth), weights_map(op, tile.n())};
+  launch.maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth)};
+  if (!op.b.packed) launch.maps.push_back(weights_map(op, tile.n()));
   // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
   const auto add_edge = [&](const char* constant, const char* name, TensorMap map, bool in_place) {
     const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
@@ -166,10 +175,11 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
     if (ragged) launch.maps.push_back({name, map.view, map.box, true});
   };
   add_edge("kEdgeA", "a_edge", launch.maps[0], op.groups != Groups::stacked);
-  add_edge("kEdgeB", "b_edge", launch.maps[1], !op.epilogue.gated);
+  add_edge("kEdgeB", "b_edge", weights_map(op, tile.n()), !op.epilogue.gated && !op.b.packed);
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);
+  launch.constant("kLeftBytes", tile.left_bytes(op));
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);

@@ -10,8 +10,7 @@
 namespace jit {
 namespace {
 
-void check_shapes(SpecReader& spec, const Operand& a, const Operand& b) {
-  const Node place = spec["b"]["shape"];
+void check_shapes(SpecReader& spec, const Operand& a, const Operand& b, const Node& place) {
   const auto show = [&](const Extent& extent) { return extent.text(spec.dims()); };
   if (spec["group_sizes"]) {
     if (a.rank() != 2 || b.rank() != 3)
@@ -71,6 +70,27 @@ Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
   return {codes.with_rank(3), grid.view(scales, 3), grid};
 }
 
+WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min_rank) {
+  const std::string key = name + "_packing";
+  if (!spec[key])
+    return {spec.operand(name, {.dtypes = kFp8Types, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
+  const Packing packing = Packing::read(spec, key);
+  spec[key]["shape"].items(min_rank, 3);
+  const Operand bytes = packing.read_bytes(spec, name, Access::read);
+  return {{name, bytes.index, DType::e4m3, packing.shape, dense_strides(packing.shape), bytes.align,
+           Access::read},
+          spec[key],
+          {{packing, bytes}}};
+}
+
+Gemm::Factor read_factor(SpecReader& spec, const WeightCodes& weights) {
+  if (!weights.packed) return read_factor(spec, weights.codes);
+  const ScaleGrid grid{.block = ScaleGrid::Block::row};
+  const Operand scales =
+      weights.packed->packing.read_row_scales(spec, weights.codes.name + "_scale", Access::read);
+  return {weights.codes.with_rank(3), grid.view(scales, 3), grid, weights.packed};
+}
+
 std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, const Operand& b) {
   OperandRule rule{.dtypes = kFloatTypes, .min_rank = 1, .max_rank = 1, .element_aligned = true};
   const Node shape = spec[name]["shape"];
@@ -84,8 +104,8 @@ std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, cons
 
 void read_flags(SpecReader& spec, Gemm& op) {
   for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
-  // Block scales move the sum to float32 at every step, whatever is allowed.
-  if (op.a.block_scaled() || op.b.block_scaled()) op.fast_accum = false;
+  // The scales of blocks and groups move the sum to float32 at every step, whatever is allowed.
+  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed) op.fast_accum = false;
   for (const GemmFlag& flag : kGemmFlags) {
     if (op.*flag.member) spec.record(flag.key, true);
   }
@@ -100,13 +120,15 @@ int Gemm::parts() const {
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
-  const Operand b = spec.operand("b", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
-  check_shapes(spec, a, b);
+  const WeightCodes weights = WeightCodes::read(spec, "b", 2);
+  const Operand& b = weights.codes;
+  check_shapes(spec, a, b, weights.holder["shape"]);
 
   auto op = std::make_unique<Gemm>();
   op->a = read_factor(spec, a);
-  op->b = read_factor(spec, b);
-  op->k_ends = read_k_ends(spec, {"group_sizes", "row_counts", "bias", "epilogue", "activation", "recipe"});
+  op->b = read_factor(spec, weights);
+  op->k_ends = read_k_ends(
+      spec, {"group_sizes", "row_counts", "bias", "epilogue", "activation", "recipe", "b_packing"});
   op->bias = read_bias(spec, "bias", b);
   if (spec["group_sizes"] || spec["row_counts"]) {
     op->groups = spec["group_sizes"] ? Gemm::Groups::stacked : Gemm::Groups::masked;

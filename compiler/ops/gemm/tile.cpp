@@ -10,6 +10,7 @@ namespace jit {
 namespace {
 
 constexpr int kRegistersAfterMove = 232;
+constexpr int kSwizzleAlign = 1024;
 constexpr double kFlopsOfLongProduct = 1.4e11;
 constexpr i64 kTypicalBatches = 16;
 constexpr i64 kTypicalExtent = 4096;
@@ -37,6 +38,12 @@ int GemmTile::inbox_bytes() const {
   return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * slabs * right * 4;
 }
 
+int GemmTile::left_bytes(const Gemm& op) const {
+  if (!op.b.packed) return left() * Gemm::kDepth;
+  const i64 units = left() / Packing::kUnitRows + (op.epilogue.gated ? 2 : 0);  // See PackedRuns.
+  return static_cast<int>(round_up(units * op.b.packed->packing.unit_bytes(), kSwizzleAlign));
+}
+
 int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const Gemm::Factor& factor = of_b ? op.b : op.a;
   if (!factor.block_scaled()) return of_b ? n() : m();
@@ -61,8 +68,9 @@ int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  return bookkeeping + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) + (split > 1 ? 8 : 0) +
-         (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
+  const int widening = op.b.packed ? 24 + 10 * slabs : 0;  // A step's codes in both forms, and their rows.
+  return bookkeeping + widening + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) +
+         (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }
 
 bool GemmTile::moves_registers(const Gemm& op) const {
@@ -82,7 +90,7 @@ int GemmTile::shared_bytes(const Gemm& op) const {
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
-      (left() + right) * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
+      left_bytes(op) + right * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
   const int placeholders = 32;  // For the panels and the inbox, where there are none.
   return static_cast<int>(round_up(
       stages * stage + staging + inbox_bytes() + consumers() * i64{exchange + 32} + placeholders, 16));

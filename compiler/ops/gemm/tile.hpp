@@ -41,6 +41,7 @@ struct GemmTile {
   int panels_in_tile(const Gemm& op) const;  // For those warps.
   int rounds(const Gemm& op) const;          // Through the panels, for one tile.
   int inbox_bytes() const;
+  int left_bytes(const Gemm& op) const;  // In a stage.
   // Sets of registers for sums that await promotion.
   int partials() const { return right <= 192 ? pieces : 1; }
 

@@ -31,14 +31,15 @@ std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& na
 }
 
 // As for a grouped GEMM, or "tensor" with the shape [E] for a scale for each expert.
-Gemm::Factor read_weights(SpecReader& spec, const Operand& codes) {
+Gemm::Factor read_weights(SpecReader& spec, const WeightCodes& weights) {
+  const Operand& codes = weights.codes;
   const std::string name = codes.name + "_scale";
   const Node node = spec[name];
   ScaleGrid grid;
   grid.read(node["block"], node["layout"]);
   const bool by_expert = node["block"] && grid.block == Block::tensor && node["shape"] &&
                          node["shape"].items(1, 1)[0].integer(0, kMaxElements) != 1;
-  if (!by_expert) return read_factor(spec, codes);
+  if (!by_expert || weights.packed) return read_factor(spec, weights);
   grid.record(spec, name + "/block", name + "/layout");
   const Operand scales = spec.operand(name, {.dtypes = {DType::f32},
                                              .min_rank = 1,
@@ -51,20 +52,20 @@ Gemm::Factor read_weights(SpecReader& spec, const Operand& codes) {
 }
 
 void read_experts(SpecReader& spec, Moe& op) {
-  const OperandRule rule{.dtypes = kFp8Types, .min_rank = 3, .max_rank = 3};
-  const Operand w1 = spec.operand("w1", rule);
-  const i64 experts = fixed_extent(spec["w1"], w1.extent(0), "number of experts", kMostExperts);
-  fixed_extent(spec["w1"], w1.extent(1), "number of an expert's rows", kWidestExpert);
+  const WeightCodes first = WeightCodes::read(spec, "w1", 3);
+  const Operand& w1 = first.codes;
+  const i64 experts = fixed_extent(first.holder, w1.extent(0), "number of experts", kMostExperts);
+  fixed_extent(first.holder, w1.extent(1), "number of an expert's rows", kWidestExpert);
   const i64 hidden = fixed_extent(spec["x"], op.x.extent(1), "width of a token", Moe::kWidestToken);
   if (w1.extent(2) != hidden)
-    spec["w1"]["shape"].fail(fmt::format("w1 is [E, 2I, H], and x makes H {}", hidden));
+    first.holder["shape"].fail(fmt::format("w1 is [E, 2I, H], and x makes H {}", hidden));
 
   op.up.epilogue =
       Formula::read(spec, "epilogue", "y", w1.extent(1), "the rows of w1", Formula::Default::swiglu);
   const Shape down = {experts, hidden, op.up.epilogue.width(w1.extent(1))};
-  const Operand w2 = spec.operand("w2", rule);
-  if (w2.shape != down)
-    spec["w2"]["shape"].fail(
+  const WeightCodes second = WeightCodes::read(spec, "w2", 3);
+  if (second.codes.shape != down)
+    second.holder["shape"].fail(
         fmt::format("w2 is [E, H, I], which w1 and the epilogue make [{}]", text(down, {})));
 
   op.up.epilogue.read_inputs(spec, {experts, down[2]});
@@ -72,9 +73,9 @@ void read_experts(SpecReader& spec, Moe& op) {
     input = input.with_axis(1);
     input.shape[1] = op.rows() * op.top_k();
   }
-  for (const auto& [gemm, codes] : {std::pair{&op.up, &w1}, {&op.down, &w2}}) {
-    gemm->b = read_weights(spec, *codes);
-    gemm->bias = read_bias(spec, codes->name + "_bias", *codes);
+  for (const auto& [gemm, weights] : {std::pair{&op.up, &first}, {&op.down, &second}}) {
+    gemm->b = read_weights(spec, *weights);
+    gemm->bias = read_bias(spec, weights->codes.name + "_bias", weights->codes);
   }
 }
 

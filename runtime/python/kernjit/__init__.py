@@ -9,7 +9,19 @@ from ._runtime import counters, get_kernel, precompile, use_tuning, warmup
 
 if TYPE_CHECKING:
     from . import compat, nn, ops
-    from .ops import Quantized, amax, dequantize, gemm, kv_gather, kv_write, moe, quantize, route
+    from .ops import (
+        Packed4,
+        Quantized,
+        amax,
+        dequantize,
+        gemm,
+        kv_gather,
+        kv_write,
+        moe,
+        pack4,
+        quantize,
+        route,
+    )
 else:
     # These need PyTorch, which a build machine may lack and the program should not wait for.
     def __getattr__(name):
@@ -25,6 +37,7 @@ __all__ = [
     "Counters",
     "Kernel",
     "Operand",
+    "Packed4",
     "Quantized",
     "Report",
     "__version__",
@@ -39,6 +52,7 @@ __all__ = [
     "moe",
     "nn",
     "ops",
+    "pack4",
     "precompile",
     "quantize",
     "route",

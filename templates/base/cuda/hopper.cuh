@@ -154,6 +154,15 @@ KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
       : "memory");
 }
 
+KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], "
+      "%4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // kAdd adds to what is there, in the map's type.
 template <bool kAdd>
 KJ_FN void store_box(const Box& box, u32 from) {
@@ -215,6 +224,12 @@ template <int kCount>
 KJ_FN void pin(float (&registers)[kCount]) {
 #pragma unroll
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+KJ_FN void pin(u32 (&registers)[kCount]) {
+#pragma unroll
+  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
 KJ_FN void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gemm/cpu/gemm_packed.hpp"
 #include "gemm/gemm_cast.hpp"
 #include "quantize/cpu/quantize_amax.hpp"
 
@@ -41,7 +42,15 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   for (i64 part = steps.first * K::kParts; part < steps.end * K::kParts && part * kPart < depth; ++part) {
     const i64 first = part * kPart, count = lesser<i64>(depth - first, kPart);
     for (i64 c = 0; c < cols; ++c) {
-      for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
+      if constexpr (B::kPacked) {
+        for (i64 at = 0; at < count; at += kChunk) {
+          float weights[kChunk];
+          unpack_chunk(k, batch, b_row(c), (first + at) / kChunk, weights);
+          for (int i = 0; i < kChunk; ++i) b[at + i][c] = weights[i];
+        }
+      } else {
+        for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
+      }
     }
     for (i64 row = m; row < m_end; ++row) {
       float partial[K::kTileN] = {};

@@ -44,7 +44,9 @@ class Consumer {
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       Sums<K> sums;
-      if constexpr (K::kFastAccum) {
+      if constexpr (Left<K>::kPacked) {
+        sum_packed(tile, terms, sums);
+      } else if constexpr (K::kFastAccum) {
         sum_in_tensor_cores(terms, sums);
       } else {
         sum_with_promotion(tile, terms, sums);
@@ -137,6 +139,18 @@ class Consumer {
 #pragma unroll
     for (auto& slab : sums.value) pin(slab);
     if (steps > 0) release(previous);
+  }
+
+  KJ_FN void sum_packed(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
+    sums.clear();
+    PackedProduct<K> product(tile);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      wait_barrier(full_barrier(), ring.phase);
+      product.add_step(sums, shared, ring.stage);
+      release(ring.stage);
+    }
+    end_turn(terms);
   }
 
   KJ_FN void sum_with_promotion(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {

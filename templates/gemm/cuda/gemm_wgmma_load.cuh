@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gemm/cuda/gemm_wgmma_packed.cuh"
 #include "gemm/cuda/gemm_wgmma_queue.cuh"
 
 // Scales for each row in the gemm layout come as one bulk copy, which is much faster than a copy for each.
@@ -26,15 +27,21 @@ constexpr bool kHasEdge = Side::kIsB ? K::kEdgeB : K::kEdgeA;
 
 template <class K, class Side>
 KJ_FN const TensorMap& map_of(const K& k, bool at_edge) {
-  if constexpr (Side::kIsB && K::kEdgeB) return at_edge ? k.b_edge : k.b_map;
-  if constexpr (!Side::kIsB && K::kEdgeA) return at_edge ? k.a_edge : k.a_map;
-  return Side::kIsB ? k.b_map : k.a_map;
+  if constexpr (Side::kIsB) {
+    if constexpr (K::kEdgeB) return at_edge ? k.b_edge : k.b_map;
+    return k.b_map;
+  } else {
+    if constexpr (K::kEdgeA) return at_edge ? k.a_edge : k.a_map;
+    return k.a_map;
+  }
 }
 
 template <class K, class Side>
 KJ_FN void prefetch_maps(const K& k) {
-  prefetch_map(map_of<K, Side>(k, false));
-  if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true));
+  if constexpr (!Side::kPacked) {
+    prefetch_map(map_of<K, Side>(k, false));
+    if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true));
+  }
 }
 
 // The warp that fills the stages with one operand and its block scales.
@@ -54,7 +61,11 @@ class Producer {
       if (first && !(Side::kIsB && K::kConstantWeights)) wait_for_predecessor();
       if (first && kSignals && !signal_late) let_successor_start(k);
       if (!Side::kIsB) queue.ask_for_next();
-      load(tile);
+      if constexpr (Side::kPacked) {
+        load_packed(tile);
+      } else {
+        load(tile);
+      }
       if (first && kSignals && signal_late) let_successor_start(k);
     }
     if (Cluster<K>::kTiles > 1 && Side::kIsB) wait_for_releases();
@@ -105,6 +116,18 @@ class Producer {
 #pragma unroll 1
     for (int i = 0; i < K::kStages; ++i, ring.advance())
       wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+  }
+
+  KJ_FN void load_packed(const Tile& tile) {
+    const auto [first, end] = Place::steps_of(k, tile.batch);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ring.advance()) {
+      const u32 full = shared_address(&shared.full[ring.stage]);
+      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      if (!elected()) continue;
+      arrive_expecting(full, PackedRuns<K>::bytes(tile));
+      PackedRuns<K>::load(k, tile, step, shared_address(shared.stages[ring.stage].left), full, policy(tile));
+    }
   }
 
   KJ_FN void load(const Tile& tile) {

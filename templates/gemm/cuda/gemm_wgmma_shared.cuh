@@ -15,7 +15,7 @@ struct WgmmaShared {
   using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
 
   struct {
-    u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
+    u8 left[K::kLeftBytes], right[Right<K>::kTile * kDepth];
   } stages[K::kStages];
   u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
   Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];

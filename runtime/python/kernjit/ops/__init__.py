@@ -3,6 +3,19 @@
 from ._gemm import gemm
 from ._kv import kv_gather, kv_write
 from ._moe import moe, route
+from ._pack4 import Packed4, pack4
 from ._quantize import Quantized, amax, dequantize, quantize
 
-__all__ = ["Quantized", "amax", "dequantize", "gemm", "kv_gather", "kv_write", "moe", "quantize", "route"]
+__all__ = [
+    "Packed4",
+    "Quantized",
+    "amax",
+    "dequantize",
+    "gemm",
+    "kv_gather",
+    "kv_write",
+    "moe",
+    "pack4",
+    "quantize",
+    "route",
+]

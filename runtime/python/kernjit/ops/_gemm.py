@@ -11,6 +11,7 @@ from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
 from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
 from ._options import decoded, encode_values
+from ._pack4 import Packed4, describe_weight_scales
 from ._quantize import Quantized
 from ._recipes import describe_scalars, grid_of
 from ._shapes import ShapeQuery
@@ -40,11 +41,13 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.convert("a_scale", _for_each_row)
         a_block = "row"
     _scales.grid(builder, "a_scale", "a", a_block, a_layout)
-    _scales.grid(builder, "b_scale", "b", b_block, b_layout)
+    describe_weight_scales(builder, "b", b_block, b_layout)
     if tokens == "m":
         builder.data("a", -2)
         builder.data("b")
         builder.data("out", -2)
+    elif b_block == "packed":
+        raise ValueError(f'tokens is {tokens!r}: packed weights have a fixed K, so expected "m"')
     elif tokens == "k":
         builder.data("a", -1, multiple_of=16)
         builder.data("b", -1, multiple_of=16)
@@ -108,7 +111,8 @@ def _fake_outputs(a: Tensor, b: Tensor, *others: Any) -> list[Tensor]:
     options = decoded(others[5])
     query = ShapeQuery("gemm", options, "activation epilogue recipe")
     *batches, rows = query.sizes(a.shape[:-1])
-    for name, extent in ("a", rows), ("b", query.width(b.shape[-2], "epilogue")):
+    n = others[1].shape[-1] if options["scales"][2] == "packed" else b.shape[-2]
+    for name, extent in ("a", rows), ("b", query.width(n, "epilogue")):
         query.spec[name] = {"dtype": "e4m3", "shape": [*batches, extent, 1]}  # K bears on no output.
         query.spec[f"{name}_scale"] = {"block": "tensor"}
     if "recipe" not in query.spec:
@@ -140,15 +144,20 @@ _gemm_out_op = CustomOp(
 
 @overload
 def gemm(
-    a: Quantized, b: Quantized, bias: Tensor | None = None, *, recipe: None = None, **keys: Any
+    a: Quantized, b: Quantized | Packed4, bias: Tensor | None = None, *, recipe: None = None, **keys: Any
 ) -> Tensor: ...
 @overload
 def gemm(
-    a: Quantized, b: Quantized, bias: Tensor | None = None, *, recipe: str | Mapping[str, Any], **keys: Any
+    a: Quantized,
+    b: Quantized | Packed4,
+    bias: Tensor | None = None,
+    *,
+    recipe: str | Mapping[str, Any],
+    **keys: Any,
 ) -> Quantized: ...
 def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to this signature.
     a: Quantized,
-    b: Quantized,
+    b: Quantized | Packed4,
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype | None = None,
@@ -179,9 +188,10 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
-    if not (isinstance(a, Quantized) and isinstance(b, Quantized)):
+    if not (isinstance(a, Quantized) and isinstance(b, (Quantized, Packed4))):
         raise TypeError(
-            "a and b must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block)"
+            "a and b must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block). "
+            "b may also come from kernjit.pack4"
         )
     if out is None and accumulate:
         raise ValueError("accumulate needs an out to add to")

@@ -10,6 +10,7 @@ from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
 from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
 from ._options import decoded, encode_values
+from ._pack4 import Packed4, describe_weight_scales
 from ._quantize import Quantized
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
@@ -30,7 +31,7 @@ def _describe_moe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     builder.data("out", 0)
     _describe_table(builder, "ids")
     for name, block, layout in ("w1", w1_block, w1_layout), ("w2", w2_block, w2_layout):
-        _scales.grid(builder, f"{name}_scale", name, block, layout)
+        describe_weight_scales(builder, name, block, layout)
         builder.data(name)
     describe_inputs(builder, inputs, None)
     for name in "x_scale", "h_scale":
@@ -76,8 +77,8 @@ _moe_out_op = CustomOp(
 
 def moe(
     x: Tensor,
-    w1: Quantized,
-    w2: Quantized,
+    w1: Quantized | Packed4,
+    w2: Quantized | Packed4,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -99,9 +100,9 @@ def moe(
     nothing. `recipe` quantizes the tokens and the hidden rows; "static" reads `x_scale` and `h_scale`.
     `epilogue` is SwiGLU by default, and its `inputs` broadcast to [E, I]. `out` may be x itself.
     """
-    if not (isinstance(w1, Quantized) and isinstance(w2, Quantized)):
+    if not (isinstance(w1, (Quantized, Packed4)) and isinstance(w2, (Quantized, Packed4))):
         raise TypeError(
-            "w1 and w2 must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block)"
+            "w1 and w2 must come from kernjit.quantize or kernjit.pack4, or be kernjit.Quantized(codes, scale, block)"
         )
     names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(

@@ -1,0 +1,105 @@
+"""4-bit weights, arranged once for `gemm` and `moe`."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from . import _scales
+from ._call import run
+from ._custom_op import CustomOp, dispatch
+from ._options import decoded, encode
+from ._shapes import ShapeQuery
+from ._spec import SpecBuilder, Tensors
+
+_LARGEST_ZERO = 16  # Int4::kLargestZero.
+
+
+class Packed4(NamedTuple):
+    """Weights from `pack4`. Only a leading axis of batches or experts may be indexed or stacked."""
+
+    q: Tensor  # The codes with their groups' scales, in the layout that `version` names.
+    scale: Tensor  # One more factor for each row.
+    format: str
+    depth: int  # K.
+    group: int
+    scale_dtype: torch.dtype
+    has_zeros: bool
+    version: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the weights: [..., N, K]."""
+        return (*self.scale.shape, self.depth)
+
+    # In the places where a Quantized has them, these two say how to read the tensors.
+    @property
+    def block(self) -> str:
+        return "packed"
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        return self.format, self.depth, self.group, self.scale_dtype, self.has_zeros, self.version
+
+
+def describe_weight_scales(builder: SpecBuilder, name: str, block: Any, layout: Any) -> None:
+    """Says how to read the weights `name`, from the block and layout of a Quantized or a Packed4."""
+    scale = f"{name}_scale"
+    if block != "packed":
+        _scales.grid(builder, scale, name, block, layout)
+        return
+    packing = dict(zip(("format", "shape", "group", "scale_dtype", "zeros", "version"), layout, strict=True))
+    packing["shape"] = [*builder.tensors[scale].shape, packing["shape"]]
+    builder.spec[f"{name}_packing"] = packing
+    builder.small(scale)
+
+
+def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
+    builder = SpecBuilder("pack4", tensors, **options)
+    for name in "codes", "scales", "zeros":
+        builder.small(name)
+        if tensors[name] is not None:
+            builder.spec[name]["shape"] = tensors[name].shape
+    return builder
+
+
+def _pack4(codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str) -> tuple[Tensor, Tensor]:
+    tensors = run(_describe, options, {"codes": codes, "scales": scales, "zeros": zeros})
+    if zeros is not None and not zeros.is_meta and (zeros > _LARGEST_ZERO).any():
+        raise ValueError(f"zeros holds {zeros.max()}: a zero of 4-bit codes is at most {_LARGEST_ZERO}")
+    return tensors["packed"], tensors["packed_scale"]
+
+
+def _fake_pack4(codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str) -> tuple[Tensor, Tensor]:
+    query = ShapeQuery("pack4", decoded(options), "format")
+    for name, tensor in ("codes", codes), ("scales", scales), ("zeros", zeros):
+        if tensor is not None:
+            query.spec[name] = {"dtype": tensor.dtype, "shape": [int(extent) for extent in tensor.shape]}
+    outputs = query.new_outputs(codes)
+    return outputs["packed"], outputs["packed_scale"]
+
+
+_pack4_op = CustomOp(
+    "pack4",
+    "(Tensor codes, Tensor scales, Tensor? zeros, str options) -> (Tensor, Tensor)",
+    _pack4,
+    _fake_pack4,
+)
+
+
+def pack4(
+    codes: Tensor, scales: Tensor, format: Literal["mxfp4", "int4"] = "mxfp4", zeros: Tensor | None = None
+) -> Packed4:
+    """Weights for `gemm` and `moe`, from uint8 codes [..., N, K / 2] and scales [..., N, K / group].
+
+    A byte has the even element in its low four bits. In "mxfp4" a weight is e2m1(code) · 2^(scale - 127),
+    and a group is 32. In "int4" it is (code - zero) · scale, and `zeros` is uint8 in the shape of `scales`,
+    or 8 throughout.
+    """
+    if getattr(scales, "dtype", None) == torch.float8_e8m0fnu and format != "int4":
+        scales = scales.view(torch.uint8)
+    q, scale = dispatch(_pack4, _pack4_op, codes, scales, zeros, encode(format=format))
+    depth = 2 * codes.shape[-1]
+    group = depth // scales.shape[-1]
+    return Packed4(q, scale, format, depth, group, scales.dtype, zeros is not None, _native.packing_version)

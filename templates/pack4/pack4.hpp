@@ -1,0 +1,97 @@
+#pragma once
+
+#include "pack4/packed.hpp"
+#include "pack4/widen.hpp"
+
+// Packs one row of [batch, rows, K / 2] codes. Rows and chunks past the end are packed as zeros.
+template <class K>
+class RowPacker {
+ public:
+  KJ_FN RowPacker(const K& k, i64 index)
+      : k(k), row(peel(index, k.packed().shape[2] * kUnitRows)), batch(index) {}
+
+  KJ_FN void run() const {
+    const Shift shift = kMxfp4 ? find_shift() : Shift{};
+    bool valid = !shift.has_nan;
+    for (i64 step = 0; step < k.packed().shape[1]; ++step) {
+      u8* unit = k.packed().at(batch, step, row / kUnitRows);
+      // There is a byte of padding for each row, or none.
+      if (Row::kUnitBytes != Row::kUsedBytes) unit[Row::kUsedBytes + row % kUnitRows] = 0;
+      for (int c = 0; c < kChunks; ++c) {
+        const i64 chunk = step * kChunks + c;
+        for (int thread = 0; thread < 4; ++thread)
+          Row(row % kUnitRows, thread).words(unit).of[c] = word(chunk, thread);
+        if (c % (kChunks / K::kStepScales) == 0) valid &= pack_terms(unit, c, chunk, shift.by);
+      }
+    }
+    if (row >= k.codes().shape[1]) return;
+    const float scale = kMxfp4 ? Mxfp4::factor(Mxfp4::kOne + shift.by) : Int4::kRowScale;
+    *k.packed_scale().at(batch, row) = valid ? scale : float_of(0x7fffffff);
+  }
+
+ private:
+  using Row = PackedRow<K>;
+  static constexpr bool kMxfp4 = K::kPacking == Packing::mxfp4;
+
+  // What leaves each of a row's exponents for the row's own scale.
+  struct Shift {
+    int by;
+    bool has_nan;
+  };
+
+  KJ_FN i64 chunks() const { return row < k.codes().shape[1] ? k.codes().shape[2] / (kChunk / 2) : 0; }
+
+  KJ_FN u32 word(i64 chunk, int thread) const {
+    u32 word = 0;
+    for (int i = 0; i < 8 && chunk < chunks(); ++i) {
+      const int element = i / 4 * 16 + thread * 4 + i % 4;
+      const u32 code = *k.codes().at(batch, row, (chunk * kChunk + element) / 2) >> element % 2 * 4 & 15;
+      word |= kMxfp4 ? Mxfp4::place(code, i) : Int4::place(code, i);
+    }
+    return word;
+  }
+
+  // Checkpoints give a group of zeros any scale, often the least. It must not count.
+  KJ_FN bool is_zero(i64 chunk) const {
+    u32 all = 0;
+    for (int i = 0; i < kChunk / 2 && chunk < chunks(); ++i)
+      all |= *k.codes().at(batch, row, chunk * (kChunk / 2) + i);
+    return (all & 0x77) == 0;
+  }
+
+  KJ_FN Shift find_shift() const {
+    int least = Mxfp4::kNan, most = 0;
+    bool has_nan = false;
+    if constexpr (kMxfp4) {
+      for (i64 chunk = 0; chunk < chunks(); ++chunk) {
+        const int scale = *k.scales().at(batch, row, chunk);
+        has_nan |= scale == Mxfp4::kNan;
+        if (!is_zero(chunk)) least = lesser(least, scale), most = greater(most, scale);
+      }
+    }
+    // No exponent may fall below 0.
+    return {least > most ? 0 : lesser<int>(most - Mxfp4::kMostFolded, least), has_nan};
+  }
+
+  // The scale and zero of the slice that begins with chunk `c` of a step. False if the zero is too large.
+  KJ_FN bool pack_terms(u8* unit, int c, i64 chunk, int shift) const {
+    const Row to(row % kUnitRows);
+    const int slice = c * K::kStepScales / kChunks;
+    const i64 group = chunk / (K::kGroup / kChunk);
+    auto& scale = to.scales(unit).of[slice];
+    if constexpr (kMxfp4) {
+      scale = is_zero(chunk) ? Mxfp4::kMostFolded : *k.scales().at(batch, row, group) - shift;
+    } else {
+      scale = chunk < chunks() ? *k.scales().at(batch, row, group) : typename K::GroupScale{};
+    }
+    if constexpr (K::kHasZeros) {
+      const u32 zero = chunk < chunks() ? *k.zeros().at(batch, row, group) : 0;
+      to.zeros(unit).of[slice] = lesser(zero, Int4::kLargestZero);
+      return zero <= Int4::kLargestZero;
+    }
+    return true;
+  }
+
+  const K& k;
+  const i64 row, batch;
+};

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "base/base.hpp"
+
+// How packed 4-bit weights lie in memory. Users store these bytes, so a change here or in widen.hpp needs a
+// new kPackingVersion.
+//
+// A matrix is [step, unit]: a step is 128 of K, and a unit is eight rows. What a tile needs for a step is
+// then one run of memory, scales and all, which one bulk copy loads.
+
+enum class Packing { none, mxfp4, int4 };
+
+constexpr int kUnitRows = 8;
+constexpr int kChunk = 32, kChunks = 4;  // Of K: what one wgmma multiplies, and how many make a step.
+
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Several {
+  T of[kCount];
+};
+
+// Where one row's step lies in its unit, which holds the codes of all its rows, then their scales, and then
+// any zeros. Packing::unit_bytes (compiler/ops/pack4/packing.cpp) mirrors the size.
+template <class K>
+class PackedRow {
+ public:
+  // What one of the four threads that hold a row in wgmma needs: a word for each chunk. That of thread t has
+  // elements 4t to 4t + 3, and the four that lie 16 further on.
+  using Words = Several<u32, kChunks>;
+  // A group that spans several of a step's K::kStepScales slices has its scale and zero in each.
+  using Scales = Several<typename K::GroupScale, K::kStepScales>;
+  using Zeros = Several<u8, K::kStepScales>;
+
+  static constexpr u32 kScalesAt = kUnitRows * 4 * sizeof(Words);
+  static constexpr u32 kZerosAt = kScalesAt + kUnitRows * sizeof(Scales);
+  static constexpr u32 kUsedBytes = kZerosAt + (K::kHasZeros ? kUnitRows * sizeof(Zeros) : 0);
+  static constexpr u32 kUnitBytes = (kUsedBytes + 15) / 16 * 16;
+
+  // `row` counts from the first one of the `units` that the functions below get.
+  KJ_FN explicit PackedRow(u32 row = 0, u32 thread = 0) {
+    const u32 unit = row / kUnitRows * kUnitBytes;
+    words_at = unit + (row % kUnitRows * 4 + thread) * sizeof(Words);
+    scales_at = unit + kScalesAt + row % kUnitRows * sizeof(Scales);
+    zeros_at = unit + kZerosAt + row % kUnitRows * sizeof(Zeros);
+  }
+
+  KJ_FN Words& words(const u8* units) const { return *(Words*)(units + words_at); }
+  KJ_FN Scales& scales(const u8* units) const { return *(Scales*)(units + scales_at); }
+  KJ_FN Zeros& zeros(const u8* units) const { return *(Zeros*)(units + zeros_at); }
+  // The four scales of mxfp4.
+  KJ_FN u32 exponents(const u8* units) const { return *(const u32*)(units + scales_at); }
+
+ private:
+  u32 words_at, scales_at, zeros_at;
+};
