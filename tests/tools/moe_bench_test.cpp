@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include <gmock/gmock.h>
@@ -9,6 +10,7 @@
 #include "tests/support/tensors.hpp"
 #include "tools/kernjit/bench/indices.hpp"
 #include "tools/kernjit/bench/moe_check.hpp"
+#include "tools/kernjit/bench/random_weights.hpp"
 #include "tools/kernjit/bench/suite.hpp"
 
 namespace jit::test {
@@ -43,6 +45,11 @@ TEST(MoeSuites, StandApartAndOnlyTheDrawnOneFollowsTheSeed) {
     for (const tools::Case& which : suites[i].cases) EXPECT_EQ(which.rival_us > 0, i == 0);
     ++i;
   }
+}
+
+TEST(PackedSuites, ListTheirSpecs) {
+  for (const auto& [name, rows] : {std::pair{"gemm4", 15}, {"moe4", 14}, {"between4", 50}})
+    EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
 }
 
 TEST(MoeWorkloads, TheChosenExpertsOfAllSetsOutgrowL2) {
@@ -83,7 +90,13 @@ class MoeBench : public OnEachTarget {
     HostTensors tensors;
     const std::vector<OperandInfo> all = operands_of(spec);
     for (unsigned seed = 0; const OperandInfo& operand : all) {
-      if (operand.access != Access::read) continue;
+      if (operand.access != Access::read || tensors.contains(operand.name)) continue;
+      if (const auto weights = tools::RandomWeights::of(spec, operand.name)) {
+        const HostTensors packed = weights->pack(runtime());
+        tensors[operand.name] = packed.at("packed");
+        tensors[operand.name + "_scale"] = packed.at("packed_scale");
+        continue;
+      }
       std::vector<double> values;
       if (operand.dtype >= i32) {
         std::ranges::copy(tools::random_indices(spec, operand, all), std::back_inserter(values));
@@ -116,11 +129,30 @@ class MoeBench : public OnEachTarget {
 };
 
 TEST_P(MoeBench, TheLayersCheckTellsRightFromWrong) {
-  for (const i64 tokens : {1, 40}) {
-    const HostTensors right = launched(kSmall.spec(tokens));
-    EXPECT_LT(tools::check_moe(kSmall, tokens, reader(right)), 0.02);
+  for (const i64 tokens : {1, 7, 40}) {
+    tools::MoeLayer layer = kSmall;
+    layer.mxfp4 = tokens == 7;
+    const HostTensors right = launched(layer.spec(tokens));
+    EXPECT_LT(tools::check_moe(layer, tokens, reader(right)), 0.02);
     for (const HostTensors& wrong : {with_last(right, "weights", 0), with_last(right, "out", NAN)})
-      EXPECT_THAT([&] { tools::check_moe(kSmall, tokens, reader(wrong)); }, is_wrong());
+      EXPECT_THAT([&] { tools::check_moe(layer, tokens, reader(wrong)); }, is_wrong());
+  }
+}
+
+TEST_P(MoeBench, RandomWeightsAreWhatTheirRowsSay) {
+  for (const DType dtype : {bf16, f16, f32}) {
+    const Spec spec =
+        GemmSpec{.a = {e4m3, {1, 256}},
+                 .a_scale = {"tensor"},
+                 .out = {f32},
+                 .b_packing = PackingSpec{"int4", kPackingVersion, {9, 256}, 64, dtype, dtype == f16}};
+    const HostTensors tensors = launched(spec);
+    const std::vector<double> a = values_of(tensors.at("a"));
+    for (i64 row = 0; const double got : values_of(tensors.at("out"))) {
+      const std::vector<float> weights = tools::RandomWeights::of(spec, "b").value().row(row++);
+      const double sum = std::inner_product(a.begin(), a.end(), weights.begin(), 0.0);
+      EXPECT_NEAR(got, sum * values_of(tensors.at("a_scale"))[0], 5e-3);
+    }
   }
 }
 
@@ -172,7 +204,10 @@ TEST(GpuMoeBench, TunesALayerItsRouterAndAGemmWithARecipe) {
                       .b_scale = {"row"},
                       .out = {e4m3},
                       .recipe = RecipeSpec{"mslk_row"}};
-  for (const Spec& spec : {Spec(layer), Spec(RouteSpec{.logits = {f32, {8, 64}}, .top_k = 2}), Spec(cast)}) {
+  tools::MoeLayer packed = kSmall;
+  packed.mxfp4 = true;
+  for (const Spec& spec : {Spec(layer), Spec(packed.spec(20)),
+                           Spec(RouteSpec{.logits = {f32, {8, 64}}, .top_k = 2}), Spec(cast)}) {
     const Program kernjit;
     write_file(kernjit / "spec.json", spec.canonical());
     const Outcome outcome = kernjit({"tune", "spec.json", "--candidates", "3"});

@@ -15,8 +15,8 @@ namespace {
 
 std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
-  for (const auto& family :
-       {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites(), epilogue_suites(), moe_suites(seed)})
+  for (const auto& family : {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites(),
+                             epilogue_suites(), moe_suites(seed), packed_suites(seed)})
     std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }

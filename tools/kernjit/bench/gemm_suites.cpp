@@ -5,6 +5,7 @@
 #include "compiler/ops/gemm/gemm.hpp"
 #include "compiler/spec/parsed.hpp"
 #include "tools/kernjit/bench/products.hpp"
+#include "tools/kernjit/bench/random_weights.hpp"
 #include "tools/kernjit/bench/suite.hpp"
 
 namespace jit::tools {
@@ -35,6 +36,15 @@ bench::Factor reference_factor(const Workload& workload, const Gemm::Factor& fac
           {strides[0], strides[1], strides[2]}};
 }
 
+// Float32 values of one matrix, after a scale of 1.
+Buffer widened(const RandomWeights& weights, const Product& product) {
+  std::vector<float> values = {1};
+  for (i64 row = 0; row < product.n; ++row) std::ranges::copy(weights.row(row), std::back_inserter(values));
+  Buffer buffer(values.size() * sizeof(float), true);
+  buffer.write(0, {reinterpret_cast<const char*>(values.data()), buffer.size()});
+  return buffer;
+}
+
 // Every element against float32. Rounding to bf16 alone gives 1.7e-3 in norm.
 double check_product(const Trial& trial, const Product& product) {
   const i64 batches = product.stacked ? 1 : std::max<i64>(product.batches, 1);
@@ -49,6 +59,11 @@ double check_product(const Trial& trial, const Product& product) {
   const Buffer want(count * sizeof(float), true);
   bench::Factor a = reference_factor(trial.workload, op.a, m);
   bench::Factor b = reference_factor(trial.workload, op.b, m);
+  std::optional<Buffer> unpacked;
+  if (const auto packed = RandomWeights::of(trial.workload.spec(), "b")) {
+    const auto* one = reinterpret_cast<const float*>(unpacked.emplace(widened(*packed, product)).data());
+    b = {{one + 1, static_cast<int>(DType::f32)}, one, product.n, 1, 1, {}};
+  }
   const std::byte* out = want.data();
   for (const i64 rows : op.counts ? trial.workload.indices("group_sizes") : std::vector{m}) {
     a.rows = rows;
@@ -90,21 +105,6 @@ std::vector<Step> rivals_with(const Trial& trial, const LtOperands& operands, co
   std::ranges::move(cublaslt_rivals(trial.gpu, operands, LtScale::tensor, LtScale::tensor, recipe.fast_accum),
                     std::back_inserter(rivals));
   return rivals;
-}
-
-Case gemm_case(const Product& product) {
-  const std::string batch = product.batches == 0 ? "" : fmt::format("{}x", product.batches);
-  return {.shape = fmt::format("{}{}x{}x{}", batch, product.m, product.n, product.k),
-          .spec = product.spec(),
-          .flops = product.flops(),
-          .check = [=](const Trial& trial) { return check_product(trial, product); },
-          .rivals =
-              [=](const Trial& trial) {
-                const auto operands = [&workload = trial.workload](auto name, size_t set) {
-                  return workload.tensor(name, set);
-                };
-                return rivals_with(trial, operands, find_recipe(product.recipe));
-              }};
 }
 
 Product with_constant_weights(std::string recipe, i64 m, Weights weights, i64 batches = 0) {
@@ -189,6 +189,21 @@ Suite grid(std::string name, const std::vector<Weights>& layers, const std::vect
 }
 
 }  // namespace
+
+Case gemm_case(const Product& product) {
+  const std::string batch = product.batches == 0 ? "" : fmt::format("{}x", product.batches);
+  return {.shape = fmt::format("{}{}x{}x{}", batch, product.m, product.n, product.k),
+          .spec = product.spec(),
+          .flops = product.flops(),
+          .check = [=](const Trial& trial) { return check_product(trial, product); },
+          .rivals =
+              [=](const Trial& trial) {
+                const auto operands = [&workload = trial.workload](auto name, size_t set) {
+                  return workload.tensor(name, set);
+                };
+                return rivals_with(trial, operands, find_recipe(product.recipe));
+              }};
+}
 
 Case rowwise_gemm(i64 m, i64 n, i64 k) { return gemm_case(with_constant_weights("rowwise", m, {n, k})); }
 

@@ -12,6 +12,7 @@
 #include <jit/error.hpp>
 
 #include "runtime/launch/parallel.hpp"
+#include "tools/kernjit/bench/random_weights.hpp"
 
 namespace jit::tools {
 namespace {
@@ -93,6 +94,22 @@ class Matrix {
   std::array<double, 256> e4m3_{};
 };
 
+using Multiply = std::function<Values(const Values&)>;
+
+Multiply by_expert(const Spec& spec, const ReadOperand& read, const std::string& name, i64 expert, i64 rows,
+                   i64 depth) {
+  const auto packed = RandomWeights::of(spec, name);
+  if (!packed) return std::bind_front(&Matrix::times, Matrix(read, name, expert, rows, depth));
+  return [=, weights = *packed](const Values& vector) {
+    Values result(rows);
+    parallel_for(rows, usable_cores(), [&](size_t row) {
+      const std::vector<float> values = weights.row(expert * rows + static_cast<i64>(row));
+      result[row] = std::inner_product(vector.begin(), vector.end(), values.begin(), 0.0);
+    });
+    return result;
+  };
+}
+
 // Holds each token to the limit, so that many right ones cannot hide a wrong one.
 class Errors {
  public:
@@ -151,14 +168,20 @@ Values merits_of(const RouteSpec& spec, Values merits, const Values& bias) {
 
 MoeSpec MoeLayer::spec(i64 tokens) const {
   const ScaleSpec blocks{std::array{kBlock, kBlock}};
-  return {.x = {DType::bf16, {"M", hidden}},
-          .recipe = {"vllm_group"},
-          .w1 = {DType::e4m3, {experts, 2 * inner, hidden}},
-          .w1_scale = blocks,
-          .w2 = {DType::e4m3, {experts, hidden, inner}},
-          .w2_scale = blocks,
-          .ids = {DType::i32, {"M", top_k}},
-          .dims = {{"M", {tokens, tokens}}}};
+  const std::vector<Size> up = {experts, 2 * inner, hidden}, down = {experts, hidden, inner};
+  MoeSpec spec{.x = {DType::bf16, {"M", hidden}},
+               .recipe = {"vllm_group"},
+               .ids = {DType::i32, {"M", top_k}},
+               .dims = {{"M", {tokens, tokens}}}};
+  if (mxfp4) {
+    spec.w1_packing = {"mxfp4", kPackingVersion, up};
+    spec.w2_packing = {"mxfp4", kPackingVersion, down};
+  } else {
+    spec.w1 = {DType::e4m3, up};
+    spec.w2 = {DType::e4m3, down};
+    spec.w1_scale = spec.w2_scale = blocks;
+  }
+  return spec;
 }
 
 double check_moe(const MoeLayer& layer, i64 tokens, const ReadOperand& read) {
@@ -172,14 +195,15 @@ double check_moe(const MoeLayer& layer, i64 tokens, const ReadOperand& read) {
     for (i64 j = 0; j < layer.top_k; ++j) choosers[std::llround(ids[j])].emplace_back(token, weights[j]);
     wanted[token].resize(layer.hidden);
   }
+  const Spec spec = layer.spec(tokens);
   for (const auto& [expert, choices] : choosers) {
-    const Matrix w1(read, "w1", expert, 2 * layer.inner, layer.hidden);
-    const Matrix w2(read, "w2", expert, layer.hidden, layer.inner);
+    const Multiply w1 = by_expert(spec, read, "w1", expert, 2 * layer.inner, layer.hidden);
+    const Multiply w2 = by_expert(spec, read, "w2", expert, layer.hidden, layer.inner);
     for (const auto& [token, weight] : choices) {
-      Values h = w1.times(quantized(read_row(read, "x", DType::bf16, token, layer.hidden)));
+      Values h = w1(quantized(read_row(read, "x", DType::bf16, token, layer.hidden)));
       for (i64 i = 0; i < layer.inner; ++i) h[i] = as_bf16(h[i] * sigmoid(h[i]) * h[layer.inner + i]);
       h.resize(layer.inner);
-      const Values y = w2.times(quantized(h));
+      const Values y = w2(quantized(h));
       for (size_t i = 0; double& sum : wanted[token]) sum += weight * as_bf16(y[i++]);
     }
   }

@@ -1,24 +1,17 @@
+#include "tools/kernjit/bench/moe_suite.hpp"
+
 #include <fmt/format.h>
 
-#include "tools/kernjit/bench/moe_check.hpp"
 #include "tools/kernjit/bench/products.hpp"
-#include "tools/kernjit/bench/suite.hpp"
 
 // Mixture-of-experts layers of public models, and their routers.
 namespace jit::tools {
 namespace {
 
-struct Model {
-  std::string_view name;
-  MoeLayer layer;
-};
+constexpr MoeModel kMixtral{"mixtral-8x7b", {.experts = 8, .hidden = 4096, .inner = 14336, .top_k = 2}};
+constexpr MoeModel kDeepSeekLite{"deepseek-v2-lite",
+                                 {.experts = 64, .hidden = 2048, .inner = 1408, .top_k = 6}};
 
-constexpr Model kQwen{"qwen3-30b", {.experts = 128, .hidden = 2048, .inner = 768, .top_k = 8}};
-constexpr Model kDeepSeek{"deepseek-v3 tp8", {.experts = 256, .hidden = 7168, .inner = 256, .top_k = 8}};
-constexpr Model kMixtral{"mixtral-8x7b", {.experts = 8, .hidden = 4096, .inner = 14336, .top_k = 2}};
-constexpr Model kDeepSeekLite{"deepseek-v2-lite", {.experts = 64, .hidden = 2048, .inner = 1408, .top_k = 6}};
-
-constexpr std::array<i64, 7> kTokens = {1, 8, 32, 128, 512, 2048, 8192};
 constexpr int kDraws = 10;  // Of each model.
 
 ReadOperand reader(const Trial& trial) {
@@ -27,24 +20,13 @@ ReadOperand reader(const Trial& trial) {
   };
 }
 
-std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
-
-Case moe_case(const Model& model, i64 tokens, double rival_us = 0) {
-  const MoeLayer layer = model.layer;
-  return {.shape = fmt::format("{} {}", tokens, model.name),
-          .spec = layer.spec(tokens),
-          .flops = static_cast<double>(6 * tokens * layer.top_k * layer.hidden * layer.inner),
-          .check = [=](const Trial& trial) { return check_moe(layer, tokens, reader(trial)); },
-          .rivals = no_rivals,
-          .rival_us = rival_us};
-}
-
 // The rival's times are vLLM's on an H100.
 Suite against_vllm() {
   Suite suite{.name = "moe", .in_all = false};
   for (const auto& [model, us] : {std::pair{kQwen, std::array<double, 7>{24.1, 97, 195, 230, 261, 419, 1359}},
                                   {kDeepSeek, {37.8, 122, 353, 497, 567, 875, 2159}}}) {
-    for (size_t i = 0; i < kTokens.size(); ++i) suite.cases.push_back(moe_case(model, kTokens[i], us[i]));
+    for (size_t i = 0; i < kMoeTokens.size(); ++i)
+      suite.cases.push_back(moe_case(model, kMoeTokens[i], us[i]));
   }
   return suite;
 }
@@ -52,9 +34,10 @@ Suite against_vllm() {
 Suite between(std::uint64_t seed) {
   Suite suite{.name = "moe-between", .in_all = false};
   std::mt19937_64 random(seed);
-  for (const Model& model : {kQwen, kDeepSeek, kMixtral, kDeepSeekLite}) {
+  for (const MoeModel& model : {kQwen, kDeepSeek, kMixtral, kDeepSeekLite}) {
     for (int i = 0; i < kDraws; ++i)
-      suite.cases.push_back(moe_case(model, draw_rows(random, i, kDraws, kTokens.front(), kTokens.back())));
+      suite.cases.push_back(
+          moe_case(model, draw_rows(random, i, kDraws, kMoeTokens.front(), kMoeTokens.back())));
   }
   return suite;
 }
@@ -85,6 +68,16 @@ Suite routers() {
 }
 
 }  // namespace
+
+Case moe_case(const MoeModel& model, i64 tokens, double rival_us) {
+  const MoeLayer layer = model.layer;
+  return {.shape = fmt::format("{} {}", tokens, model.name),
+          .spec = layer.spec(tokens),
+          .flops = static_cast<double>(6 * tokens * layer.top_k * layer.hidden * layer.inner),
+          .check = [=](const Trial& trial) { return check_moe(layer, tokens, reader(trial)); },
+          .rivals = no_rivals,
+          .rival_us = rival_us};
+}
 
 std::vector<Suite> moe_suites(std::uint64_t seed) { return {against_vllm(), between(seed), routers()}; }
 

@@ -70,6 +70,7 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
   if (product.batches != 0) spec.b.shape = {batches, n, k};
   if (product.batches != 0 && !product.stacked) spec.a.shape = {batches, "M", k};
   if (product.stacked) spec.group_sizes = TensorSpec{DType::i32};
+  if (product.packing) spec.b = {}, spec.b_scale = {}, spec.b_packing = product.packing;
   return spec;
 }
 

@@ -26,8 +26,9 @@ struct Product {
   i64 batches = 0;       // None for a plain matrix.
   bool stacked = false;  // The batches are groups, and divide the m rows unevenly.
   bool constant_weights = false;
-  bool plain_scales = false;     // Block scales are row-major, and not in the gemm layout.
-  bool weight_gradient = false;  // It adds to float32.
+  bool plain_scales = false;                // Block scales are row-major, and not in the gemm layout.
+  bool weight_gradient = false;             // It adds to float32.
+  std::optional<PackingSpec> packing = {};  // Of 4-bit weights, which take the place of the recipe's.
 
   double flops() const;
   // With M named, as a user's would be, and bounded to the one value.

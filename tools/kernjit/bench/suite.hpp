@@ -42,6 +42,8 @@ struct Case {
   double rival_us = 0;  // A published time, where `rivals` gives none.
 };
 
+inline std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
+
 struct Suite {
   std::string name;
   std::vector<Case> cases;
@@ -54,6 +56,11 @@ std::vector<Suite> kv_suites();
 std::vector<Suite> mlp_suites();
 std::vector<Suite> epilogue_suites();
 std::vector<Suite> moe_suites(std::uint64_t seed);
+std::vector<Suite> packed_suites(std::uint64_t seed);
+
+// Against cuBLASLt.
+struct Product;
+Case gemm_case(const Product& product);
 
 // Rowwise with fast accumulation, against cuBLASLt.
 Case rowwise_gemm(i64 m, i64 n, i64 k);

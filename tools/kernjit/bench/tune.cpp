@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "compiler/plan/planner.hpp"
+#include "compiler/spec/parsed.hpp"
 #include "tools/kernjit/bench/commands.hpp"
 #include "tools/kernjit/bench/contest.hpp"
 #include "tools/kernjit/cli/commands.hpp"
@@ -80,8 +81,11 @@ bool report(const Contest& contest, const std::string& place, bool verbose) {
 }  // namespace
 
 int TuneCommand::operator()(const Options& options) const {
-  const Manifest manifest = read_manifests(files);
+  Manifest manifest = read_manifests(files);
   if (!manifest.errors.empty()) throw InputError(manifest.errors[0]);
+  // It has one plan, and runs once.
+  std::erase_if(manifest.items,
+                [](const Manifest::Item& item) { return item.spec.parsed().op_name == "pack4"; });
   check_writable(out);
   Tuning tuning = std::filesystem::exists(out) ? Tuning::read(out) : Tuning();
   Loader loader(options);

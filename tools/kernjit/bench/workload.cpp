@@ -11,6 +11,7 @@
 #include "compiler/spec/parsed.hpp"
 #include "runtime/launch/driver.hpp"
 #include "tools/kernjit/bench/indices.hpp"
+#include "tools/kernjit/bench/random_weights.hpp"
 #include "tools/kernjit/run/run.hpp"
 
 namespace jit::tools {
@@ -102,7 +103,7 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
       gpu.fill(buffer, operand.dtype, noise.mean, noise.deviation);
     } else if (operand.access == Access::write) {
       buffer.fill(0xff);
-    } else {
+    } else if (operand.dtype != DType::u8) {
       std::string all;
       for (size_t set = 0; set < sets_; ++set)
         all += memory_of(operand, random_indices(spec, operand, operands_, set));
@@ -110,6 +111,20 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
     }
   }
   gpu.synchronize();
+  for (const OperandInfo& operand : operands_) {
+    const auto weights = RandomWeights::of(spec, operand.name);
+    if (!weights) continue;
+    Runtime packer({.target = "cuda"});
+    const HostTensors packed = weights->pack(packer);
+    set_bytes(operand.name, packed.at("packed").bytes);
+    set_bytes(operand.name + "_scale", packed.at("packed_scale").bytes);
+  }
+}
+
+void Workload::set_bytes(std::string_view name, std::string_view bytes) {
+  const OperandInfo& operand = operands_.at(find(name));
+  for (size_t set = 0; set < sets_; ++set)
+    buffer(name).write(set * pitch_of(operand), bytes.substr(0, pitch_of(operand)));
 }
 
 size_t Workload::find(std::string_view name) const {
@@ -132,10 +147,7 @@ std::vector<Argument> Workload::arguments(size_t set) const {
 }
 
 void Workload::set_indices(std::string_view name, const std::vector<i64>& values) {
-  const std::string one = memory_of(operands_.at(find(name)), values);
-  std::string all;
-  for (size_t set = 0; set < sets_; ++set) all += one;
-  buffer(name).write(0, all);
+  set_bytes(name, memory_of(operands_.at(find(name)), values));
 }
 
 std::vector<i64> Workload::indices(std::string_view name) const {

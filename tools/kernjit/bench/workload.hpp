@@ -10,7 +10,8 @@
 namespace jit::tools {
 
 // Random operands for a spec, in enough sets that a rotation through them is not served by L2.
-// Indices are valid: uneven group sizes, full row counts, distinct slots, positions within the table.
+// Indices are valid: uneven group sizes, full row counts, distinct slots, positions within the table. Packed
+// weights are those of RandomWeights.
 class Workload {
  public:
   Workload(Gpu& gpu, const Spec& spec, const DimValues& dims);
@@ -36,6 +37,7 @@ class Workload {
 
  private:
   size_t find(std::string_view name) const;
+  void set_bytes(std::string_view name, std::string_view bytes);  // Of each set.
 
   Spec spec_;
   std::vector<OperandInfo> operands_;
