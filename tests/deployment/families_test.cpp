@@ -137,9 +137,17 @@ TEST(ModelFamilies, GptOssHasBiasesThatOnlyOneRankAdds) {
   EXPECT_TRUE(weights_of(config, serving).ends_with(" 4x1280x384+ 4x384x640+"));
 }
 
-TEST(ModelFamilies, GptOssIsRefusedInMxfp4) {
+TEST(ModelFamilies, GptOssHasItsExpertsInMxfp4) {
   const std::string config = small("gpt_oss", R"("quantization_config": {"quant_method": "mxfp4"})");
-  EXPECT_TRUE(is_refused(config, {}, R"(quant_method is "mxfp4")"));
+  const std::string text = text_of(config, {.fused_moe = true});
+  EXPECT_TRUE(has(text, R"("w2_packing":{"format":"mxfp4","version":1,"shape":[8,384,640]})"));
+  EXPECT_TRUE(has(text, R"({"op":"pack4","format":"mxfp4","codes":{"dtype":"u8","shape":[8,1280,192]})"));
+  EXPECT_FALSE(has(text, R"("op":"gemm")"));
+  EXPECT_TRUE(has(text_of(config, {}), R"("b_packing":{"format":"mxfp4","version":1,"shape":[8,1280,384]})"));
+  EXPECT_TRUE(has(notes_of(config, {}), "in 16 bits"));
+  const std::string whole =
+      with(by_default("gpt_oss"), R"("quantization_config": {"quant_method": "mxfp4"})");
+  EXPECT_TRUE(is_refused(whole, {.ranks = 4}, "K = 720 on each rank, which cuts a block of 32"));
   EXPECT_TRUE(has(notes_of(config, kRowwise), "alternate gate and up"));
 }
 

@@ -18,6 +18,26 @@ std::string compressed(const std::string& weights, const std::string& inputs) {
                                weights, inputs));
 }
 
+std::string int4(const std::string& weights) {
+  return quantized(fmt::format(R"({{"quant_method": "compressed-tensors", "config_groups": {{"group_0": {{
+      "weights": {{"type": "int", "num_bits": 4, {}}}, "input_activations": null}}}}}})",
+                               weights));
+}
+
+TEST(ModelManifest, PacksInt4Checkpoints) {
+  const std::string grouped = int4(R"("strategy": "group", "group_size": 128, "symmetric": false)");
+  EXPECT_TRUE(has(text_of(grouped, {.ranks = 8}),
+                  R"("shape":[8192,3584],"group":128,"scale_dtype":"bf16","zeros":true})"));
+  EXPECT_TRUE(
+      has(text_of(grouped, {.ranks = 8}), R"("scales":{"dtype":"bf16","shape":[8192,28]},"zeros":{}})"));
+  EXPECT_TRUE(has(text_of(int4(R"("strategy": "channel")"), {.ranks = 8}),
+                  R"("shape":[8192,3584],"group":3584,"scale_dtype":"bf16"})"));
+  EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 16)"), {}, "group_size is 16"));
+  EXPECT_TRUE(
+      is_refused(int4(R"("strategy": "group", "group_size": 32, "actorder": "group")"), {}, "actorder"));
+  EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 1024)"), {.ranks = 8}, "cuts a block"));
+}
+
 TEST(ModelManifest, SplitsEachFamilyOverTheRanks) {
   EXPECT_EQ(weights_of(kLlama70b, {.ranks = 8, .recipe = "rowwise"}),
             "1280x8192 8192x1024 7168x8192 8192x3584");

@@ -205,7 +205,7 @@ constexpr ModelFamily kFamilies[] = {
                  .bias = true},
      .note =
          "the checkpoint's experts alternate gate and up: reorder their weights and biases to all of gate, "
-         "then all of up, before they are quantized"},
+         "then all of up, before they are quantized or packed"},
 };
 
 }  // namespace

@@ -73,6 +73,16 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
   std::set<std::string> remarks;
   for (const Linear& linear : layers.linears) {
     for (const Scaling& scaling : scalings) {
+      if (scaling.four_bits) {
+        // The batched halves of kv_b_proj are transposed slices, across the checkpoint's groups.
+        if (scaling.four_bits->experts_only ? linear.experts == 0 : linear.heads != 0) {
+          remarks.insert(fmt::format("not covered, since they stay in 16 bits: {}",
+                                     linear.heads != 0 ? "the batched halves of kv_b_proj"
+                                                       : "the linear layers outside the routed experts"));
+          continue;
+        }
+        add(writer.pack4(linear, *scaling.four_bits), 0);
+      }
       if (linear.experts == 0 || !serving.fused_moe) {
         for (const Json& spec : quantizes(writer, linear, scaling, serving.fused_layers, remarks))
           add(spec, linear.rows_per_token);
@@ -105,7 +115,7 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
 
   kernels.notes.insert(kernels.notes.end(), remarks.begin(), remarks.end());
   for (auto& [spec, rows] : found) {
-    spec["dims"]["M"] = {1, rows};
+    if (rows != 0) spec["dims"]["M"] = {1, rows};
     kernels.specs.push_back(checked(spec.dump()));
   }
   return kernels;

@@ -51,13 +51,37 @@ Scaling read_fp8(const Node& node) {
   return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
 }
 
+// Tokens get a scale each, whatever the checkpoint says of them.
+Scaling in_four_bits(FourBits weights, const Node& key) {
+  Scaling scaling = whole("mslk_row", "row");
+  scaling.four_bits = weights;
+  scaling.block_k = std::max<i64>(weights.group, 1);
+  scaling.stored_block = key;
+  return scaling;
+}
+
+Scaling read_int4(const Node& weights) {
+  require(weights["type"], "int");
+  for (const char* reordering : {"group", "dynamic"}) {
+    if (is_word(weights["actorder"], reordering))
+      weights["actorder"].fail(fmt::format("a group's columns must be neighbours; {}", kAdvice));
+  }
+  const bool grouped = weights["strategy"].word({"channel", "group"}) == 1;
+  const Node key = weights[grouped ? "group_size" : "strategy"];
+  const i64 group = grouped ? key.integer(1, 1 << 20) : 0;
+  if (group % 32 != 0) key.fail(fmt::format("a group is a multiple of 32; {}", kAdvice));
+  return in_four_bits({"int4", group, given(weights["symmetric"]) && !weights["symmetric"].flag()}, key);
+}
+
 // One of compressed-tensors' config_groups.
 Scaling read_group(const Node& group) {
   const Node weights = group["weights"];
+  if (weights.is_object() && weights["num_bits"].integer_or(8, 1, 64) == 4) return read_int4(weights);
   const Node inputs = group["input_activations"];
   for (const Node& side : {weights, inputs}) {
     if (!side.is_object() || side["num_bits"].integer_or(8, 1, 64) != 8) {
-      side.fail(fmt::format("only FP8 weights with FP8 activations are covered; {}", kAdvice));
+      side.fail(
+          fmt::format("only int4 weights, and FP8 weights with FP8 activations, are covered; {}", kAdvice));
     }
     require(side["type"], "float");
   }
@@ -103,12 +127,15 @@ std::vector<Scaling> checkpoint_scalings(const Node& quantization) {
     scaling.scale_ub = true;  // Its activation_scale_ub has a default.
     return {scaling};
   }
+  if (is_word(method, "mxfp4"))
+    return {in_four_bits({.format = "mxfp4", .group = 32, .experts_only = true}, method)};
   if (is_word(method, "modelopt")) {
     require(quantization["quant_algo"], "fp8");
     return {whole("static", "tensor")};
   }
   if (!is_word(method, "compressed-tensors")) {
-    method.fail(fmt::format("fp8, fbgemm_fp8, modelopt and compressed-tensors are covered; {}", kAdvice));
+    method.fail(
+        fmt::format("fp8, fbgemm_fp8, modelopt, mxfp4 and compressed-tensors are covered; {}", kAdvice));
   }
   const Node groups = quantization["config_groups"];
   if (groups.keys().empty()) groups.fail(fmt::format("it quantizes no layer; {}", kAdvice));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,6 +11,14 @@
 
 namespace jit::tools {
 
+// Weights in 4 bits, as a checkpoint holds them.
+struct FourBits {
+  std::string_view format;
+  i64 group = 0;  // With none, a whole row is one.
+  bool zeros = false;
+  bool experts_only = false;  // The other layers keep 16 bits.
+};
+
 // How one linear layer is quantized: a quantize recipe, and the scales of the GEMM that follows it.
 struct Scaling {
   std::string preset;
@@ -17,15 +26,17 @@ struct Scaling {
   bool pow2 = false;
   bool gemm_layout = false;
   bool scale_ub = false;
-  i64 block_n = 1, block_k = 1;  // Of the weights. A rank's slice must not cut one.
-  Node stored_block;             // The key that gives those, if the checkpoint holds such scales.
+  i64 block_n = 1, block_k = 1;            // Of the weights. A rank's slice must not cut one.
+  Node stored_block;                       // The key that gives those, if the checkpoint holds such scales.
+  std::optional<FourBits> four_bits = {};  // In place of b_block.
 
   bool one_weight_scale() const { return b_block == Block("tensor"); }
 };
 
 Scaling named_scaling(std::string_view name);
 
-// One for each scheme in a checkpoint's quantization_config. Refuses any that is not FP8 on both sides.
+// One for each scheme in a checkpoint's quantization_config. Refuses any but FP8 on both sides, and 4-bit
+// weights.
 std::vector<Scaling> checkpoint_scalings(const Node& quantization);
 
 }  // namespace jit::tools

@@ -98,6 +98,31 @@ Json Writer::norm_and_quantize(const Linear& linear, const Scaling& scaling, boo
   return spec;
 }
 
+Json Writer::pack4(const Linear& linear, const FourBits& weights) const {
+  const i64 batches = linear.heads + linear.experts,
+            groups = weights.group == 0 ? 1 : linear.k / weights.group;
+  Json spec = {{"op", "pack4"},
+               {"format", weights.format},
+               {"codes", matrices("u8", batches, linear.n, linear.k / 2)},
+               {"scales", matrices(weights.format == "int4" ? dtype_ : "u8", batches, linear.n, groups)}};
+  if (weights.zeros) spec["zeros"] = Json::object();
+  return spec;
+}
+
+void Writer::pack(Json& spec, const std::string& name, const Scaling& scaling) const {
+  if (!scaling.four_bits) return;
+  const FourBits& weights = *scaling.four_bits;
+  Json packing = {{"format", weights.format}, {"version", kPackingVersion}, {"shape", spec[name]["shape"]}};
+  if (weights.format == "int4") {
+    packing["group"] = weights.group == 0 ? spec[name]["shape"].back().get<i64>() : weights.group;
+    packing["scale_dtype"] = dtype_;
+  }
+  if (weights.zeros) packing["zeros"] = true;
+  spec.erase(name);
+  spec.erase(name + "_scale");
+  spec[name + "_packing"] = packing;
+}
+
 Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
   Json spec = {{"op", "gemm"},
                {"a", matrices("e4m3", linear.heads, "M", linear.k)},
@@ -109,6 +134,7 @@ Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
   if (scaling.gemm_layout) {
     for (const char* key : {"a_scale", "b_scale"}) spec[key]["layout"] = "gemm";
   }
+  pack(spec, "b", scaling);
   if (linear.bias) spec["bias"]["dtype"] = dtype_;
   if (linear.experts != 0) spec["group_sizes"]["dtype"] = "i32";
   if (serving_.constant_weights) spec["constant_weights"] = true;
@@ -164,6 +190,7 @@ Json Writer::moe(const Experts& experts, const Scaling& scaling, bool summed_bia
                {"w2", matrices("e4m3", experts.here, experts.hidden, experts.width)},
                {"w2_scale", scale},
                {"ids", matrices("i32", 0, "M", experts.chosen)}};
+  for (const char* name : {"w1", "w2"}) pack(spec, name, scaling);
   if (kind.bias) spec["w1_bias"]["dtype"] = dtype_;
   if (summed_bias) spec["w2_bias"]["dtype"] = dtype_;
   if (epilogue(true) != kSwiglu) spec["epilogue"] = epilogue(true);

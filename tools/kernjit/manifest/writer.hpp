@@ -19,6 +19,7 @@ class Writer {
 
   Json quantize(const Linear& linear, const Scaling& scaling) const;
   Json norm_and_quantize(const Linear& linear, const Scaling& scaling, bool residual) const;
+  Json pack4(const Linear& linear, const FourBits& weights) const;
   Json gemm(const Linear& linear, const Scaling& scaling) const;
   // It also applies the activation, and quantizes that for the next GEMM.
   Json gated_gemm(const Linear& linear, const Scaling& scaling) const;
@@ -27,6 +28,8 @@ class Writer {
   Json kv_write(const Heads& heads, const Rope& rope) const;
 
  private:
+  // Replaces the FP8 weights `name` of a spec, if the scaling has them in 4 bits.
+  void pack(Json& spec, const std::string& name, const Scaling& scaling) const;
   Json eps() const;
   Json rms_norm(Norm norm) const;
   std::string_view epilogue(bool of_experts) const;
