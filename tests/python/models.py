@@ -1,6 +1,9 @@
 """Small random checkpoints of Transformers' architectures."""
 
+import json
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from support import E4M3
@@ -27,6 +30,16 @@ def checkpoint(folder, kind="llama", **changes):
         if parameter.dim() == 1:  # Norms and biases start out as ones that would hide a mix-up.
             parameter.data += torch.randn(len(parameter)) / 4
     model.save_pretrained(folder)
+    return folder
+
+
+def rewrite(folder, tensors=None, **config):
+    """A tensor that is None is removed."""
+    stored = {**load_file(folder / "model.safetensors"), **(tensors or {})}
+    kept = {name: tensor.clone() for name, tensor in stored.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+    file = folder / "config.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), **config}))
     return folder
 
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
-from models import ACTIVATIONS_IN_FP8, ARCHITECTURES, TOKENS, checkpoint, logits, twin
+from models import ACTIVATIONS_IN_FP8, ARCHITECTURES, TOKENS, checkpoint, logits, rewrite, twin
 from support import E4M3, all_same_bits, error, kernels_loaded, run
 
 
@@ -72,9 +72,7 @@ def store_as(folder, config, scale_name, scale_shape, static_name=None):
         tensors[name], tensors[module + scale_name] = (weight / step).to(E4M3), scale.bfloat16()
         if static_name:
             tensors[module + static_name] = torch.tensor(0.04)
-    save_file(tensors, folder / "model.safetensors")
-    file = folder / "config.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "quantization_config": config}))
+    rewrite(folder, tensors, quantization_config=config)
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["self_attn.o_proj"]}

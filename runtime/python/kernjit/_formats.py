@@ -20,6 +20,12 @@ class Format:
     scale_suffix: str = "_scale"
     static_scale: str = "input_scale"
     scale_ub: float | None = None
+    # Whether experts that the model holds as [E, K, N] are quantized too. Tools disagree on how to store them.
+    transposed_experts: bool = False
+
+    @property
+    def name(self) -> str:
+        return "FP8"
 
     def scale_shape(self, weight: Sequence[int]) -> tuple[int, ...]:
         *experts, rows, columns = weight
@@ -35,21 +41,21 @@ def names_module(pattern: str, name: str) -> bool:
     return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _require(config: Config, key: str, *allowed: object) -> None:
+def require(config: Config, key: str, *allowed: object) -> None:
     if config.get(key) not in allowed:
         expected = " or ".join(repr(value) for value in allowed if value is not None) or "none"
         raise ValueError(f"quantization_config has {key}={config.get(key)!r}: expected {expected}")
 
 
-def _in_groups(columns: int, pow2: bool = False) -> dict[str, Any]:
+def in_groups(columns: int, pow2: bool = False) -> dict[str, Any]:
     return {"preset": "vllm_group", "block": (1, columns), "pow2": pow2, "scale_layout": "gemm"}
 
 
 def _fp8(config: Config) -> Format:
-    _require(config, "fmt", None, "e4m3")
-    _require(config, "activation_scheme", None, "dynamic", "static")
+    require(config, "fmt", None, "e4m3")
+    require(config, "activation_scheme", None, "dynamic", "static")
     block = config.get("weight_block_size")
-    dynamic = _in_groups(block[1], config.get("scale_fmt") == "ue8m0") if block else "mslk_row"
+    dynamic = in_groups(block[1], config.get("scale_fmt") == "ue8m0") if block else "mslk_row"
     return Format(
         tuple(block) if block else "tensor",
         "static" if config.get("activation_scheme") == "static" else dynamic,
@@ -65,28 +71,34 @@ def _fbgemm(config: Config) -> Format:
 
 
 def _modelopt(config: Config) -> Format:
-    _require(config, "quant_algo", "FP8")
+    require(config, "quant_algo", "FP8")
     return Format("tensor", "static", config.get("ignore") or config.get("exclude_modules") or ())
 
 
-def _compressed_tensors(config: Config) -> Format:
-    groups = list((config.get("config_groups") or {}).values())
+def only_group(config: Config) -> Config:
+    """Of a compressed-tensors config."""
+    groups: list[Config] = list((config.get("config_groups") or {}).values())
     if len(groups) != 1:
         raise ValueError(f"quantization_config has {len(groups)} config_groups: expected one")
-    _require(config, "transform_config", None, {})
-    _require(groups[0], "targets", ["Linear"])
-    weights, inputs = groups[0].get("weights") or {}, groups[0].get("input_activations")
+    require(config, "transform_config", None, {})
+    require(groups[0], "targets", ["Linear"])
+    return groups[0]
+
+
+def _compressed_tensors(config: Config) -> Format:
+    group = only_group(config)
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
     if not inputs:
         raise ValueError("quantization_config has no input_activations: expected FP8 weights and activations")
     for side in weights, inputs:
-        _require(side, "type", "float")
-        _require(side, "num_bits", 8)
-    _require(weights, "strategy", "tensor", "channel", "block")
-    _require(inputs, "strategy", "tensor", *(("token", "group") if inputs.get("dynamic") else ()))
+        require(side, "type", "float")
+        require(side, "num_bits", 8)
+    require(weights, "strategy", "tensor", "channel", "block")
+    require(inputs, "strategy", "tensor", *(("token", "group") if inputs.get("dynamic") else ()))
 
     recipe: str | dict[str, Any] = "te_current" if inputs.get("dynamic") else "static"
     if inputs["strategy"] != "tensor":
-        recipe = "mslk_row" if inputs["strategy"] == "token" else _in_groups(inputs["group_size"])
+        recipe = "mslk_row" if inputs["strategy"] == "token" else in_groups(inputs["group_size"])
     whole = {"tensor": "tensor", "channel": "row"}
     return Format(
         whole.get(weights["strategy"]) or tuple(weights["block_structure"]),
@@ -101,21 +113,22 @@ _READERS = {
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
 }
+FP8_METHODS = tuple(_READERS)
 
 
 def format_of(config: Config) -> Format:
-    _require(config, "quant_method", *_READERS)
+    require(config, "quant_method", *FP8_METHODS)
     return _READERS[config["quant_method"]](config)
 
 
 # For a 16-bit checkpoint: the weights' block and the activations' recipe.
 _RECIPES: dict[str, tuple[Block, str | Config]] = {
-    "block": ((128, 128), _in_groups(128)),
+    "block": ((128, 128), in_groups(128)),
     "rowwise": ("row", "fbgemm_row"),
     "tensor": ("tensor", "te_current"),
     "fbgemm_row": ("row", "fbgemm_row"),
     "mslk_row": ("row", "mslk_row"),
-    "vllm_group": ((128, 128), _in_groups(128)),
+    "vllm_group": ((128, 128), in_groups(128)),
     "deepgemm_1x128": ((128, 128), "deepgemm_1x128"),
     "deepgemm_128x128": ((128, 128), "deepgemm_1x128"),
     "te_1x128": ((128, 128), "te_1x128"),
@@ -128,7 +141,8 @@ def format_for(recipe: str) -> Format:
     if recipe not in _RECIPES:
         raise ValueError(f"recipe is {recipe!r}: expected one of {', '.join(_RECIPES)}")
     block, activations = _RECIPES[recipe]
-    return Format(block, activations, (), "_scale" if block == "row" else "_scale_inv")
+    suffix = "_scale" if block == "row" else "_scale_inv"
+    return Format(block, activations, (), suffix, transposed_experts=True)
 
 
 def config_for(format: Format, unquantized: list[str]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from ..ops import Quantized
 from ._activations import Activation, recognize
 from ._layers import Linear, Projected, dense_rows
 from ._merged import Merged, can_merge
+from ._packed import PackedLinear, PackedTogether
 
 # Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
 _FAMILIES = (
@@ -32,6 +33,10 @@ def _normed(rows: Tensor, norm: Any, reader: Linear, residual: Tensor | None = N
     return reader.quantize(rows, weight=norm.weight, norm=keys, residual=residual)
 
 
+def _merged(parts: list[Any]) -> Merged:
+    return PackedTogether(parts) if isinstance(parts[0], PackedLinear) else Merged(parts)
+
+
 class FusedBlock(torch.nn.Module):
     """Mixed into a block's class. Attention stays the model's own, and so do the modules and their names."""
 
@@ -45,8 +50,8 @@ class FusedBlock(torch.nn.Module):
     def _fuse(self, merges_qkv: bool, activation: Activation | None) -> None:
         # Gemma 2 and 3 also normalize what attention and the MLP give.
         self._norms_results = hasattr(self, "post_feedforward_layernorm")
-        self._qkv = Merged(_qkv(self)) if merges_qkv else None
-        self._gate_up = None if activation is None else Merged(_gate_up(self))
+        self._qkv = _merged(_qkv(self)) if merges_qkv else None
+        self._gate_up = None if activation is None else _merged(_gate_up(self))
         self._epilogue = activation and activation.epilogue
         self._types = [type(module) for module in self._bypassed()]
 

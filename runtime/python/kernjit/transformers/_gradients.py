@@ -1,4 +1,4 @@
-"""Gradients through frozen FP8 layers, for adapters.
+"""Gradients through frozen quantized layers, for adapters.
 
 Each function is handed the layer's result, and only adds the way back. That runs in the input's dtype, on a
 matrix at a time, so no 16-bit copy of the model is ever held.
@@ -11,24 +11,35 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
-from ..ops import Quantized, dequantize
+from ..ops import Packed4, Quantized, dequantize, gemm
+
+Matrix = Quantized | Packed4
+
+
+def _values(weight: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Quantized):
+        return dequantize(weight, dtype)
+    # Only the GEMM reads the packed layout, so it multiplies the identity.
+    identity = weight.scale.new_zeros(weight.depth, weight.depth, dtype=torch.float8_e4m3fn)
+    identity.diagonal().fill_(1)
+    return gemm(Quantized(identity, weight.scale.new_ones(1), "tensor"), weight, dtype=dtype).T
 
 
 class ThroughLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, y: Tensor, rows: Tensor, bias: Tensor | None, weight: Quantized) -> Tensor:
+    def forward(ctx: Any, y: Tensor, rows: Tensor, bias: Tensor | None, weight: Matrix) -> Tensor:
         ctx.weight = weight
         return y.detach()  # Autograd would forbid changing an argument in place.
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dx = dy @ dequantize(ctx.weight, dy.dtype) if ctx.needs_input_grad[1] else None
+        dx = dy @ _values(ctx.weight, dy.dtype) if ctx.needs_input_grad[1] else None
         return None, dx, dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None, None
 
 
-def _product(x: Tensor, experts: Quantized, biases: Tensor | None, index: int) -> Tensor:
-    weight = dequantize(Quantized(experts.q[index], experts.scale[index], experts.block), x.dtype)
+def _product(x: Tensor, experts: Matrix, biases: Tensor | None, index: int) -> Tensor:
+    weight = _values(experts._replace(q=experts.q[index], scale=experts.scale[index]), x.dtype)
     return functional.linear(x, weight, None if biases is None else biases[index])
 
 

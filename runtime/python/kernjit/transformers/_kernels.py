@@ -8,21 +8,18 @@ from torch import Tensor
 from transformers.utils import logging
 
 from .._runtime import warmup
-from ..ops._rehearsal import rehearsal
 from ._blocks import FusedBlock
 from ._layers import Layer
 
 
-def specs_of(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """Of a model on the meta device."""
+def rehearse(model: torch.nn.Module) -> None:
+    """Within a `rehearsal`, makes every call that a pass of this model on the meta device would."""
     covered: set[torch.nn.Module] = set()
-    with rehearsal() as specs:
-        for module in model.modules():
-            if isinstance(module, FusedBlock):
-                covered.update(module.rehearse())
-            elif isinstance(module, Layer) and module not in covered:
-                module.rehearse()
-    return list(specs.values())
+    for module in model.modules():
+        if isinstance(module, FusedBlock):
+            covered.update(module.rehearse())
+        elif isinstance(module, Layer) and module not in covered:
+            module.rehearse()
 
 
 class Kernels(torch.nn.Module):

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._formats import Format
-from ..nn._experts import matrices_of
 from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
-from ._activations import Activation
-from ._gradients import ThroughExperts, ThroughLinear
+from ._gradients import Matrix, ThroughExperts, ThroughLinear
+from ._stacking import Stacking, gate_first
 
 FP8 = torch.float8_e4m3fn
 
@@ -23,22 +22,40 @@ def dense_rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).contiguous()
 
 
-def _new_scale(shape: tuple[int, ...]) -> Parameter:
-    return Parameter(torch.empty(shape, dtype=torch.float32, device="meta"))
+def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Parameter:
+    return Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
 
 class Layer(torch.nn.Module):
     """Takes over the parameters of a 16-bit module, and adds a scale for each of its `matrices`."""
 
-    def __init__(self, original: torch.nn.Module, format: Format, matrices: Mapping[str, Block]) -> None:
+    def __init__(
+        self,
+        original: torch.nn.Module,
+        format: Format,
+        matrices: Mapping[str, Block],
+        shapes: Mapping[str, tuple[int, ...]],
+    ) -> None:
         torch.nn.Module.__init__(self)
-        self.format = format
+        self.format, self.shapes = format, shapes  # They are [..., N, K].
+        self.expected: dict[str, Tensor] = {}
         self.matrices = {name: dataclasses.replace(format, block=block) for name, block in matrices.items()}
         for name, parameter in original.named_parameters(recurse=False):
             self.register_parameter(name, parameter)
-        for name, own in self.matrices.items():
-            setattr(self, name + format.scale_suffix, _new_scale(own.scale_shape(getattr(self, name).shape)))
+        for name in self.matrices:
             self.compute_dtype: torch.dtype = getattr(self, name).dtype  # PEFT's adapters take it.
+            self._declare(name)
+
+    def _declare(self, name: str) -> None:
+        """Adds the parameters that the checkpoint has for this matrix."""
+        self.expect(name, getattr(self, name))
+        shape = self.matrices[name].scale_shape(self.shapes[name])
+        setattr(self, name + self.format.scale_suffix, placeholder(shape))
+
+    def expect(self, name: str, parameter: Parameter) -> None:
+        """With a quantizer, Transformers loads a tensor of any shape. So what it should be is kept."""
+        setattr(self, name, parameter)
+        self.expected[name] = parameter.data
 
     def expect_codes(self) -> None:
         """On the meta device: the loader converts what it reads to its parameter's dtype."""
@@ -64,7 +81,7 @@ class Layer(torch.nn.Module):
         """One pass over meta tensors of the types that a model passes."""
         raise NotImplementedError
 
-    def matrix(self, name: str = "weight") -> Quantized:
+    def matrix(self, name: str = "weight") -> Matrix:
         scale = getattr(self, name + self.format.scale_suffix)
         return Quantized(getattr(self, name), scale, self.matrices[name].block)
 
@@ -74,7 +91,7 @@ class Layer(torch.nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.requires_grad and name != "bias":
                 raise ValueError(
-                    f"{name} of an FP8 layer requires a gradient: train an adapter on it, "
+                    f"{name} of an {self.format.name} layer requires a gradient: train an adapter on it, "
                     "or a 16-bit model with kernjit.nn.convert"
                 )
         return any(tensor is not None and tensor.requires_grad for tensor in inputs)
@@ -95,12 +112,12 @@ class Linear(Layer, torch.nn.Linear):
     scale_ub: Tensor | None
 
     def __init__(self, original: torch.nn.Linear, format: Format, role: str) -> None:
-        super().__init__(original, format, {"weight": format.block})
+        super().__init__(original, format, {"weight": format.block}, {"weight": tuple(original.weight.shape)})
         self.in_features, self.out_features = original.in_features, original.out_features
         self.bias, self.role = original.bias, role
         self.register_buffer("scale_ub", None, persistent=False)
         if format.recipe == "static":
-            setattr(self, format.static_scale, _new_scale(()))
+            setattr(self, format.static_scale, placeholder(()))
 
     def finish_loading(self) -> None:
         super().finish_loading()
@@ -121,37 +138,44 @@ class Linear(Layer, torch.nn.Linear):
         y: Tensor = gemm(rows, self.matrix(), self.bias, dtype=dtype, constant_weights=True, **fused)
         return y
 
+    def _project(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        y: Tensor = gemm(self.quantize(rows), self.matrix(), bias, dtype=rows.dtype, constant_weights=True)
+        if self._is_differentiated(rows, bias):
+            y = ThroughLinear.apply(y, rows, bias, self.matrix())  # type: ignore[no-untyped-call]
+        return y
+
     def forward(self, input: Tensor | Projected) -> Tensor:
         if isinstance(input, Projected):
             return input.results[self.role]
-        rows = dense_rows(input)
-        y = self.multiply(self.quantize(rows), rows.dtype)
-        if self._is_differentiated(rows, self.bias):
-            y = ThroughLinear.apply(y, rows, self.bias, self.matrix())  # type: ignore[no-untyped-call]
-        return y.view(*input.shape[:-1], self.out_features)
+        return self._project(dense_rows(input), self.bias).view(*input.shape[:-1], self.out_features)
 
 
-def _block_of(experts: Tensor, pieces: int, format: Format) -> Block:
+def _block_of(shape: tuple[int, ...], pieces: int, format: Format) -> Block:
     """A scale for each piece of each expert is a block of that size."""
-    _, rows, columns = experts.shape
+    _, rows, columns = shape
     return (rows // pieces, columns + -columns % 128) if format.block == "tensor" else format.block
 
 
 class Experts(Layer):
-    """Stands for a module that Transformers' `use_experts_implementation` has decorated."""
+    """It is called as the modules are that Transformers' `use_experts_implementation` has decorated."""
 
-    def __init__(self, original: torch.nn.Module, format: Format, activation: Activation, top_k: int) -> None:
-        first, second = matrices_of(original)
-        # The checkpoint has a matrix for each expert's gate and another for its up.
-        pieces = {first: 2 if activation.gated else 1, second: 1}
-        blocks = {name: _block_of(getattr(original, name), n, format) for name, n in pieces.items()}
-        super().__init__(original, format, blocks)
+    def __init__(self, original: torch.nn.Module, format: Format, stacking: Stacking) -> None:
+        first, second = stacking.matrices
+        shapes = {name: stacking.shape(getattr(original, name)) for name in stacking.matrices}
+        # Unless they are transposed, the checkpoint has a matrix for each expert's gate and another for its up.
+        pieces = {first: 2 if stacking.activation.gated and not stacking.transposed else 1, second: 1}
+        blocks = {name: _block_of(shapes[name], count, format) for name, count in pieces.items()}
+        super().__init__(original, format, blocks, shapes)
         if format.recipe == "static":
             for name, count in pieces.items():
-                scales = _new_scale((len(getattr(self, name)), count, 1))
+                scales = placeholder((shapes[name][0], count, 1))
                 setattr(self, f"{name}_static", torch.nn.ParameterDict({format.static_scale: scales}))
-        self.activation, self.top_k = activation, top_k
-        self.num_experts, _, self.hidden_size = getattr(self, first).shape
+        self.stacking, self.activation, self.top_k = stacking, stacking.activation, stacking.top_k
+        self.num_experts, _, self.hidden_size = shapes[first]
+
+    def _put_gate_biases_first(self) -> None:
+        if (bias := getattr(self, f"{self.stacking.matrices[0]}_bias", None)) is not None:
+            bias.data = gate_first(bias.data)
 
     def rehearse(self) -> None:
         choices = torch.empty(2, self.top_k)

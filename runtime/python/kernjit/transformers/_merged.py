@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..ops import Quantized, gemm
+from ._gradients import Matrix
 from ._layers import Linear
 
 
@@ -42,12 +43,14 @@ class Merged:
     def __init__(self, parts: Sequence[Linear]) -> None:
         self._merge(parts)
 
+    def _join_weights(self, parts: Sequence[Linear]) -> Matrix:
+        format = parts[0].format
+        return Quantized(_join(parts, "weight"), _join(parts, f"weight{format.scale_suffix}"), format.block)
+
     @torch.inference_mode(False)
     def _merge(self, parts: Sequence[Linear]) -> None:
         format, self.sizes = parts[0].format, [part.out_features for part in parts]
-        self.weight = Quantized(
-            _join(parts, "weight"), _join(parts, f"weight{format.scale_suffix}"), format.block
-        )
+        self.weight = self._join_weights(parts)
         self.bias = None if parts[0].bias is None else _join(parts, "bias")
         self._part_of_row = None
         if format.block == "tensor":

@@ -1,4 +1,4 @@
-"""The hooks by which Transformers' loader builds FP8 layers and fills them."""
+"""The hooks by which Transformers' loader builds quantized layers and fills them."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ from .._formats import Format
 from ..ops._recipes import Block
 from ._convert import convert
 from ._layers import FP8, Layer
+from ._packed_formats import GROUP_SCALES, PackedFormat
+from ._transposed import TransposedExperts
 
 METHOD = "kernjit"
 
@@ -60,13 +62,16 @@ class _Quantize(ConversionOps):
         result = {}
         for name, held in input_dict.items():
             path, _dot, matrix = name.rpartition(".")
-            format = model.get_submodule(path).matrices[matrix]
+            layer = model.get_submodule(path)
+            format = layer.matrices[matrix]
             weight = held[0] if isinstance(held, list) else held
             if weight.dim() == 2:
                 parts = _quantize_matrix(weight, format)
             else:  # An expert at a time, since the work is in float32.
-                codes, scales = zip(*(_quantize_matrix(matrix, format) for matrix in weight), strict=True)
-                parts = torch.stack(codes), torch.stack(scales)
+                axes = (1, 2) if layer.stacking.transposed else (1, 1)
+                experts = (_quantize_matrix(expert, format) for expert in weight.transpose(*axes))
+                codes, scales = zip(*experts, strict=True)
+                parts = torch.stack(codes).transpose(*axes), torch.stack(scales).transpose(*axes)
             result[name], result[name + format.scale_suffix] = parts
         return result
 
@@ -128,13 +133,25 @@ class Quantizer(HfQuantizer):
     quantization_config: LoadingConfig
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("the device map offloads modules to disk, which FP8 layers do not support")
+        format = self.quantization_config.format
+        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+        if "disk" in places:
+            raise ValueError(
+                f"the device map offloads modules to disk, which {format.name} layers do not support"
+            )
+        if "cpu" in places and len(places) > 1 and isinstance(format, PackedFormat):
+            raise ValueError(
+                f"the device map offloads modules to the CPU, which {format.name} layers do not support"
+            )
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         model.kernjit_report = convert(model, self.quantization_config.format)
         for name in model.kernjit_report.converted if self.pre_quantized else ():
             model.get_submodule(name).expect_codes()
+        self.declared_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+        if isinstance(self.quantization_config.format, PackedFormat):  # The config implies the shapes.
+            ignored = model._keys_to_ignore_on_load_unexpected or ()
+            model._keys_to_ignore_on_load_unexpected = {*ignored, r"(weight|proj)_shape$"}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         path, _dot, name = param_name.rpartition(".")
@@ -157,10 +174,30 @@ class Quantizer(HfQuantizer):
                     conversion.operations[i] = _Stack(operation.dim, format.block)
                     if format.recipe == "static":
                         static.append(_for_static_scales(conversion))
-        if format.scale_suffix != "_scale":  # vLLM's tools write the method "fp8" too, with other names.
+        if isinstance(format, PackedFormat):
+            matrix = "_proj" if format.codes == "mxfp4" else "weight"
+            renamings = [WeightRenaming(f"{matrix}{format.scale_suffix}$", matrix + GROUP_SCALES)]
+        elif format.scale_suffix != "_scale":  # vLLM's tools write the method "fp8" too, with other names.
             other_names = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
             renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
         return [*renamings, *weight_conversions, *static]
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        format = self.quantization_config.format
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
+            return None, {}
+        if isinstance(format, PackedFormat):
+            raise ValueError(  # noqa: TRY004
+                f"save_pretrained cannot write {format.name} weights once they are packed for the kernels: "
+                "keep the checkpoint that they came from"
+            )
+        stored = {
+            f"{path}.{name}": tensor
+            for path, module in model.named_modules()
+            if isinstance(module, TransposedExperts)
+            for name, tensor in module.as_stored().items()
+        }
+        return {**model.state_dict(), **stored} if stored else None, {}
 
     def is_serializable(self) -> bool:
         return True

@@ -1,0 +1,149 @@
+"""4-bit layers. They load the checkpoint's tensors, and then trade them for what `pack4` makes of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter, functional
+
+from ..ops import Packed4, pack4
+from ._gradients import Matrix
+from ._layers import Experts, Layer, Linear, placeholder
+from ._merged import Merged
+from ._packed_formats import GROUP_SCALES, PackedFormat
+from ._stacking import gate_first
+
+Stored = list[Tensor]  # The codes, the scales and perhaps the zeros, as `pack4` takes them.
+
+
+def _zeros(words: Tensor, rows: int) -> Tensor:
+    """Each int32 holds those of eight rows, with the first in its lowest bits."""
+    nibbles = torch.stack([(words >> shift & 15).to(torch.uint8) for shift in range(0, 32, 4)], -2)
+    return nibbles.flatten(-3, -2)[..., :rows, :].contiguous()
+
+
+def _pack(stored: Stored, format: PackedFormat) -> Packed4:
+    """On a GPU if there is one, since its host may have no compiler for the cpu target."""
+    home = stored[0].device
+    if home.type == "cpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
+        stored = [tensor.cuda() for tensor in stored]
+    codes, scales, *zeros = stored
+    packed = pack4(codes, scales, format.codes, *zeros)
+    return packed._replace(q=packed.q.to(home), scale=packed.scale.to(home))
+
+
+def _text(layout: Tensor) -> str:
+    return bytes(layout.tolist()).decode(errors="replace")
+
+
+class Packed(Layer):
+    """Once packed, a matrix is three entries of the state dict: NAME, NAME_scale and NAME_layout."""
+
+    format: PackedFormat
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._fields: dict[str, tuple[Any, ...]] = {}  # Of each Packed4, after its two tensors.
+        self._is_hf_initialized = True  # Or Transformers would look for a `weight` to initialize.
+
+    def _declare(self, name: str) -> None:
+        *rows, depth = self.shapes[name]
+        groups = depth // (self.format.group or depth)
+        delattr(self, name)
+        if self.format.codes == "mxfp4":
+            codes = placeholder((*rows, groups, 16), torch.uint8)
+        else:
+            codes = placeholder((*rows, depth // 8), torch.int32)
+        self.expect(name + self.format.codes_suffix, codes)
+        self.expect(name + GROUP_SCALES, placeholder((*rows, groups), self.format.scale_dtype))
+        if self.format.has_zeros:
+            shape = (*rows[:-1], -(rows[-1] // -8), groups)
+            self.expect(f"{name}_zero_point", placeholder(shape, torch.int32))
+
+    def expect_codes(self) -> None:
+        """It never has 16-bit weights."""
+
+    def finish_loading(self) -> None:
+        """`pack` does, once it is known which layers are merged."""
+
+    def take(self, name: str) -> Stored:
+        """Removes the checkpoint's tensors from the layer."""
+        codes, scales, zeros = (
+            self._parameters.pop(name + suffix, None)
+            for suffix in (self.format.codes_suffix, GROUP_SCALES, "_zero_point")
+        )
+        assert codes is not None and scales is not None
+        *rows, depth = self.shapes[name]
+        stored = [codes.data.view(torch.uint8).view(*rows, depth // 2), scales.data]
+        return stored if zeros is None else [*stored, _zeros(zeros.data, rows[-1])]
+
+    def hold(self, name: str, packed: Packed4) -> None:
+        """Layers that are given the same Parameters share them."""
+        for key, tensor in (name, packed.q), (f"{name}_scale", packed.scale):
+            setattr(self, key, tensor if isinstance(tensor, Parameter) else Parameter(tensor, False))
+        self._fields[name] = packed[2:]
+        layout = (
+            f"version {packed.version} of {packed.format} {list(packed.shape)} in groups of {packed.group}, "
+            f"with {packed.scale_dtype} scales{' and zeros' if packed.has_zeros else ''}"
+        )
+        text = torch.tensor(list(layout.encode()), dtype=torch.uint8, device=packed.q.device)
+        self.register_buffer(f"{name}_layout", text)
+
+    def pack(self) -> None:
+        for name in self.matrices:
+            if name not in self._fields:
+                self.hold(name, _pack(self.take(name), self.format))
+
+    def matrix(self, name: str = "weight") -> Packed4:
+        return Packed4(getattr(self, name), getattr(self, f"{name}_scale"), *self._fields[name])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        for name in self.matrices:
+            key = prefix + name
+            if any(key + suffix in state for suffix in ("", "_scale", "_layout")):
+                own = _text(getattr(self, f"{name}_layout"))
+                found = _text(state[f"{key}_layout"]) if f"{key}_layout" in state else "no stated layout"
+                if found != own:
+                    raise ValueError(f"the state dict has {key} in {found}, and the model needs {own}")
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def extra_repr(self) -> str:
+        shapes = ", ".join(f"{name}={list(shape)}" for name, shape in self.shapes.items())
+        return f"{shapes}, {self.format.name}, group={self.format.group or 'row'}"
+
+
+class PackedLinear(Packed, Linear):
+    neighbours = (0, 0)  # How many of the matrix's rows belong to other layers, before and after its own.
+
+    def _project(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        if self.neighbours == (0, 0):
+            return super()._project(rows, bias)
+        y = super()._project(rows, None if bias is None else functional.pad(bias, self.neighbours))
+        return y.narrow(1, self.neighbours[0], self.out_features).contiguous()
+
+
+class PackedExperts(Packed, Experts):
+    def take(self, name: str) -> Stored:
+        stored = super().take(name)
+        if not self.stacking.is_interleaved(name):
+            return stored
+        self._put_gate_biases_first()
+        return [gate_first(tensor) for tensor in stored]
+
+
+class PackedTogether(Merged):
+    """Packed rows cannot be sliced. So each part holds the whole matrix, and knows which rows are its own."""
+
+    def __init__(self, parts: Sequence[PackedLinear]) -> None:
+        stored = [torch.cat(pieces) for pieces in zip(*(part.take("weight") for part in parts), strict=True)]
+        parts[0].hold("weight", _pack(stored, parts[0].format))
+        before, shared = 0, parts[0].matrix()
+        for part in parts:
+            part.hold("weight", shared)
+            part.neighbours = before, len(stored[0]) - before - part.out_features
+            before += part.out_features
+        super().__init__(parts)
+
+    def _join_weights(self, parts: Sequence[Linear]) -> Matrix:
+        return parts[0].matrix()

@@ -1,0 +1,216 @@
+"""MXFP4 and int4 checkpoints, loaded onto the kernels."""
+
+import copy
+import shutil
+
+import peft
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
+
+import kernjit
+from kernjit._formats import format_of
+from kernjit.transformers import from_pretrained, manifest
+from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
+from packed_checkpoints import KIMI, KIMI_IGNORES, int4_checkpoint, int4_config, mxfp4_checkpoint
+from support import error, kernels_loaded
+
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+
+
+def mxfp4_pair(folder):
+    config = Mxfp4Config(dequantize=True)
+    return folder, AutoModelForCausalLM.from_pretrained(mxfp4_checkpoint(folder), quantization_config=config)
+
+
+def int4_pair(folder, *arguments, **keys):
+    packed, plain = int4_checkpoint(folder, *arguments, **keys)
+    return packed, AutoModelForCausalLM.from_pretrained(plain)
+
+
+CHECKPOINTS = {
+    "gpt-oss": mxfp4_pair,
+    "dense": lambda folder: int4_pair(folder, "qwen2", {"num_key_value_heads": 1}, symmetric=False),
+    "rows": lambda folder: int4_pair(folder, "phi3", strategy="channel", group_size=None),
+    "kimi": lambda folder: int4_pair(folder, "deepseek_v3", KIMI, only=".experts.", ignore=KIMI_IGNORES),
+    "mixtral": lambda folder: int4_pair(folder, "mixtral", group_size=128, symmetric=False),
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_after_its_manifest_a_model_matches_its_twin_and_compiles_nothing(device, tmp_path, name):
+    folder, plain = CHECKPOINTS[name](tmp_path)
+    listed = manifest(folder, max_tokens=64)
+    kernjit.warmup(listed, device)
+    before = kernels_loaded(device)
+    with torch.inference_mode():
+        model = from_pretrained(folder, device_map=device)
+    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
+    assert model.generate(TOKENS[:1].to(device), min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
+    assert kernels_loaded(device) == before
+    assert model.kernjit_report.fused == (["model.layers.0"] if name in ("dense", "mixtral") else [])
+    if name in ("gpt-oss", "kimi"):
+        assert [path.rpartition(".")[2] for path in model.kernjit_report.converted] == ["experts"]
+
+
+def test_gpt_oss_experts_alone_match_where_the_clamps_bite(device, tmp_path):
+    folder, plain = mxfp4_pair(tmp_path)
+    ours = from_pretrained(folder).to(device).model.layers[0].mlp.experts
+    theirs = plain.model.layers[0].mlp.experts.float()
+    inputs = torch.randn(40, 192).bfloat16(), torch.randint(3, (40, 3)), torch.rand(40, 3)
+    found = ours(*(tensor.to(device) for tensor in inputs))
+    inputs = inputs[0].float(), *inputs[1:]
+    assert error(found, theirs(*inputs)) < ACTIVATIONS_IN_FP8 / 2  # There are only two roundings.
+    theirs.limit = 1000
+    assert error(found, theirs(*inputs)) > ACTIVATIONS_IN_FP8
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "mixtral"])
+def test_no_weight_is_ever_widened(device, tmp_path, name):
+    folder, plain = CHECKPOINTS[name](tmp_path)
+    smallest = plain.model.layers[0].mlp.experts.down_proj[0].numel()
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keys=None):
+            result = function(*arguments, **keys or {})
+            if isinstance(result, torch.Tensor) and result.itemsize > 1 and not result.is_meta:
+                sizes.append(result.numel() * result.is_floating_point())
+            return result
+
+    with Watch():
+        model = from_pretrained(folder, device_map=device)
+    assert 0 < max(sizes) < smallest
+    assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.uint8
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "dense"])
+def test_lora_gets_the_gradients_of_the_16_bit_twin(device, tmp_path, name):
+    folder, plain = CHECKPOINTS[name](tmp_path)
+
+    def gradients(base):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        tuned = peft.get_peft_model(base, config).to(device)
+        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+        return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
+
+    assert error(gradients(from_pretrained(folder)), gradients(plain)) < 1.5 * ACTIVATIONS_IN_FP8
+
+
+def test_an_adapter_is_saved_and_loaded_apart(device, tmp_path):
+    folder = CHECKPOINTS["dense"](tmp_path)[0]
+    model, again = (from_pretrained(folder).to(device) for _ in range(2))
+    model.add_adapter(peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
+    assert error(logits(model), logits(again)) > ACTIVATIONS_IN_FP8
+    model.save_pretrained(tmp_path / "adapter")
+    again.load_adapter(str(tmp_path / "adapter"))
+    assert torch.equal(logits(again), logits(model))
+    shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="holds an adapter"):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "dense"])
+def test_torch_compile(device, tmp_path, name):
+    model = from_pretrained(CHECKPOINTS[name](tmp_path)[0]).to(device)
+    eager = logits(model)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert torch.equal(logits(model), eager)
+
+
+def test_a_state_dict_loads_only_into_its_own_layout(device, tmp_path):
+    model, other = (from_pretrained(CHECKPOINTS["dense"](tmp_path / n)[0]).to(device) for n in "ab")
+    state, before = other.state_dict(), logits(model)
+    assert error(before, logits(other)) > 1
+    key = f"{Q_PROJ}.weight_layout"
+    layout = bytes(state[key].tolist())
+    assert layout.startswith(b"version ")
+    newer = torch.tensor(list(layout.replace(b"version ", b"version 9")), dtype=torch.uint8)
+    with pytest.raises(ValueError, match=f"{Q_PROJ}.weight in version 9.*, and the model needs version"):
+        copy.deepcopy(model).load_state_dict({**state, key: newer})
+    with pytest.raises(ValueError, match="in no stated layout"):
+        model.load_state_dict({f"{Q_PROJ}.weight": state[f"{Q_PROJ}.weight"]}, strict=False)
+    model.model.layers.to(torch.bfloat16)  # The rows' scales have to stay float32.
+    assert torch.equal(logits(model), before)
+    model = copy.deepcopy(model)
+    model.load_state_dict(state)
+    assert torch.equal(logits(model), logits(other))
+    with pytest.raises(ValueError, match="save_pretrained cannot write int4"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_scales_keep_their_own_dtype(device, tmp_path):
+    folder, plain = int4_pair(tmp_path, "phi3", scale_dtype=torch.float32)
+    with pytest.warns(UserWarning, match="scales are torch.float32, and its config implies torch.bfloat16"):
+        model = from_pretrained(folder, dtype=torch.float16).to(device)
+    ours, theirs = (each.model.layers[0].self_attn.o_proj for each in (model, plain))
+    assert ours.matrix().scale_dtype == torch.float32
+    assert error(ours(torch.eye(128, dtype=torch.float16, device=device)), theirs.weight.T) < 1e-3
+
+
+def test_kimi_k2_loads_as_deepseek_v3(device, tmp_path):
+    folder, plain = CHECKPOINTS["kimi"](tmp_path)
+    rewrite(folder, model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "modeling_deepseek.Model"})
+    config = DeepseekV3Config.from_pretrained(folder, model_type="deepseek_v3")
+    assert (
+        error(logits(from_pretrained(folder, config=config).to(device)), logits(plain)) < ACTIVATIONS_IN_FP8
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (int4_config(num_bits=8), "num_bits=8"),
+        (int4_config(actorder="group"), "actorder='group'"),
+        (int4_config(actorder=True), "actorder=True"),
+        (int4_config(group_size=16), "group_size=16: expected a multiple of 32"),
+        (int4_config(strategy="tensor"), "strategy='tensor'"),
+        ({**int4_config(), "format": "marlin-24"}, "format='marlin-24'"),
+        ({**int4_config(), "transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"quant_method": "awq"}, "quant_method='awq': expected .*'mxfp4'"),
+        (int4_config(group_size=64), r"weight_scale as torch.bfloat16 \[128, 4\], .* \[128, 2\]"),
+        (
+            int4_config(group_size=256),
+            "has .* in int4, but it cannot run so: its 128 inputs are no multiple of 256",
+        ),
+        (int4_config(symmetric=False), "lacks .*weight_zero_point"),
+        (int4_config(ignore=["o_proj"]), "has .*o_proj in int4, but it cannot run so"),
+    ],
+)
+def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_pretrained(rewrite(int4_checkpoint(tmp_path)[0], quantization_config=config))
+
+
+@pytest.mark.parametrize(
+    ("tensors", "cause"),
+    [
+        (
+            {f"{Q_PROJ}.weight_g_idx": torch.arange(128) % 4},
+            "weight_g_idx, which its int4 layer would not use",
+        ),
+        (
+            {f"{Q_PROJ}.weight_zero_point": torch.zeros(16, 4).int()},
+            "weight_zero_point, which its int4 layer",
+        ),
+        ({f"{Q_PROJ}.weight_scale": None}, f"lacks {Q_PROJ}.weight_scale,"),
+        ({f"{Q_PROJ}.weight_packed": torch.zeros(128, 16).long()}, "weight_packed as torch.int64"),
+        ({"model.embed_tokens.weight_scale": torch.ones(96, 4)}, "embed_tokens in int4.*it is a Embedding"),
+    ],
+)
+def test_tensors_that_would_give_a_wrong_answer(tmp_path, tensors, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_pretrained(rewrite(int4_checkpoint(tmp_path)[0], tensors))
+
+
+@pytest.mark.parametrize("config", [{"quant_method": "mxfp4"}, int4_config()])
+def test_the_reader_of_vllms_plugin_takes_no_4_bit_config(config):
+    with pytest.raises(ValueError, match="quantization_config has"):
+        format_of(config)
+
+
+def test_offloading_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="offloads modules to the CPU, which MXFP4 layers"):
+        from_pretrained(mxfp4_checkpoint(tmp_path), device_map={"model": "cpu", "lm_head": 0})
