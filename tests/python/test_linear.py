@@ -312,6 +312,24 @@ def test_delayed_state_moves_only_in_step(device):
     assert seen == [[32, 448, 14336], [32, 448, 14336], [64, 448, 14336]]
 
 
+def test_a_model_steps_as_its_layers_would_alone(device):
+    recipes = nn.DelayedScaling(history=3), nn.DelayedScaling(history=2, margin=1, algorithm="most_recent")
+    model = torch.nn.Sequential(*(nn.Linear(32, 32, device=device, recipe=recipes[i % 2]) for i in range(5)))
+    model[2].bfloat16()
+    alone, multipliers = copy.deepcopy(model), list(model[3].delayed.multipliers)
+    for step in range(4):
+        for index, layers in enumerate(zip(model, alone, strict=True)):
+            x = randn(device, 4, 32, dtype=layers[0].weight.dtype) * (index + 1) / (step + 1)
+            for layer in layers:
+                layer(x).square().sum().backward()
+            nn.step(layers[1])
+        nn.step(model)
+        assert all_same_bits(model.state_dict().values(), alone.state_dict().values())
+    assert all(
+        old is new and old != 1 for old, new in zip(multipliers, model[3].delayed.multipliers, strict=True)
+    )
+
+
 @each_training_recipe
 def test_state_dict_round_trip(device, recipe, tmp_path):
     model, resumed = mlp(device, recipe), mlp(device, recipe)

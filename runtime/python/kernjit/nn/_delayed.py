@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._call import mark_written, run
+from ..ops._call import run
 from ..ops._options import encode
 from ..ops._spec import SpecBuilder, Tensors
 from ._recipes import DelayedScaling
 
 
 def _describe_update(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
-    return SpecBuilder("delayed_update", tensors, history={"shape": tensors["history"].shape}, **options)
+    builder = SpecBuilder("delayed_update", tensors, **options)
+    builder.data("history", 0)
+    return builder
 
 
 class DelayedState(torch.nn.Module):
@@ -46,17 +48,6 @@ class DelayedState(torch.nn.Module):
             multiplier if known else None
             for multiplier, known in zip(self.multipliers, self.known, strict=True)
         ]
-
-    def advance(self, amaxes: Tensor) -> None:
-        """Enters this step's three amaxes into the histories, and sets the next multipliers."""
-        formats = ("e4m3", "e4m3", self.recipe.gradient_format)
-        for amax, history, multiplier, format in zip(
-            amaxes.split(1), self.histories, self.multipliers, formats, strict=True
-        ):
-            options = encode(format=format, margin=self.recipe.margin, algorithm=self.recipe.algorithm)
-            run(_describe_update, options, {"amax": amax, "history": history, "multiplier": multiplier})
-            mark_written(multiplier)
-        torch._foreach_zero_(self.amaxes)
 
     def get_extra_state(self) -> Tensor:
         """For each tensor a row: the multiplier, the amax since the last step, and the history."""
@@ -98,3 +89,30 @@ class DelayedState(torch.nn.Module):
             if device.type != "meta":
                 self.set_extra_state(state)
         return self
+
+
+def advance(states: list[DelayedState], amaxes: Tensor) -> None:
+    """Enters a step's amaxes, [layers, 3], into the histories of layers with one recipe and device.
+
+    The state is copied together and back, since a CUDA graph may hold its addresses.
+    """
+    recipe = states[0].recipe
+    amaxes = amaxes.to(states[0].amaxes[0].device)
+    for tensors, format in (slice(2), "e4m3"), (slice(2, 3), recipe.gradient_format):
+        histories = [history for state in states for history in state.histories[tensors]]
+        multipliers = [multiplier for state in states for multiplier in state.multipliers[tensors]]
+        history, multiplier = torch.cat(histories), torch.cat(multipliers)
+        options = encode(format=format, margin=recipe.margin, algorithm=recipe.algorithm)
+        amax = amaxes[:, tensors].contiguous().view(-1)
+        run(_describe_update, options, {"amax": amax, "history": history, "multiplier": multiplier})
+        torch._foreach_copy_(histories, history.split(1))
+        torch._foreach_copy_(multipliers, multiplier.split(1))
+    torch._foreach_zero_([amax for state in states for amax in state.amaxes])
+
+    # This waits for the GPU, so it ends once every tensor has had an amax. A capture cannot wait.
+    if all(all(state.known) for state in states) or (
+        amaxes.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return
+    for state, found in zip(states, (amaxes > 0).tolist(), strict=True):
+        state.known = tuple(old or new for old, new in zip(state.known, found, strict=True))

@@ -1,10 +1,22 @@
-"""The one place where scaling state advances."""
+"""The one place where scaling state advances. Its launches do not grow in number with the layers."""
+
+import math
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from ..ops import amax
+from ..ops._gate import admit
+from ._delayed import DelayedState, advance
 from ._linear import Linear
+
+
+def _amaxes(states: list[DelayedState], weights: list[Tensor]) -> Tensor:
+    """[layers, 3], of one device."""
+    seen = torch.cat([amax for state in states for amax in state.amaxes]).view(-1, 3)
+    seen[:, 1] = torch.stack(torch._foreach_norm(weights, math.inf))
+    return seen.nan_to_num_(posinf=math.inf)  # Ranks could disagree about the maximum of a NaN.
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -14,28 +26,24 @@ def step(model: torch.nn.Module, group: "dist.ProcessGroup | None" = None) -> No
 
     If torch.distributed is initialized, all ranks of `group` (by default, the world) take the largest amax.
     """
-    states, seen = [], []
+    alike: dict[object, tuple[list[DelayedState], list[Tensor]]] = defaultdict(lambda: ([], []))
     for layer in model.modules():
-        if isinstance(layer, Linear) and layer.delayed is not None:
-            # Of a sharded weight, this rank holds a part. The reduction below covers the rest.
-            weight = layer.weight.to_local() if hasattr(layer.weight, "to_local") else layer.weight
-            x_amax, _, dy_amax = layer.delayed.amaxes
-            states.append(layer.delayed)
-            seen += [x_amax, amax(weight), dy_amax]
-    if not states:
+        if isinstance(layer, Linear) and (state := layer.delayed) is not None:
+            # Of a sharded weight, this rank holds a part, which may be empty. The reduction covers the rest.
+            weight = layer.weight
+            weight = weight.to_local() if hasattr(weight, "to_local") else weight
+            admit(weight=weight)
+            states, weights = alike[state.recipe, state.amaxes[0].device]
+            states.append(state)
+            weights.append(weight if weight.numel() else weight.new_zeros(1))
+    if not alike:
         return
+    parts = [_amaxes(*layers) for layers in alike.values()]
     # One reduction serves the whole model, though its layers may lie on several devices.
-    amaxes = torch.cat([value.to(seen[0].device) for value in seen])
+    amaxes = torch.cat([part.to(parts[0].device) for part in parts])
     if group is not None or (dist.is_available() and dist.is_initialized()):
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
     # An infinity would stop the multiplier from moving for as long as it stayed in the history.
     amaxes.nan_to_num_(posinf=0)
-    for state, values in zip(states, amaxes.split(3), strict=True):
-        state.advance(values.to(state.amaxes[0].device))
-    # This waits for the GPU, so it ends once every tensor has had an amax. A capture cannot wait.
-    if all(all(state.known) for state in states) or (
-        amaxes.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        return
-    for state, found in zip(states, (amaxes > 0).view(-1, 3).tolist(), strict=True):
-        state.known = tuple(old or new for old, new in zip(state.known, found, strict=True))
+    for (states, _), part in zip(alike.values(), amaxes.split([len(part) for part in parts]), strict=True):
+        advance(states, part)
