@@ -79,6 +79,8 @@ KJ_FN void store_total_rows(const K& k) {
 // Scales that cover all of K, and the bias. One order for every kernel, whichever way round it holds a and b.
 template <class K>
 KJ_FN float finish(float sum, float a_scale, float b_scale, float bias) {
+  // A packed row's scale reaches the ends of float32's range, where the sum times it alone might not fit.
+  if (Factor<K, true>::kPacked && !Factor<K, false>::kBlockScaled) return fused(sum, a_scale * b_scale, bias);
   if (!Factor<K, true>::kBlockScaled) sum *= b_scale;
   if (Factor<K, false>::kBlockScaled) return K::kHasBias ? sum + bias : sum;
   return K::kHasBias ? fused(sum, a_scale, bias) : sum * a_scale;

@@ -39,7 +39,7 @@ TEST(Packing, Pack4RefusesByName) {
            {R"({"version": 2})", "reads version 1"},
            {R"({"codes": {"dtype": "i32"}})", "codes.dtype"},
            {R"({"codes": {"shape": [20, "K"]}})", "must be a number"},
-           {R"({"scales": {"dtype": "bf16"}})", "scales.dtype"},
+           {R"({"scales": {"dtype": "bf16"}})", R"(the format with such scales is "int4")"},
            {R"({"scales": {"shape": [21, 6]}})", "codes is [20, 96]"},
            {R"({"scales": {"shape": [1, 20, 6]}})", "codes is [20, 96]"},
            {R"({"scales": {"shape": [20, 3]}})", "a group of mxfp4 has 32 elements, and this makes it 64"},
@@ -66,6 +66,7 @@ TEST(Packing, AGemmRefusesByName) {
                 {R"({"b_packing": {"format": "int4", "group": 64}})", "b_packing.scale_dtype"},
                 {R"({"b": {"shape": [5122, 1440]}})", "[23, 641, 544]"},
                 {R"({"b": {"dtype": "e4m3"}})", "b.dtype"},
+                {R"({"b": {"dtype": "u8"}, "b_packing": null})", R"(come from pack4, with "b_packing")"},
                 {R"({"b": {"strides": [400000, 544, 1]}})", "packed weights are dense"},
                 {R"({"b_scale": {"block": [1, 32]}})", "block"},
                 {R"({"k_ends": {"dtype": "i32", "shape": [2]}})", "cannot go with \"k_ends\""}}) {
@@ -98,6 +99,16 @@ TEST(Packing, TheCanonicalFormKeepsWhatBearsOnTheLayout) {
                                       "b": {"dtype": "u8", "shape": [23, 641, 544]}})"))
                 .hash(),
             Spec::parse(gemm_with("{}")).hash());
+}
+
+// One warpgroup alone waits for its own widening.
+TEST(Packing, FewTokensGetMoreWarpgroupsThanThereAreSms) {
+  const Spec spec = Spec::parse(gemm_with("{}"));
+  for (const i64 rows : {1, 16, 64}) {
+    const Launch launch = ranked_candidates(spec, Target::sm_90a, {rows, rows}).at(0).plan().launches.at(0);
+    EXPECT_GT(launch.work.evaluate({&rows, 1}) * launch.cluster * (launch.threads / 128), kPlannedSms)
+        << rows;
+  }
 }
 
 TEST(Packing, KernelsCompileCleanly) {

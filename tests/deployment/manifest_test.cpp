@@ -32,6 +32,7 @@ TEST(ModelManifest, PacksInt4Checkpoints) {
       has(text_of(grouped, {.ranks = 8}), R"("scales":{"dtype":"bf16","shape":[8192,28]},"zeros":{}})"));
   EXPECT_TRUE(has(text_of(int4(R"("strategy": "channel")"), {.ranks = 8}),
                   R"("shape":[8192,3584],"group":3584,"scale_dtype":"bf16"})"));
+  EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 96)"), {}, "group_size is 96"));
   EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 16)"), {}, "group_size is 16"));
   EXPECT_TRUE(
       is_refused(int4(R"("strategy": "group", "group_size": 32, "actorder": "group")"), {}, "actorder"));

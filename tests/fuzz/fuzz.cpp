@@ -79,7 +79,10 @@ void fuzz_spec(std::string_view input) {
   const auto target = static_cast<Target>(dice() % kTargetNames.size());
   const auto variants = variants_of(*spec, target);
   require(!variants.empty(), "no variant");
-  const auto candidates = ranked_candidates(*spec, target, pick(variants, dice));
+  const auto ranked = attempt([&] { return ranked_candidates(*spec, target, pick(variants, dice)); });
+  require(ranked || spec->canonical().find("_packing") != std::string::npos, "a target is refused");
+  if (!ranked) return;
+  const std::vector<Candidate>& candidates = *ranked;
   require(!candidates.empty(), "no candidate");
   std::set<std::string> names;
   for (const Candidate& candidate : candidates) {

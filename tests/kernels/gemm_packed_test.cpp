@@ -114,6 +114,18 @@ TEST_P(Packed, EachCodeUnderEachExponent) {
   check_each_weight(weights);
 }
 
+TEST_P(Packed, TheLargestExponentsWithSmallTokens) {
+  const GemmSpec spec = gemm_of({3, 128}, {8, 128}, per_tensor(), per_tensor(), f32);
+  FourBit weights(kMxfp4, spec.b.shape);
+  HostTensors inputs = make_inputs(spec);
+  const HostTensor wanted = result(spec, weights, inputs);
+  for (double& scale : weights.scales) scale += 125;
+  inputs["a_scale"] = tensor_of(f32, {1}, {values_of(inputs.at("a_scale"))[0] * 0x1p-123});
+  std::vector<double> got = values_of(result(spec, weights, inputs));
+  for (double& value : got) value /= 4;
+  EXPECT_EQ(got, values_of(wanted));
+}
+
 // Up to 11 binades fold into the codes. The first 64 rows, which the GPU decides for together, stay within.
 TEST_P(Packed, ScalesFarApartInOneRow) {
   FourBit weights(kMxfp4, {200, 256});

@@ -12,8 +12,9 @@ constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
 
-// Of one slab of packed weights in one step. It is counted from the instructions, and not fitted.
-constexpr double kWidening = 0.075;
+// Of one slab of packed weights in one step: the time that widening takes a warpgroup, and how much of that
+// it keeps the SM's integer units busy. Both are counted from the instructions, and not fitted.
+constexpr double kWidening = 0.18, kWideningLoad = 0.075;
 
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
@@ -74,21 +75,25 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(stall_of(op, costs) * tile.slabs / tile.resident),
-      least_step_(step(0)),
+      stall_(stall_of(op, costs) * tile.slabs),
+      widening_(op.b.packed ? kWideningLoad * tile.slabs * tile.warpgroups : 0),
+      least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
   const double waits = tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1);
   between_tiles_ = epilogue_ + waits;
 }
 
-double TileModel::step(double tokens) const {
-  return slowest(tensor_, reads_ + costs_->fill_per_row * (tokens + weight_rows())) + stall_;
+double TileModel::step(double tokens, double blocks) const {
+  return slowest(tensor_, widening_, reads_ + costs_->fill_per_row * (tokens + weight_rows())) +
+         stall_ / blocks;
 }
 
 double TileModel::on_sm(const Work& work) const {
   const GemmCosts& c = *costs_;
-  const double math = work.tiles_per_sm * steps_ * step(work.rows);
+  // The fitted stall of FP8 is short, and counts on a second block whether or not an SM gets one.
+  const double blocks = widening_ == 0 ? tile_.resident : std::min(real(tile_.resident), work.tiles_per_sm);
+  const double math = work.tiles_per_sm * steps_ * step(work.rows, blocks);
   const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
   const double l2 = work.blocks * steps_ *

@@ -23,7 +23,7 @@ class TileModel {
   struct Work;
 
   double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
-  double step(double tokens) const;
+  double step(double tokens, double blocks) const;  // Blocks on one SM hide each other's stalls.
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
   double in_energy(const Work& work) const;
@@ -33,9 +33,9 @@ class TileModel {
   const GemmCosts* costs_;
   double weight_bytes_;
   double launch_, epilogue_, between_tiles_;
-  double tensor_, reads_, stall_, least_step_;  // Of one step on an SM.
-  double steps_;                                // Of one block.
-  double out_bytes_;                            // For each sum.
+  double tensor_, reads_, stall_, widening_, least_step_;  // Of one step on an SM.
+  double steps_;                                           // Of one block.
+  double out_bytes_;                                       // For each sum.
 };
 
 }  // namespace jit

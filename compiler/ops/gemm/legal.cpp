@@ -57,7 +57,7 @@ bool fill_with_stages(const Gemm& op, GemmTile& tile) {
 std::vector<std::string> tma_obstacles(const Gemm& op) {
   std::vector<std::string> obstacles;
   for (const Operand* codes : {&op.a.codes, &op.b.codes}) {
-    if (codes == &op.b.codes && op.b.packed) return obstacles;
+    if (codes == &op.b.codes && op.b.packed) continue;  // Plain bulk copies load those.
     const auto add = [&](const std::string& what) {
       obstacles.push_back(fmt::format("TMA cannot read {}: {}", codes->name, what));
     };
@@ -78,7 +78,7 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       break;
     }
   }
-  if (op.epilogue.gated && op.n().known_divisor(op.dims) % 16 != 0) {
+  if (op.epilogue.gated && !op.b.packed && op.n().known_divisor(op.dims) % 16 != 0) {
     obstacles.push_back(fmt::format("TMA cannot pair gate and up: the {} rows of b are no multiple of 16",
                                     op.n().text(op.dims)));
   }
@@ -101,7 +101,8 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
   }
   std::erase_if(result, [&](const GemmTile& tile) {
     const bool cannot_cast = op.casts_itself && (tile.swap || tile.columns(op) % op.cast_columns() != 0);
-    // Packed weights come through registers. A team in its turn, or a piece, would leave their widening bare.
+    // Packed weights come through registers. Their widening hides under another warpgroup's products, which
+    // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
     return cannot_cast || cannot_widen || !tile.has_registers(op);
   });

@@ -175,7 +175,11 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
     if (ragged) launch.maps.push_back({name, map.view, map.box, true});
   };
   add_edge("kEdgeA", "a_edge", launch.maps[0], op.groups != Groups::stacked);
-  add_edge("kEdgeB", "b_edge", weights_map(op, tile.n()), !op.epilogue.gated && !op.b.packed);
+  if (op.b.packed) {
+    launch.constant("kEdgeB", false);
+  } else {
+    add_edge("kEdgeB", "b_edge", launch.maps[1], !op.epilogue.gated);
+  }
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);

@@ -72,8 +72,12 @@ Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
 
 WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min_rank) {
   const std::string key = name + "_packing";
-  if (!spec[key])
+  if (!spec[key]) {
+    const Node dtype = spec[name]["dtype"];
+    if (dtype.is_string() && find_word(dtype.string(), {"u8", "uint8", "torch.uint8"}))
+      dtype.fail(fmt::format(R"(allowed: e4m3, e5m2. 4-bit weights come from pack4, with "{}")", key));
     return {spec.operand(name, {.dtypes = kFp8Types, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
+  }
   const Packing packing = Packing::read(spec, key);
   spec[key]["shape"].items(min_rank, 3);
   const Operand bytes = packing.read_bytes(spec, name, Access::read);

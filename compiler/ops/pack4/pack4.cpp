@@ -62,9 +62,9 @@ std::unique_ptr<Op> read_pack4(SpecReader& spec) {
   packing.read_format(spec, spec.root(), "");
   OperandRule rule{.dtypes = {DType::u8}, .min_rank = 2, .max_rank = 3, .element_aligned = true};
   op->codes = spec.operand("codes", rule);
-  rule.dtypes = packing.scale_dtypes();
+  packing.read_scale_dtype(spec["scales"]["dtype"]);
+  if (packing.format == Packing::Format::int4) rule.dtypes = kFloatTypes;
   op->scales = spec.operand("scales", rule);
-  packing.scale_dtype = op->scales.dtype;
   read_shapes(spec, *op);
 
   if (spec["zeros"] && packing.format == Packing::Format::mxfp4) spec["zeros"].fail("mxfp4 has no zeros");

@@ -33,6 +33,14 @@ void Packing::check_group(const Node& place) const {
     place.fail(fmt::format("a group of {} does not divide K, which is {}", group, depth));
 }
 
+void Packing::read_scale_dtype(const Node& node) {
+  if (format == Format::int4) {
+    scale_dtype = read_dtype(node, kFloatTypes);
+  } else if (node && read_dtype(node, {DType::u8, DType::bf16, DType::f16, DType::f32}) != DType::u8) {
+    node.fail(R"(the scales of mxfp4 are u8; the format with such scales is "int4")");
+  }
+}
+
 Packing Packing::read(SpecReader& spec, const std::string& key) {
   const Node node = spec[key];
   node.allow_keys(split_list(PackingSpec::kKeys));
@@ -45,12 +53,11 @@ Packing Packing::read(SpecReader& spec, const std::string& key) {
   packing.shape.assign(shape.begin(), shape.end());
   spec.record(key + "/shape", shape);
 
-  // mxfp4 leaves no choice of either.
+  // mxfp4 leaves no choice of group or scales.
   const bool int4 = packing.format == Format::int4;
   if (int4 || node["group"]) packing.group = node["group"].integer(1, kLargestExtent);
   packing.check_group(node[node["group"] ? "group" : "shape"]);
-  if (int4 || node["scale_dtype"])
-    packing.scale_dtype = read_dtype(node["scale_dtype"], packing.scale_dtypes());
+  packing.read_scale_dtype(node["scale_dtype"]);
   if (int4) {
     spec.record(key + "/group", packing.group);
     spec.record(key + "/scale_dtype", std::string(name_of(packing.scale_dtype)));
@@ -76,7 +83,8 @@ Operand Packing::read_bytes(SpecReader& spec, const std::string& name, Access ac
   bytes.insert(bytes.end(),
                {ceil_div(shape.back(), kStep), ceil_div(shape[shape.size() - 2], kUnitRows), unit_bytes()});
   const Operand packed = spec.operand(name, {.dtypes = {DType::u8}, .shape = bytes, .access = access});
-  if (packed.strides != dense_strides(bytes)) spec[name]["strides"].fail("packed weights are dense");
+  if (packed.strides != dense_strides(bytes))
+    spec[name]["strides"].fail("packed weights are dense: make a contiguous copy");
   if (packed.align < 16) spec[name]["align"].fail("packed weights are aligned to 16 bytes");
   return packed.with_rank(4);
 }

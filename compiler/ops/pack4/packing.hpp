@@ -28,7 +28,7 @@ struct Packing {
   // The parts of that which `pack4` shares. `path` is where the canonical form has them.
   void read_format(SpecReader& spec, const Node& holder, const std::string& path);
   void check_group(const Node& place) const;
-  DTypes scale_dtypes() const { return format == Format::mxfp4 ? DTypes{DType::u8} : kFloatTypes; }
+  void read_scale_dtype(const Node& node);
 
   std::string_view name() const;
   int step_scales() const;  // That a row has in each step.

@@ -81,6 +81,9 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
                                                        : "the linear layers outside the routed experts"));
           continue;
         }
+        if (linear.k_seam == 0 && linear.k % scaling.block_k != 0)
+          scaling.stored_block.fail(fmt::format("{} has K = {}, which is no multiple of {}", linear.name,
+                                                linear.k, scaling.block_k));
         add(writer.pack4(linear, *scaling.four_bits), 0);
       }
       if (linear.experts == 0 || !serving.fused_moe) {

@@ -51,11 +51,11 @@ Scaling read_fp8(const Node& node) {
   return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
 }
 
-// Tokens get a scale each, whatever the checkpoint says of them.
+// Tokens are scaled as kernjit.transformers does it, whatever the checkpoint says of them.
 Scaling in_four_bits(FourBits weights, const Node& key) {
-  Scaling scaling = whole("mslk_row", "row");
+  Scaling scaling = tiled("vllm_group", 1);
   scaling.four_bits = weights;
-  scaling.block_k = std::max<i64>(weights.group, 1);
+  scaling.block_k = std::max<i64>(weights.group, 32);
   scaling.stored_block = key;
   return scaling;
 }

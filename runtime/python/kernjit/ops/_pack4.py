@@ -17,7 +17,7 @@ _LARGEST_ZERO = 16  # Int4::kLargestZero.
 
 
 class Packed4(NamedTuple):
-    """Weights from `pack4`. Only a leading axis of batches or experts may be indexed or stacked."""
+    """Weights from `pack4`. Of a batch, `w._replace(q=w.q[i], scale=w.scale[i])` is matrix i."""
 
     q: Tensor  # The codes with their groups' scales, in the layout that `version` names.
     scale: Tensor  # One more factor for each row.
@@ -66,6 +66,7 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
 
 def _pack4(codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str) -> tuple[Tensor, Tensor]:
     tensors = run(_describe, options, {"codes": codes, "scales": scales, "zeros": zeros})
+    # In a rehearsal they have no values.
     if zeros is not None and not zeros.is_meta and (zeros > _LARGEST_ZERO).any():
         raise ValueError(f"zeros holds {zeros.max()}: a zero of 4-bit codes is at most {_LARGEST_ZERO}")
     return tensors["packed"], tensors["packed_scale"]
