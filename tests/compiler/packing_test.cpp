@@ -111,7 +111,7 @@ TEST(Packing, FewTokensGetMoreWarpgroupsThanThereAreSms) {
   }
 }
 
-TEST(Packing, KernelsCompileCleanly) {
+TEST(Packing, EachFormatCompilesCleanly) {
   for (const char* patch :
        {"{}", R"({"b_packing": {"format": "int4", "group": 96, "scale_dtype": "bf16", "zeros": true,
                                 "shape": [4, 5122, 2880]},

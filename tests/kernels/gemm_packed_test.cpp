@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "compiler/spec/hash.hpp"
-#include "tests/kernels/four_bit.hpp"
+#include "tests/kernels/four_bit_case.hpp"
 #include "tests/kernels/gemm_plans_fixture.hpp"
 #include "tests/kernels/moe_case.hpp"
 

@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "tests/kernels/four_bit.hpp"
+#include "tests/kernels/four_bit_case.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/random/sample.hpp"
 

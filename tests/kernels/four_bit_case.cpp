@@ -1,4 +1,4 @@
-#include "tests/kernels/four_bit.hpp"
+#include "tests/kernels/four_bit_case.hpp"
 
 #include <cmath>
 #include <random>
