@@ -314,7 +314,7 @@ def test_delayed_state_moves_only_in_step(device):
 
 def test_a_model_steps_as_its_layers_would_alone(device):
     recipes = nn.DelayedScaling(history=3), nn.DelayedScaling(history=2, margin=1, algorithm="most_recent")
-    model = torch.nn.Sequential(*(nn.Linear(32, 32, device=device, recipe=recipes[i % 2]) for i in range(5)))
+    model = torch.nn.Sequential(*(nn.Linear(32, 32, device=device, recipe=recipes[i // 3]) for i in range(5)))
     model[2].bfloat16()
     alone, multipliers = copy.deepcopy(model), list(model[3].delayed.multipliers)
     for step in range(4):
@@ -328,6 +328,16 @@ def test_a_model_steps_as_its_layers_would_alone(device):
     assert all(
         old is new and old != 1 for old, new in zip(multipliers, model[3].delayed.multipliers, strict=True)
     )
+
+
+def test_ranks_reduce_amaxes_in_the_order_of_the_layers(device, monkeypatch):
+    layers = [nn.Linear(16, 16, device=device, recipe=nn.DelayedScaling(history=1 + i % 2)) for i in range(4)]
+    for index, layer in enumerate(layers):
+        torch.nn.init.constant_(layer.weight, index)
+    reduced = []
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda amaxes, *_: reduced.append(amaxes.tolist()))
+    nn.step(torch.nn.Sequential(*layers), group=object())
+    assert reduced == [[[0, index, 0] for index in range(4)]]
 
 
 @each_training_recipe
