@@ -51,7 +51,7 @@ Scaling read_fp8(const Node& node) {
   return read_tiled(node["weight_block_size"], is_word(node["scale_fmt"], "ue8m0"));
 }
 
-// Tokens are scaled as kernjit.transformers does it, whatever the checkpoint says of them.
+// Tokens get a scale for every 128 columns, whatever the checkpoint says of them.
 Scaling in_four_bits(FourBits weights, const Node& key) {
   Scaling scaling = tiled("vllm_group", 1);
   scaling.four_bits = weights;

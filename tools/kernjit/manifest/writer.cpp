@@ -99,12 +99,12 @@ Json Writer::norm_and_quantize(const Linear& linear, const Scaling& scaling, boo
 }
 
 Json Writer::pack4(const Linear& linear, const FourBits& weights) const {
-  const i64 batches = linear.heads + linear.experts,
-            groups = weights.group == 0 ? 1 : linear.k / weights.group;
-  Json spec = {{"op", "pack4"},
-               {"format", weights.format},
-               {"codes", matrices("u8", batches, linear.n, linear.k / 2)},
-               {"scales", matrices(weights.format == "int4" ? dtype_ : "u8", batches, linear.n, groups)}};
+  const i64 groups = weights.group == 0 ? 1 : linear.k / weights.group;
+  Json spec = {
+      {"op", "pack4"},
+      {"format", weights.format},
+      {"codes", matrices("u8", linear.experts, linear.n, linear.k / 2)},
+      {"scales", matrices(weights.format == "int4" ? dtype_ : "u8", linear.experts, linear.n, groups)}};
   if (weights.zeros) spec["zeros"] = Json::object();
   return spec;
 }

@@ -55,9 +55,8 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     else:
         raise ValueError(f'tokens is {tokens!r}: expected "m" or "k"')
     describe_inputs(builder, inputs, builder.dims.get("M") if tokens == "m" else None)
-    builder.small("bias", "group_sizes", "row_counts")
-    if tensors["bias"] is not None:  # Batches may share one.
-        builder.spec["bias"]["shape"] = tensors["bias"].shape
+    builder.small_with_shapes("bias")  # Batches may share one.
+    builder.small("group_sizes", "row_counts")
     return builder
 
 

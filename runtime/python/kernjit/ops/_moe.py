@@ -37,10 +37,7 @@ def _describe_moe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     for name in "x_scale", "h_scale":
         _scales.as_vector(builder, name)
     builder.small("weights", "x_scale", "h_scale")
-    for name in "expert_map", "w1_bias", "w2_bias":
-        if tensors[name] is not None:
-            builder.small(name)
-            builder.spec[name]["shape"] = tensors[name].shape
+    builder.small_with_shapes("expert_map", "w1_bias", "w2_bias")
     return builder
 
 

@@ -57,10 +57,7 @@ def describe_weight_scales(builder: SpecBuilder, name: str, block: Any, layout: 
 
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     builder = SpecBuilder("pack4", tensors, **options)
-    for name in "codes", "scales", "zeros":
-        builder.small(name)
-        if tensors[name] is not None:
-            builder.spec[name]["shape"] = tensors[name].shape
+    builder.small_with_shapes("codes", "scales", "zeros")
     return builder
 
 

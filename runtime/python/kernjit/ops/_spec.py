@@ -92,6 +92,13 @@ class SpecBuilder:
                 for i, (_, stride) in enumerate(axes)
             ]
 
+    def small_with_shapes(self, *operands: str) -> None:
+        """For those whose shapes do not follow from the rest."""
+        self.small(*operands)
+        for operand in operands:
+            if (tensor := self.tensors.get(operand)) is not None:
+                self.spec[operand]["shape"] = tensor.shape
+
     def _entry(self, operand: str, tensor: Tensor, within: str | None = None) -> dict[str, Any]:
         holder = self.spec if within is None else self.spec.setdefault(within, {})
         entry: dict[str, Any] = holder.setdefault(operand, {})
