@@ -4,9 +4,6 @@ python tools/bench/pytorch.py [host] [linear] [inference]
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -14,40 +11,7 @@ from torch import Tensor
 
 import kernjit
 from kernjit import nn
-
-Work = Callable[[], object]
-
-
-def randn(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-
-
-def host_seconds(work: Work, calls: int = 200) -> float:
-    """So few calls never fill the GPU's queue, which would make the host wait."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
-    return (time.perf_counter() - start) / calls
-
-
-def gpu_seconds(work: Work, calls: int = 4) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # The host gets ahead.
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3 / calls
-
-
-def medians(works: Mapping[str, Work], timer: Callable[[Work], float], rounds: int) -> dict[str, float]:
-    """The rivals take turns, so that they meet the same clocks and temperatures."""
-    for work in works.values():
-        work()
-    samples = [[timer(work) for work in works.values()] for _ in range(rounds)]
-    return dict(zip(works, map(statistics.median, zip(*samples, strict=True)), strict=True))
+from timers import Work, gpu_seconds, host_seconds, medians, peak_bytes, randn, run_suites
 
 
 def host(_: argparse.Namespace) -> None:
@@ -90,13 +54,6 @@ def saved_bytes(layer: torch.nn.Linear, x: Tensor) -> int:
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
         layer(x)
     return sum(tensor.nbytes for tensor in saved if tensor.data_ptr() != layer.weight.data_ptr())
-
-
-def peak_bytes(work: Work) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    work()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def linear(arguments: argparse.Namespace) -> None:
@@ -148,21 +105,8 @@ def inference(arguments: argparse.Namespace) -> None:
         print(f"  {name:36}{seconds * 1e6:7.0f} us")
 
 
-def main() -> None:
-    suites = {suite.__name__: suite for suite in (host, linear, inference)}
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", default=list(suites))
     parser.add_argument("--width", type=int, default=8192)
     parser.add_argument("--tokens", type=int, default=16384)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(suites):
-        parser.error(f"no suite {unknown.pop()}: expected {', '.join(suites)}")
-    if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, kernjit {kernjit.__version__}")
-    for name in arguments.suites:
-        suites[name](arguments)
-
-
-if __name__ == "__main__":
-    main()
+    run_suites(parser, host, linear, inference)
