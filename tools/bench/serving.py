@@ -76,7 +76,9 @@ def compare(models: dict[str, Any]) -> None:
         works = {name: graphed(run) if as_graph else run for name, run in passes.items()}
         layers = len(models["bf16"].model.layers)
         plain, ours = (seconds * 1e6 / layers for seconds in medians(works, gpu_seconds, 9).values())
-        print(f"  {label:34}{plain:8.0f}{ours:9.0f}{plain / ours:7.2f}{(got - want).norm() / want.norm():12.3f}")
+        print(
+            f"  {label:34}{plain:8.0f}{ours:9.0f}{plain / ours:7.2f}{(got - want).norm() / want.norm():12.3f}"
+        )
 
 
 def dense(arguments: argparse.Namespace) -> None:
