@@ -5,7 +5,8 @@ import copy
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kernjit.transformers import from_pretrained
 from kernjit.transformers._blocks import _FAMILIES
@@ -36,15 +37,51 @@ def modules_called(model):
     }
 
 
+def has_experts(family):
+    return "Moe" in family or family == "Mixtral"
+
+
+def family_model(folder, family, dtype=torch.float16, attn_implementation=None, **sizes):
+    sizes.update(EXPERTS if has_experts(family) else {})
+    if family == "Qwen2Moe":
+        sizes["shared_expert_intermediate_size"] = 256
+    folder = checkpoint(folder, TYPES.get(family, family.lower()), **sizes)
+    return from_pretrained(folder, "block", dtype=dtype, attn_implementation=attn_implementation)
+
+
 @pytest.mark.parametrize("family", _FAMILIES)
 def test_each_family_matches_its_own_forward(device, tmp_path, family):
-    kind = TYPES.get(family, family.lower())
-    experts = EXPERTS if "Moe" in family or family == "Mixtral" else {}
-    sizes = {**experts, "shared_expert_intermediate_size": 256} if family == "Qwen2Moe" else experts
     # In 16 bits the two would round the norm differently, and then pick other FP8 codes.
-    model = from_pretrained(checkpoint(tmp_path, kind, **sizes), "block", dtype=torch.float32).to(device)
+    model, experts = family_model(tmp_path, family, torch.float32).to(device), has_experts(family)
     assert not modules_called(model) & ({"input_layernorm"} if experts else {"input_layernorm", "mlp"})
     assert error(logits(model), unfused_logits(model)) < 0.02  # FP8 output passes through bfloat16.
+
+
+@pytest.mark.parametrize("family", _FAMILIES)
+def test_the_attention_function_gets_what_it_would_unfused(device, tmp_path, family):
+    calls = []
+
+    def record(module, q, k, v, mask, **keys):
+        calls.append(((q, k, v), {key: value for key, value in keys.items() if not torch.is_tensor(value)}))
+        return sdpa_attention_forward(module, q, k, v, mask, **keys)
+
+    AttentionInterface.register("recorded", record)
+    model = family_model(tmp_path, family, sliding_window=7, attn_implementation="recorded").to(device)
+    assert "self_attn.q_norm" not in modules_called(model)
+    unfused_logits(model)
+    (found, found_keys), (expected, expected_keys) = calls
+    assert found_keys == expected_keys
+    assert all(error(*pair) < 0.02 for pair in zip(found, expected, strict=True))
+
+
+def test_a_padded_batch_decodes_with_grouped_heads(device, tmp_path):
+    model = family_model(tmp_path, "Qwen3", num_attention_heads=12).to(device)
+    tokens, mask = TOKENS.to(device), torch.ones_like(TOKENS, device=device)
+    mask[1, :15] = 0
+    with torch.no_grad():
+        cache = model(tokens[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        found = model(tokens[:, -1:], attention_mask=mask, past_key_values=cache).logits
+        assert error(found, model(tokens, attention_mask=mask).logits[:, -1:]) < 0.02
 
 
 def test_seams_inside_a_block_of_scales_are_not_merged(device, tmp_path):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..ops import Quantized
 from ._activations import Activation, recognize
+from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
 from ._layers import Linear, Projected, dense_rows
 from ._merged import Merged, can_merge
 from ._packed import PackedLinear, PackedTogether
@@ -28,9 +29,7 @@ def _normed(rows: Tensor, norm: Any, reader: Linear, residual: Tensor | None = N
     """The input of `reader`. `rows` are first added to `residual`, in place."""
     if reader.format.recipe == "te_current":  # Its scale needs every row of the norm's result.
         return reader.quantize(norm(rows if residual is None else residual.add_(rows)))
-    is_gemma = type(norm).__name__.startswith("Gemma")
-    keys = {"eps": norm.eps, "weight": "one_plus"} if is_gemma else {"eps": norm.variance_epsilon}
-    return reader.quantize(rows, weight=norm.weight, norm=keys, residual=residual)
+    return reader.quantize(rows, weight=norm.weight, norm=norm_fields(norm), residual=residual)
 
 
 def _merged(parts: list[Any]) -> Merged:
@@ -38,7 +37,7 @@ def _merged(parts: list[Any]) -> Merged:
 
 
 class FusedBlock(torch.nn.Module):
-    """Mixed into a block's class. Attention stays the model's own, and so do the modules and their names."""
+    """Mixed into a block's class. The modules and their names stay as they are."""
 
     self_attn: Any
     mlp: Any
@@ -51,6 +50,8 @@ class FusedBlock(torch.nn.Module):
         # Gemma 2 and 3 also normalize what attention and the MLP give.
         self._norms_results = hasattr(self, "post_feedforward_layernorm")
         self._qkv = _merged(_qkv(self)) if merges_qkv else None
+        if merges_qkv:
+            fuse_attention(self.self_attn)
         self._gate_up = None if activation is None else _merged(_gate_up(self))
         self._epilogue = activation and activation.epilogue
         self._types = [type(module) for module in self._bypassed()]
@@ -61,6 +62,8 @@ class FusedBlock(torch.nn.Module):
     def _bypassed(self) -> list[torch.nn.Module]:
         """The modules that are not called as usual, and those whose results are changed in place."""
         modules = [] if self._qkv is None else [self.input_layernorm, *_qkv(self)]
+        if isinstance(self.self_attn, FusedAttention):
+            modules += self.self_attn.head_norms()
         if self._gate_up is not None:
             modules += [self.self_attn.o_proj, self.post_attention_layernorm, self._norm_before_mlp()]
             modules += [self.mlp, *self.mlp._modules.values()]
@@ -130,8 +133,11 @@ class FusedBlock(torch.nn.Module):
 
     def rehearse(self) -> list[torch.nn.Module]:
         """As `Layer.rehearse`. Gives the layers that it stands for."""
-        x = torch.empty(2, len(self.input_layernorm.weight), dtype=self.input_layernorm.weight.dtype)
-        self._attention_input(x)
+        x = torch.empty(1, 2, len(self.input_layernorm.weight), dtype=self.input_layernorm.weight.dtype)
+        projected = self._attention_input(x)
+        if isinstance(self.self_attn, FusedAttention) and can_rotate(projected):
+            angles = x.new_empty(1, 2, self.self_attn.head_dim)
+            self.self_attn.rotate(projected, angles, angles)
         if self._gate_up is not None:
             self._add_mlp(x, x.clone())
         return [module for module in self._bypassed() if module is not self.self_attn.o_proj]
