@@ -11,25 +11,31 @@ namespace {
 
 constexpr i64 kHidden = bench::kNormColumns;
 constexpr i64 kInner = 3584;
+const ScaleSpec kRunScales{.block = std::array<i64, 2>{1, 128}, .layout = "gemm"};
 
 Spec quantize_spec(i64 columns, std::optional<NormSpec> norm = {}) {
   return QuantizeSpec{.x = {DType::bf16, {"M", columns}}, .recipe = {"fbgemm_row"}, .norm = std::move(norm)};
 }
 
-Spec gated_spec(i64 m) {
+// Who quantizes the gated product: its GEMM, with 1x128 scales, or a further kernel, with row scales.
+enum class Cast : std::uint8_t { in_gemm, after };
+
+Spec gated_spec(i64 m, Cast cast) {
   GemmSpec spec = rowwise_spec(m, 2 * kInner, kHidden);
   spec.activation = "swiglu";
+  if (cast == Cast::in_gemm) spec.recipe = RecipeSpec{"te_1x128"}, spec.out = {DType::e4m3};
   return spec;
 }
 
 // From the layer's input to the down projection's, fused or not.
 class Front {
  public:
-  Front(const Trial& trial, i64 m)
+  Front(const Trial& trial, i64 m, Cast cast)
       : trial_(trial),
+        cast_(cast),
         projection_(rowwise_gemm(m, 2 * kInner, kHidden)),
         plain_(trial.runtime.get_kernel(projection_.spec)),
-        gated_(trial.runtime.get_kernel(gated_spec(m))),
+        gated_(trial.runtime.get_kernel(gated_spec(m, cast))),
         norm_and_quantize_(trial.runtime.get_kernel(quantize_spec(kHidden, NormSpec{}))),
         quantize_normed_(trial.runtime.get_kernel(quantize_spec(kHidden))),
         quantize_product_(trial.runtime.get_kernel(quantize_spec(kInner))),
@@ -47,9 +53,11 @@ class Front {
                         {"scale", gate_and_up_.tensor("a_scale", own)}},
                        trial_.gpu.stream(), {.overlap = overlap});
     std::vector<Argument> arguments = gate_and_up_.arguments(own);
-    std::ranges::find(arguments, "out", &Argument::name)->tensor = product_;
+    std::ranges::find(arguments, "out", &Argument::name)->tensor =
+        cast_ == Cast::after ? product_ : trial_.workload.tensor("a", set);
+    if (cast_ == Cast::in_gemm) arguments.push_back({"out_scale", trial_.workload.tensor("a_scale", set)});
     gated_.launch(arguments, trial_.gpu.stream(), {.overlap = overlap});
-    quantize(quantize_product_, product_, trial_.workload, set, overlap);
+    if (cast_ == Cast::after) quantize(quantize_product_, product_, trial_.workload, set, overlap);
   }
 
   void unfused(size_t set, const Step& project) const {
@@ -74,8 +82,17 @@ class Front {
     const Tensor want = random_bf16({product_.shape[0], kInner});
     trial_.gpu.swiglu(gate_and_up_.tensor("out"), want);
     fused(0, true);
-    trial_.gpu.compare(product_, want, product_.shape[0] * kInner,
-                       {.rtol = 0x1p-5, .atol = 0.1, .norm = 0.01});
+    Tolerance tolerance{.rtol = 0x1p-5, .atol = 0.1, .norm = 0.01};
+    if (cast_ == Cast::in_gemm) {
+      trial_.runtime.get_kernel(
+          DequantizeSpec{.q = {DType::e4m3, {"M", kInner}}, .scale = kRunScales, .out = {DType::bf16}})(
+          {{"q", trial_.workload.tensor("a")},
+           {"scale", trial_.workload.tensor("a_scale")},
+           {"out", product_}},
+          trial_.gpu.stream());
+      tolerance.rtol += 0x1p-4, tolerance.norm = 0.035;
+    }
+    trial_.gpu.compare(product_, want, product_.shape[0] * kInner, tolerance);
   }
 
  private:
@@ -86,11 +103,13 @@ class Front {
   }
 
   void quantize(const Kernel& kernel, const Tensor& x, const Workload& into, size_t set, bool overlap) const {
-    kernel({{"x", x}, {"q", into.tensor("a", set)}, {"scale", into.tensor("a_scale", set)}},
-           trial_.gpu.stream(), {.overlap = overlap});
+    const Tensor of_rows{into.tensor("a_scale", set).data, DType::f32, {x.shape[0]}};
+    kernel({{"x", x}, {"q", into.tensor("a", set)}, {"scale", of_rows}}, trial_.gpu.stream(),
+           {.overlap = overlap});
   }
 
   Trial trial_;
+  Cast cast_;
   Case projection_;
   Kernel plain_, gated_, norm_and_quantize_, quantize_normed_, quantize_product_;
   Workload gate_and_up_;
@@ -98,14 +117,19 @@ class Front {
   Tensor x_, weight_, normed_, product_;
 };
 
-Case mlp_case(i64 m) {
+Case mlp_case(i64 m, Cast cast) {
   Case which = rowwise_gemm(m, kHidden, kInner);
   which.shape = fmt::format("{}x{}x{}", m, kHidden, kInner);
+  if (cast == Cast::in_gemm) {
+    GemmSpec spec = rowwise_spec(m, kHidden, kInner);
+    spec.a_scale = kRunScales, spec.fast_accum = false;
+    which.spec = spec;
+  }
   which.flops *= 3;
   which.bytes = 3 * kHidden * kInner + m * (4 * kHidden);
-  which.prepare = [=](const Trial& trial) { Front(trial, m).check(); };
+  which.prepare = [=](const Trial& trial) { Front(trial, m, cast).check(); };
   which.lead_in = [=](const Trial& trial, Lead lead) -> Step {
-    const auto front = std::make_shared<Front>(trial, m);
+    const auto front = std::make_shared<Front>(trial, m, cast);
     if (lead != Lead::rival) return [=](size_t set) { front->fused(set, lead == Lead::overlapped); };
     return [=, project = front->best_rival_projection()](size_t set) { front->unfused(set, project); };
   };
@@ -115,8 +139,12 @@ Case mlp_case(i64 m) {
 }  // namespace
 
 std::vector<Suite> mlp_suites() {
-  return {
-      {.name = "mlp", .cases = {mlp_case(1), mlp_case(16), mlp_case(128), mlp_case(4096)}, .in_all = false}};
+  Suite three{.name = "mlp", .in_all = false}, four{.name = "mlp-rowwise", .in_all = false};
+  for (const i64 m : {1, 16, 128, 4096}) {
+    three.cases.push_back(mlp_case(m, Cast::in_gemm));
+    four.cases.push_back(mlp_case(m, Cast::after));
+  }
+  return {three, four};
 }
 
 }  // namespace jit::tools
