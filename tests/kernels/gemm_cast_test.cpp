@@ -72,9 +72,17 @@ TEST_P(GemmCast, EachFamilyOfTiles) {
   GemmSpec rowwise = gemm_of({299, 784}, {2 * 328, 784});
   rowwise.fast_accum = true;
   const GemmSpec blockwise = gemm_of({299, 784}, {512, 784}, per_block(1), per_block(128));
-  const Features features = {WITH(tile.split > 1),   WITH(tile.warpgroups > 1), WITH(tile.teams > 1),
-                             WITH(tile.slabs > 1),   WITH(tile.cluster_m > 1),  WITH(tile.cluster_n > 1),
-                             WITH(tile.right == 256)};
+  const Features features = {WITH(tile.split > 1),
+                             WITH(tile.warpgroups > 1),
+                             WITH(tile.teams > 1),
+                             WITH(tile.slabs > 1),
+                             WITH(tile.cluster_m > 1),
+                             WITH(tile.cluster_n > 1),
+                             WITH(tile.right == 256),
+                             WITH(tile.right == 64),
+                             WITH(tile.right == 64 && tile.split > 1),
+                             WITH(tile.right == 64 && tile.warpgroups > 1),
+                             WITH(tile.right == 64 && tile.slabs > 1)};
   for (const auto& [plain, preset] :
        {std::pair{gated(rowwise), "vllm_group"}, {rowwise, "te_delayed"}, {blockwise, "te_1x128"}}) {
     const Spec spec = cast_by(plain, {preset});
@@ -82,6 +90,25 @@ TEST_P(GemmCast, EachFamilyOfTiles) {
       SCOPED_TRACE(plan);
       Runtime tuned = runtime_with(spec, plan);
       check(plain, {preset}, {}, tuned);
+    }
+  }
+}
+
+// So many columns that each cluster takes several tiles, and the last one is mostly past the edge.
+TEST_P(GemmCast, SwappedTiles) {
+  const Features features = {WITH(tile.swap && tile.right == 16),    WITH(tile.swap && tile.right == 24),
+                             WITH(tile.swap && tile.warpgroups > 1), WITH(tile.swap && tile.resident > 1),
+                             WITH(tile.swap && tile.split == 2),     WITH(tile.swap && tile.split > 2)};
+  for (const std::int64_t columns : {264, target() == Target::cpu ? 8 : 40008}) {
+    const GemmSpec plain = gemm_of({21, 784}, {2 * columns, 784}, per_block(1), per_block(128));
+    for (const auto& [gemm, preset] :
+         {std::pair{gated(plain), "vllm_group"}, {plain, "te_1x128"}, {plain, "te_delayed"}}) {
+      const Spec spec = cast_by(gemm, {preset});
+      for (const std::string& plan : plans_with(spec, features)) {
+        SCOPED_TRACE(plan);
+        Runtime tuned = runtime_with(spec, plan);
+        check(gemm, {preset}, {}, tuned);
+      }
     }
   }
 }
@@ -97,7 +124,7 @@ TEST_P(GemmCast, RowsOfNoGroupTakeNoPartInAScale) {
   }
 }
 
-TEST_P(GemmCast, OffTheFastPathAndWithNoTileThatIsWideEnough) {
+TEST_P(GemmCast, OffTheFastPathAndWithAScaleForEachRowOfB) {
   check(gemm_of({70, 100}, {200, 100}), {"vllm_group"});
   check(gated(gemm_of({70, 256}, {272, 256}, per_block(1), per_block(1))), {"vllm_group"});
 }

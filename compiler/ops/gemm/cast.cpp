@@ -29,10 +29,8 @@ void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
   const ScaleGrid& grid = cast.recipe.grid;
   const bool in_runs =
       grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == Gemm::kScaledColumns;
-  op.casts_itself = in_runs || !cast.recipe.scales_by_amax();
-  // A gated tile with a scale for each row of b has no registers for a whole run, and a swapped one,
-  // as packed weights need, has it spread over its warps.
-  if (wgmma_shapes(op).empty()) op.casts_itself = false;
+  // Packed weights need swapped tiles for any number of rows, and only narrow ones can cast.
+  op.casts_itself = (in_runs || !cast.recipe.scales_by_amax()) && !op.b.packed;
   op.out = (op.casts_itself ? cast.outputs[0].q : cast.x).with_rank(3);
 }
 

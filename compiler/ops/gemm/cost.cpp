@@ -38,7 +38,10 @@ double stall_of(const Gemm& op, const GemmCosts& c) {
 }
 
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  if (op.casts_itself) return c.epilogue + c.inbox_per_byte * tile.inbox_bytes();  // Its stores are wide.
+  if (op.casts_itself) {
+    return c.epilogue + sum_columns(tile) * c.direct_store_per_column * (tile.swap ? 2 : 0.5) +
+           (tile.shares_runs(op) ? 2 * c.multicast_latency : 0) + c.inbox_per_byte * tile.inbox_bytes();
+  }
   const double through_panels = tile.swap ? 0 : c.store_per_column * 16 / tile.panel_columns(op);
   const double store = tile.panels == 0 ? c.direct_store_per_column : through_panels;
   return c.epilogue + sum_columns(tile) * store + c.inbox_per_byte * tile.inbox_bytes();

@@ -48,6 +48,7 @@ struct Gemm final : Op, GemmFlags {
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
+  bool early_counts = false;         // They were final before the previous kernel let this one start.
   std::optional<Operand> k_ends;     // Each group of K is a batch, along which a and b have stride 0.
   std::optional<i64> expected_rows;  // In one group.
   Formula epilogue;                  // If it is gated, b holds all gate rows and then all up rows.
@@ -64,7 +65,7 @@ struct Gemm final : Op, GemmFlags {
   bool uses_wgmma(Target target) const;
   // Whether a quantize follows the GEMM kernel.
   bool casts_later(Target target) const;
-  // The columns of the output that a tile which casts must hold a multiple of.
+  // The columns of the output that are cast together. A tile holds a multiple of them, or a cluster does.
   int cast_columns() const;
 
   Workspace workspace(Target target) const override;

@@ -20,6 +20,14 @@ bool stores_by_tma(const Gemm& op, const GemmTile& tile) {
   return !op.accumulate || (bytes == 4 && op.groups == Gemm::Groups::none && !op.batch_invariant);
 }
 
+// A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
+bool can_cast(const Gemm& op, const GemmTile& tile) {
+  const int columns = tile.columns(op);
+  if (tile.swap && tile.right > 32) return false;
+  if (tile.shares_runs(op)) return tile.teams == 1 && (columns == 32 || columns == 64);
+  return columns % op.cast_columns() == 0 && !(tile.swap && op.cast_columns() == Gemm::kScaledColumns);
+}
+
 // From the most panels to none.
 std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
   if (op.casts_itself) return {tile};
@@ -100,7 +108,7 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
     }
   }
   std::erase_if(result, [&](const GemmTile& tile) {
-    const bool cannot_cast = op.casts_itself && (tile.swap || tile.columns(op) % op.cast_columns() != 0);
+    const bool cannot_cast = op.casts_itself && !can_cast(op, tile);
     // Packed weights come through registers. Their widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
@@ -113,9 +121,10 @@ std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
   // The order of a split sum depends on the plan, and so on M.
   const int most_parts = op.batch_invariant || op.k_ends || tile.teams > 1 ? 1 : kLargestCluster;
   std::vector<GemmTile> result;
-  for (tile.split = 1; tile.split <= most_parts; ++tile.split) {
+  if (tile.shares_runs(op)) tile.cluster_n = Gemm::kScaledColumns / tile.columns(op);
+  for (tile.split = 1; tile.split <= most_parts && tile.cluster() <= kLargestCluster; ++tile.split) {
     result.push_back(tile);
-    if (tile.split > 2) continue;
+    if (tile.split > 2 || tile.shares_runs(op)) continue;
     if (!op.b.packed) result.emplace_back(tile).cluster_m = 2;
     result.emplace_back(tile).cluster_n = 2;
     if (tile.split == 1) result.emplace_back(tile).cluster_n = 4;

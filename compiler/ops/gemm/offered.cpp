@@ -10,7 +10,7 @@ constexpr int kPlentyOfStages = 8;
 
 bool offers_shape(const Gemm& op, const GemmTile& tile, i64 n) {
   if (tile.right > 32 && tile.right % 16 != 0) return false;
-  const int grain = op.casts_itself ? op.cast_columns() * tile.n() / tile.columns(op) : tile.swap ? 64 : 16;
+  const int grain = tile.swap ? 64 : op.casts_itself ? op.cast_columns() * tile.n() / tile.columns(op) : 16;
   if (tile.n() >= n + grain) return false;
   // Pieces let a lone warpgroup promote under its own wgmma, and make room for a wide tile's sums.
   return tile.pieces == 1 || tile.right >= 160 || tile.warpgroups == 1;
@@ -42,7 +42,8 @@ std::vector<GemmTile> offered_tiles(const Gemm& op) {
   for (const GemmTile& shape : wgmma_shapes(op)) {
     if (!offers_shape(op, shape, least.n)) continue;
     for (const GemmTile& tile : in_clusters(op, shape)) {
-      if (offers_split(op, tile, least) && tile.n() * i64{tile.cluster_n - 1} < least.n)
+      const bool all_have_work = tile.n() * i64{tile.cluster_n - 1} < least.n;
+      if (offers_split(op, tile, least) && (all_have_work || tile.shares_runs(op)))
         add_worthwhile(completions(op, tile), tiles);
     }
   }
@@ -53,7 +54,7 @@ bool suits(const GemmTile& tile, const GemmProblem& problem) {
   const i64 rows = i64{tile.m()} * tile.cluster_m;
   // Its rows are more than half full, and narrow ones are few.
   if (rows >= 2 * std::max<i64>(problem.m, tile.swap ? 8 : 33)) return false;
-  if (!tile.swap && problem.may_swap && problem.m <= 16) return false;
+  if (!tile.swap && problem.m <= 16) return false;
   if (tile.swap && tile.right < std::min<i64>(problem.m / 4, 96)) return false;
   const double blocks = problem.clusters(tile) * tile.cluster();
   if (tile.split > 1) return blocks <= 2 * kPlannedSms;

@@ -183,6 +183,8 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);
+  launch.constant("kEarlyCounts", op.early_counts);
+  launch.constant("kSharesRuns", tile.shares_runs(op));
   launch.constant("kLeftBytes", tile.left_bytes(op));
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());

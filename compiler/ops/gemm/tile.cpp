@@ -24,6 +24,10 @@ int even_share_of_registers(const GemmTile& tile) {
 
 }  // namespace
 
+bool GemmTile::shares_runs(const Gemm& op) const {
+  return op.casts_itself && op.cast_columns() == Gemm::kScaledColumns && columns(op) < Gemm::kScaledColumns;
+}
+
 int GemmTile::panel_columns(const Gemm& op) const {
   return swap ? 16 * panel_warps() * columns(op) / n() : std::gcd(columns(op), 128 / size_of(op.out.dtype));
 }
@@ -86,7 +90,9 @@ int GemmTile::shared_bytes(const Gemm& op) const {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
     return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
-  const i64 staging = i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
+  const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
+  const i64 staging =
+      shares_runs(op) ? maxima : i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
@@ -116,8 +122,7 @@ GemmProblem::GemmProblem(const Gemm& op, i64 rows)
     : batches(std::max<i64>(op.batches().constant().value_or(kTypicalBatches), 1)),
       m(std::max<i64>(rows, 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
-      k(op.k().constant().value_or(kTypicalExtent)),
-      may_swap(!op.casts_itself) {
+      k(op.k().constant().value_or(kTypicalExtent)) {
   if (op.k_ends) k = op.k().constant() ? k / batches : kTypicalGroupDepth;
   const bool stacked = op.groups == Gemm::Groups::stacked;
   if (stacked) batches = std::min(batches, m);  // The other groups are empty.

@@ -33,6 +33,9 @@ struct GemmTile {
   bool deals_tiles() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
+  // Whether it is narrower than the run of columns that has one scale in an FP8 output.
+  bool shares_runs(const Gemm& op) const;
+
   // One box of stores, and the warps that fill it. Where K is split, a block has only some warps' sums.
   int panel_warps() const { return swap && split == 1 ? 4 : 1; }
   int panel_rows() const { return !swap ? 16 : right > 128 && right % 16 == 0 ? right / 2 : right; }
@@ -61,7 +64,6 @@ struct GemmTile {
 struct GemmProblem {
   i64 batches, m, n, k;   // m is per batch or group.
   double mean_group = 0;  // Rows, where the groups differ in size.
-  bool may_swap;
 
   GemmProblem(const Gemm& op, i64 rows);
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }

@@ -167,6 +167,8 @@ std::unique_ptr<Op> read_moe(SpecReader& spec) {
   op->down.out = wiring.routed_rows("y", op->x.dtype, op->x.extent(1)).with_rank(3);
   read_flags(spec, op->up);
   read_flags(spec, op->down);
+  // The first GEMM lets its successor start only when all earlier kernels have ended.
+  op->down.constant_weights = op->down.early_counts = true;
   add_cast(spec, op->up, std::move(hidden), op->x.dtype);
   return op;
 }

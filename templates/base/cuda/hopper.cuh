@@ -44,6 +44,12 @@ KJ_FN void send_to_peer(u32 to, const float* v, u32 barrier) {
       : "memory");
 }
 
+KJ_FN void send_to_peer(u32 to, float value, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(to),
+               "r"(barrier), "r"(bits_of(value))
+               : "memory");
+}
+
 // A word that is its own signal: it orders no other access. kInCluster sends it to the block of that rank.
 template <bool kInCluster>
 KJ_FN void post_word(u32 address, u32 rank, u32 word) {

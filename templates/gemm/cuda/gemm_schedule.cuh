@@ -71,12 +71,27 @@ class TileOrder {
     return value;
   }
 
+  // Past 32 groups whose tiles all come before `index`. Sums are far quicker than running totals.
+  KJ_FN bool skips(u32 rows, u32 all_rows, u32 across, u32 index) {
+    constexpr u32 kMost = 1 << 26;  // So that 32 cannot overflow.
+    const u32 more_rows = __reduce_add_sync(kAllLanes, min(rows, kMost));
+    const u32 tiles_end = tile_ + __reduce_add_sync(kAllLanes, (rows + kRows - 1) / kRows * across);
+    const bool clipped = K::kGroups == Groups::stacked && (more_rows >= kMost || row_ + more_rows > all_rows);
+    if (clipped || tiles_end > index) return false;
+    row_ += more_rows, tile_ = tiles_end;
+    return true;
+  }
+
   // Each lane looks at one group. Indices only grow, so the search resumes at the 32 groups where it ended.
   // Leaves `index` relative to the group, and the group's first row in tile.m.
   KJ_FN bool find_group(const K& k, u32 across, u32& index, Tile& tile) {
     const u32 lane = threadIdx.x % 32, all_rows = k.a().shape[1];
-    for (; group_ < k.b().shape[0]; group_ += 32) {
-      u32 start = 0, end = group_ + lane < k.b().shape[0] ? rows_of_group(k, group_ + lane) : 0;
+    const u32 groups = k.b().shape[0];
+    // Brings the counts into L1 together, where the loop would wait for one line after the other.
+    if (groups > 32 && group_ == 0) asm volatile("" ::"r"(rows_of_group(k, min(32 * lane, groups - 1))));
+    for (; group_ < groups; group_ += 32) {
+      u32 start = 0, end = group_ + lane < groups ? rows_of_group(k, group_ + lane) : 0;
+      if (groups > 32 && skips(end, all_rows, across, index)) continue;
       if constexpr (K::kGroups == Groups::stacked) {
         end = min(row_ + running_total(end, all_rows), all_rows);
         start = __shfl_up_sync(kAllLanes, end, 1);

@@ -24,6 +24,7 @@ class Consumer {
     wait_for_groups<K>();
     TileQueue<K> queue(k, shared);
     SplitSum<K> split(shared);
+    RunMaxima<K> maxima(shared);
     u32 turn = 0;
     for (Tile tile; queue.next(tile); ++turn) {
       if constexpr (K::kDividesK) {
@@ -36,7 +37,7 @@ class Consumer {
       }
       if constexpr (K::kSplit > 1) split.invite();
       if (turn < K::kTeams) wait_for_predecessor();
-      if (K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 && tile.m + first_left(0) >= tile.m_end) {
+      if (kMayPass && tile.m + first_left(0) >= tile.m_end) {
         pass();
         continue;
       }
@@ -55,7 +56,9 @@ class Consumer {
       if constexpr (K::kSplit > 1) {
         if (!split.gather(sums)) continue;
       }
-      if constexpr (K::kQuantizes) {
+      if constexpr (K::kSharesRuns) {
+        store_shared_runs(k, tile, sums, maxima);
+      } else if constexpr (K::kQuantizes) {
         store_quantized(k, tile, sums);
       } else if constexpr (K::kPanels > 0) {
         panels.store(tile, sums);
@@ -70,6 +73,7 @@ class Consumer {
 
  private:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
+  static constexpr bool kMayPass = K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 && !K::kSharesRuns;
 
   KJ_FN u32 team() const { return K::kTeams == 1 ? 0 : warpgroup; }
 
@@ -229,6 +233,7 @@ KJ_FN void gemm_wgmma(const K& k) {
     }
     if (K::kSplit > 1 && warp < 4 * shared.kWarpgroups)
       init_barrier(shared_address(&shared.handshake[warp]), 1);
+    if (K::kSharesRuns && warp < 2) init_barrier(shared_address(&shared.maxima.full[warp]), 1);
   }
   if (K::kDeals && threadIdx.x < kTickets) shared.tickets[threadIdx.x] = 0;
   publish_barriers();

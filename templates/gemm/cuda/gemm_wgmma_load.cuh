@@ -68,6 +68,8 @@ class Producer {
       }
       if (first && kSignals && signal_late) let_successor_start(k);
     }
+    // If no block has a tile, the successor must still come after the predecessor.
+    if (K::kEarlyCounts && kSignals && first) wait_for_predecessor();
     if (Cluster<K>::kTiles > 1 && Side::kIsB) wait_for_releases();
     if constexpr (Side::kBlockScaled) asm volatile("cp.async.wait_all;" ::: "memory");
   }

@@ -41,6 +41,7 @@ class TileQueue {
         post_word<(Cluster<K>::kBlocks > 1)>(slot(), lane, Cluster<K>::count() + drawn);
       __syncwarp();
     }
+    if (K::kEarlyCounts) wait_for_predecessor();  // Without a tile, no producer has asked.
     if (lane == 0 && atomicAdd(k.counter, 1ULL << 32) >> 32 == Cluster<K>::count() - 1)
       atomicExch(k.counter, 0ULL);
   }

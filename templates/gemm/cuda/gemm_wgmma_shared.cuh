@@ -13,11 +13,20 @@ struct WgmmaShared {
   // A warp's sums from each of the other blocks that split K; see gemm_wgmma_split.cuh.
   static constexpr int kQuads = K::kSlabs * Sums<K>::kCount / 4;
   using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
+  // A row's maxima from each block of the cluster, or swapped from each warp; see gemm_wgmma_maxima.cuh.
+  struct Maxima {
+    static constexpr u32 kSources = K::kSharesRuns ? K::kClusterN * (K::kSwap ? 4 * kWarpgroups : 1) : 1;
+    u64 full[K::kSharesRuns ? 2 : 1];
+    float of[2][K::kSharesRuns ? K::kTileM : 1][kSources];
+  };
 
   struct {
     u8 left[K::kLeftBytes], right[Right<K>::kTile * kDepth];
   } stages[K::kStages];
-  u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
+  union {
+    u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
+    Maxima maxima;
+  };
   Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
   StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
   StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
@@ -52,10 +61,11 @@ struct Ring {
   }
 };
 
-// A warp finds its first tile before it waits for the previous kernel, unless that takes the groups' counts.
+// A warp finds its first tile before it waits for the previous kernel, unless that takes the groups' counts
+// and that kernel may be writing them.
 template <class K>
 KJ_FN void wait_for_groups() {
-  if (K::kGroups != Groups::none || K::kDividesK) wait_for_predecessor();
+  if ((K::kGroups != Groups::none && !K::kEarlyCounts) || K::kDividesK) wait_for_predecessor();
 }
 
 // Named barriers, after those of sync_warpgroup.
