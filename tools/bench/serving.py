@@ -50,7 +50,7 @@ def layers_pass(model: Any, batch: int, tokens: int, masked: bool) -> Work:
 
     def run() -> torch.Tensor:
         torch._foreach_copy_(lengths, starts)
-        y = x
+        y: torch.Tensor = x
         for layer in decoder.layers:
             y = layer(y, attention_mask=mask, position_embeddings=angles, past_key_values=cache)
         return y
