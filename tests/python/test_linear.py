@@ -330,14 +330,31 @@ def test_a_model_steps_as_its_layers_would_alone(device):
     )
 
 
+def test_a_step_leaves_other_models_alone_and_its_launches_do_not_grow(device, monkeypatch):
+    recipe, x = nn.DelayedScaling(history=5), randn(device, 4, 16)
+    layers = torch.nn.Sequential(*(nn.Linear(16, 16, device=device, recipe=recipe) for _ in range(9)))
+    layers(x).sum().backward()
+    before = [layer.delayed.get_extra_state() for layer in layers]
+    launches, run = [], nn._bank.run
+    monkeypatch.setattr(nn._bank, "run", lambda *arguments: launches.append(run(*arguments)))
+    nn.step(torch.nn.Sequential(*layers[1:8], layers[3]))
+    assert len(launches) == 3
+    kept = [
+        same_bits(layer.delayed.get_extra_state(), old) for layer, old in zip(layers, before, strict=True)
+    ]
+    assert kept == [True, *[False] * 7, True]
+    assert all(layer.delayed.histories[0].count_nonzero() == 1 for layer in layers[1:8])
+
+
 def test_ranks_reduce_amaxes_in_the_order_of_the_layers(device, monkeypatch):
     layers = [nn.Linear(16, 16, device=device, recipe=nn.DelayedScaling(history=1 + i % 2)) for i in range(4)]
     for index, layer in enumerate(layers):
         torch.nn.init.constant_(layer.weight, index)
+        layer(torch.zeros(1, 16, device=device))
     reduced = []
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda amaxes, *_: reduced.append(amaxes.tolist()))
     nn.step(torch.nn.Sequential(*layers), group=object())
-    assert reduced == [[[0, index, 0] for index in range(4)]]
+    assert reduced == [[[0] * 4, [0, 1, 2, 3], [0] * 4]]
 
 
 @each_training_recipe

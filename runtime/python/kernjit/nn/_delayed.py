@@ -6,16 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._call import run
-from ..ops._options import encode
-from ..ops._spec import SpecBuilder, Tensors
+from ._bank import take_slot
 from ._recipes import DelayedScaling
-
-
-def _describe_update(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
-    builder = SpecBuilder("delayed_update", tensors, **options)
-    builder.data("history", 0)
-    return builder
 
 
 class DelayedState(torch.nn.Module):
@@ -35,13 +27,9 @@ class DelayedState(torch.nn.Module):
     def _reset(self, device: torch.device) -> None:
         self.known = (False, False, False)
         with torch.inference_mode(False):  # Training may follow.
-            self.multipliers = [torch.ones(1, dtype=torch.float32, device=device) for _ in range(3)]
-            self.amaxes = [
-                torch.zeros(1, dtype=torch.float32, device=device) for _ in range(3)
-            ]  # Since the last step.
-            self.histories = [
-                torch.zeros(1, self.recipe.history, dtype=torch.float32, device=device) for _ in range(3)
-            ]
+            self.bank, self.slot = take_slot(self.recipe, device)
+            # The amaxes are those since the last step.
+            self.multipliers, self.amaxes, self.histories = self.bank.tensors_of(self.slot)
 
     def known_multipliers(self) -> list[Tensor | None]:
         return [
@@ -76,43 +64,25 @@ class DelayedState(torch.nn.Module):
         known = (torch.cat(self.multipliers) != 1) | (torch.cat(self.histories) > 0).any(1)
         self.known = (False, False, False) if known.is_meta else tuple(known.tolist())
 
+    def _move(self, device: torch.device) -> None:
+        """To a new slot."""
+        state = self.get_extra_state()
+        self._reset(device)
+        if device.type != "meta":
+            self.set_extra_state(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With copies, since torch.multiprocessing moves what it is given to other memory."""
+        lists = ("multipliers", "amaxes", "histories")
+        copies = {name: [tensor.clone() for tensor in getattr(self, name)] for name in lists}
+        return {**self.__dict__, **copies, "bank": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "known" not in state:  # A whole model that an earlier release pickled.
-            self._infer_known()
+        self._move(self.multipliers[0].device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DelayedState":
         device = fn(self.multipliers[0]).device
         if device != self.multipliers[0].device:
-            state = self.get_extra_state()
-            self._reset(device)
-            if device.type != "meta":
-                self.set_extra_state(state)
+            self._move(device)
         return self
-
-
-def advance(states: list[DelayedState], amaxes: Tensor) -> None:
-    """Enters a step's amaxes, [layers, 3], into the histories of layers with one recipe and device.
-
-    The state is copied together and back, since a CUDA graph may hold its addresses.
-    """
-    recipe = states[0].recipe
-    amaxes = amaxes.to(states[0].amaxes[0].device)
-    for tensors, format in (slice(2), "e4m3"), (slice(2, 3), recipe.gradient_format):
-        histories = [history for state in states for history in state.histories[tensors]]
-        multipliers = [multiplier for state in states for multiplier in state.multipliers[tensors]]
-        history, multiplier = torch.cat(histories), torch.cat(multipliers)
-        options = encode(format=format, margin=recipe.margin, algorithm=recipe.algorithm)
-        amax = amaxes[:, tensors].contiguous().view(-1)
-        run(_describe_update, options, {"amax": amax, "history": history, "multiplier": multiplier})
-        torch._foreach_copy_(histories, history.split(1))
-        torch._foreach_copy_(multipliers, multiplier.split(1))
-    torch._foreach_zero_([amax for state in states for amax in state.amaxes])
-
-    # This waits for the GPU, so it ends once every tensor has had an amax. A capture cannot wait.
-    if all(all(state.known) for state in states) or (
-        amaxes.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        return
-    for state, found in zip(states, (amaxes > 0).tolist(), strict=True):
-        state.known = tuple(old or new for old, new in zip(state.known, found, strict=True))

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..ops import Quantized
+from ..ops import Quantized, amax
 from ..ops._gate import admit
 from ._linear import Linear, placements_of
-from ._weights import quantize_weight
+from ._weights import fitted, quantize_weight
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -45,6 +45,8 @@ def freeze(model: _Model) -> _Model:
             transpose = layer.training and recipe.gradient_format is not None
             transpose |= old is not None and old.transposed is not None
             multiplier = None if layer.delayed is None else layer.delayed.known_multipliers()[1]
+            if multiplier is not None:
+                multiplier = fitted(multiplier, amax(_weight_of(layer)))
             layer._frozen = _refreshed(
                 old, quantize_weight(_weight_of(layer), recipe.weights, multiplier, transpose)
             )

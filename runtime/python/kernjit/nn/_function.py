@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..ops import Quantized, gemm
+from ..ops import Quantized, amax, gemm
 from ._cast import cast, first_rows
 from ._main_grad import add_product, main_grad_of_this_pass, stand_in
-from ._weights import product, transposed
+from ._weights import fitted, product, transposed
 
 
 class Settings(NamedTuple):
@@ -20,9 +20,16 @@ class Settings(NamedTuple):
     wants_weight_gradient: bool
 
 
-def _note_amax(x: Quantized, seen: Tensor | None) -> None:
+def _note_amax(found: Tensor | None, seen: Tensor | None) -> None:
     if seen is not None:
-        seen.clamp_(min=x.amax)  # A maximum, so that a recomputed forward changes nothing.
+        seen.clamp_(min=found)  # A maximum, so that a recomputed forward changes nothing.
+
+
+def _multiplier_for(weight: Tensor, multiplier: Tensor | None, seen: Tensor | None) -> Tensor | None:
+    if multiplier is None and seen is None:
+        return None
+    _note_amax(found := amax(weight), seen)
+    return None if multiplier is None else fitted(multiplier, found)
 
 
 def _has_many_tokens(dy: Tensor) -> bool:
@@ -72,18 +79,20 @@ class LinearFunction(torch.autograd.Function):
         weight_multiplier: Tensor | None,
         dy_multiplier: Tensor | None,
         x_amax: Tensor | None,
+        weight_amax: Tensor | None,
         dy_amax: Tensor | None,
     ) -> Tensor:
         # Tokens are padded with or without autograd, so that a checkpoint's two forwards take the same kernel.
         pad, transpose = settings.gradient_format is not None, settings.wants_weight_gradient
         a = cast(x, settings.activations, "e4m3", x_multiplier, pad_rows=pad, transpose=transpose)
-        _note_amax(a, x_amax)
+        _note_amax(a.amax, x_amax)
         x_t = (None, None) if a.transposed is None else (a.transposed.q, a.transposed.scale)
         ctx.settings, ctx.dy_amax, ctx.x_dtype = settings, dy_amax, x.dtype
         ctx.weight_shape, ctx.weight_dtype = weight.shape, weight.dtype
         ctx.traced_main_grad = traced_main_grad
         if frozen is None:
             ctx.frozen = None
+            weight_multiplier = _multiplier_for(weight, weight_multiplier, weight_amax)
             ctx.save_for_backward(*x_t, dy_multiplier, weight, weight_multiplier)
             y = product(a, weight, bias, weight_multiplier, settings.weights, settings.dtype)
         else:
@@ -108,7 +117,7 @@ class LinearFunction(torch.autograd.Function):
         db = dy.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         preset, format = settings.activations, settings.gradient_format
         g = cast(dy.contiguous(), preset, format, dy_multiplier, pad_rows=True, transpose=x_t is not None)
-        _note_amax(g, ctx.dy_amax)
+        _note_amax(g.amax, ctx.dy_amax)
 
         # From here on each FP8 copy has one name, which goes as soon as its product is made.
         for_dw = g.transposed and (g.transposed, Quantized(x_t, x_t_scale, g.block, g.layout))
@@ -121,4 +130,4 @@ class LinearFunction(torch.autograd.Function):
             dx, for_dx = first_rows(_input_gradient(ctx, for_dx, weight, scaling), dy.shape[0]), None
         if for_dw:
             dw = _weight_gradient(ctx, *for_dw)
-        return dx, dw, db, None, None, None, None, None, None, None, None
+        return dx, dw, db, None, None, None, None, None, None, None, None, None

@@ -92,10 +92,9 @@ class Linear(torch.nn.Linear):
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype,
             recipe.gradient_format is not None and weight.requires_grad and torch.is_grad_enabled(),
         )
-        state: list[Tensor | None] = [None] * 5
+        state: list[Tensor | None] = [None] * 6
         if (delayed := self.delayed) is not None:
-            x_amax, _, dy_amax = delayed.amaxes if self.training else (None, None, None)
-            state = [*delayed.known_multipliers(), x_amax, dy_amax]
+            state = [*delayed.known_multipliers(), *(delayed.amaxes if self.training else state[:3])]
         x = input.flatten(0, -2) if input.dim() > 1 else input[None]
         main_grad = main_grad_when_traced(weight) if torch.compiler.is_compiling() else None
         y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, *state)  # type: ignore[no-untyped-call]

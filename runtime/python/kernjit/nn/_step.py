@@ -1,29 +1,35 @@
 """The one place where scaling state advances."""
 
 import math
-from itertools import groupby
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from ..ops._gate import admit
-from ._delayed import DelayedState, advance
-from ._linear import Linear
+from ._bank import Bank
+from ._delayed import DelayedState
 
-
-def _local(weight: Tensor) -> Tensor:
-    """Of a sharded weight, this rank holds a part, which may be empty. The reduction covers the rest."""
-    weight = weight.to_local() if hasattr(weight, "to_local") else weight
-    admit(weight=weight)
-    return weight if weight.numel() else weight.new_zeros(1)
+_ALL_KNOWN = (True, True, True)
 
 
-def _amaxes(layers: list[tuple[DelayedState, Tensor]]) -> Tensor:
-    """[layers, 3], from the states and weights of one device."""
-    seen = torch.cat([amax for state, _ in layers for amax in state.amaxes]).view(-1, 3)
-    seen[:, 1] = torch.stack(torch._foreach_norm([weight for _, weight in layers], math.inf))
-    return seen.nan_to_num_(posinf=math.inf)  # Ranks could disagree about the maximum of a NaN.
+def _find_states(module: torch.nn.Module, found: dict[DelayedState, None]) -> None:
+    """`Module.modules` would take most of a step's time."""
+    for child in module._modules.values():
+        if isinstance(child, DelayedState):
+            found[child] = None
+        elif child is not None:
+            _find_states(child, found)
+
+
+def _runs_of(states: Iterable[DelayedState]) -> list[tuple[Bank, slice]]:
+    """Only neighbours share launches, so that all ranks reduce in one order however they place their layers."""
+    runs: list[tuple[Bank, list[int]]] = []
+    for state in states:
+        if runs and runs[-1][0] is state.bank and runs[-1][1][1] == state.slot:
+            runs[-1][1][1] += 1
+        else:
+            runs.append((state.bank, [state.slot, state.slot + 1]))
+    return [(bank, slice(*ends)) for bank, ends in runs]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -33,23 +39,26 @@ def step(model: torch.nn.Module, group: "dist.ProcessGroup | None" = None) -> No
 
     If torch.distributed is initialized, all ranks of `group` (by default, the world) take the largest amax.
     """
-    layers = [
-        (state, _local(layer.weight))
-        for layer in model.modules()
-        if isinstance(layer, Linear) and (state := layer.delayed) is not None
-    ]
-    if not layers:
+    states: dict[DelayedState, None] = {}
+    _find_states(model, states)
+    if not states:
         return
-    # Only neighbours share launches, so that all ranks reduce in one order however they place their layers.
-    runs = [
-        list(run) for _, run in groupby(layers, lambda layer: (layer[0].recipe, layer[0].amaxes[0].device))
-    ]
-    parts = [_amaxes(run) for run in runs]
+    runs = _runs_of(states)
     # One reduction serves the whole model, though its layers may lie on several devices.
-    amaxes = torch.cat([part.to(parts[0].device) for part in parts])
+    device = runs[0][0].amaxes.device
+    amaxes = torch.cat([bank.amaxes[:, slots].to(device) for bank, slots in runs], 1)
     if group is not None or (dist.is_available() and dist.is_initialized()):
+        amaxes.nan_to_num_(posinf=math.inf)  # Ranks could disagree about the maximum of a NaN.
         dist.all_reduce(amaxes, dist.ReduceOp.MAX, group)
     # An infinity would stop the multiplier from moving for as long as it stayed in the history.
     amaxes.nan_to_num_(posinf=0)
-    for run, part in zip(runs, amaxes.split([len(run) for run in runs]), strict=True):
-        advance([state for state, _ in run], part)
+    parts = amaxes.split([slots.stop - slots.start for _, slots in runs], 1)
+    for (bank, slots), part in zip(runs, parts, strict=True):
+        bank.advance(slots, part.to(bank.amaxes.device))
+
+    # This waits for the GPU, so it ends once every tensor has had an amax. A capture cannot wait.
+    if all(state.known == _ALL_KNOWN for state in states):
+        return
+    if not (amaxes.is_cuda and torch.cuda.is_current_stream_capturing()):
+        for state, found in zip(states, (amaxes > 0).T.tolist(), strict=True):
+            state.known = tuple(old or new for old, new in zip(state.known, found, strict=True))

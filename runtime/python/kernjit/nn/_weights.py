@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import Quantized, amax, gemm
+from ..ops import Quantized, gemm
 from ..ops._custom_op import CustomOp, dispatch
 from ._cast import PAD, cast
 
 _LARGEST_E4M3 = 448.0
 
 
+def fitted(multiplier: Tensor, weight_amax: Tensor) -> Tensor:
+    """The weight may have grown since the step that chose its multiplier, and must not saturate."""
+    return torch.minimum(multiplier, torch.div(_LARGEST_E4M3, weight_amax))
+
+
 def quantize_weight(weight: Tensor, preset: str, multiplier: Tensor | None, transpose: bool) -> Quantized:
-    if multiplier is not None:
-        # The weight may have grown since the step that chose its multiplier, and must not saturate.
-        multiplier = torch.minimum(multiplier, torch.div(_LARGEST_E4M3, amax(weight)))
     whole = cast(weight, preset, "e4m3", multiplier, pad_rows=transpose, transpose=transpose)
     if whole.transposed is None or (whole.q.shape[0], whole.transposed.q.shape[0]) == weight.shape:
         return whole
