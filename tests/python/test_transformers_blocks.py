@@ -1,12 +1,14 @@
 """Fused decoder blocks give what their modules give, whatever a user has done to those."""
 
 import copy
+import functools
 
 import peft
 import pytest
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.qwen3 import modeling_qwen3
 
 from kernjit.transformers import from_pretrained
 from kernjit.transformers._blocks import _FAMILIES
@@ -82,6 +84,34 @@ def test_a_padded_batch_decodes_with_grouped_heads(device, tmp_path):
         cache = model(tokens[:, :-1], attention_mask=mask[:, :-1]).past_key_values
         found = model(tokens[:, -1:], attention_mask=mask, past_key_values=cache).logits
         assert error(found, model(tokens, attention_mask=mask).logits[:, -1:]) < 0.02
+
+
+@pytest.mark.parametrize("owner", ["", "Qwen3Attention", "Qwen3DecoderLayer", "Qwen3MLP", "Qwen3RMSNorm"])
+def test_patched_functions_and_classes_are_called(device, tmp_path, monkeypatch, owner):
+    model, calls = family_model(tmp_path, "Qwen3").to(device), []
+    holder, name = (
+        (getattr(modeling_qwen3, owner), "forward") if owner else (modeling_qwen3, "apply_rotary_pos_emb")
+    )
+    original = getattr(holder, name)
+
+    @functools.wraps(original)
+    def patch(*arguments, **keys):
+        calls.append(name)
+        return original(*arguments, **keys)
+
+    monkeypatch.setattr(holder, name, patch)
+    logits(model)
+    assert len(calls) == (5 if owner == "Qwen3RMSNorm" else 1)
+
+
+def test_norms_that_differ_and_angles_that_train(device, tmp_path):
+    model = family_model(tmp_path, "Qwen3").to(device)
+    scale = torch.ones((), device=device, requires_grad=True)
+    with model.model.rotary_emb.register_forward_hook(lambda _, __, angles: [scale * x for x in angles]):
+        model(TOKENS.to(device)).logits.mean().backward()
+    assert scale.grad != 0
+    model.model.layers[0].self_attn.q_norm.variance_epsilon = 10
+    assert "self_attn.q_norm" in modules_called(model)
 
 
 def test_seams_inside_a_block_of_scales_are_not_merged(device, tmp_path):

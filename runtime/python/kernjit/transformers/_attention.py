@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..ops import kv_write
 from ._layers import Projected
+from ._patches import is_patched
 
 # Transformers' own classes that `FusedAttention.forward` stands for, without "Attention". Each has the further
 # keywords that it gives the attention function, and the attributes that hold them.
@@ -50,7 +51,8 @@ class FusedAttention(torch.nn.Module):
     attention_dropout: float
     o_proj: torch.nn.Module
     _keywords: dict[str, str]
-    _eager: Any
+    _original: Any
+    _source: Any  # Its Python module.
 
     def head_norms(self) -> list[Any]:
         return [self._modules[name] for name in ("q_norm", "k_norm") if name in self._modules]
@@ -70,8 +72,16 @@ class FusedAttention(torch.nn.Module):
         new_q: Any = kv_write(k, v, new_k, new_v, rows, q=q, cos_sin=table, positions=rows, **keys)
         return [x.unflatten(0, (batch, tokens)).transpose(1, 2) for x in (new_q, new_k, new_v)]
 
+    def _is_as_known(self, angles: tuple[Tensor, Tensor]) -> bool:
+        if is_patched(self._original.forward) or is_patched(self._source.apply_rotary_pos_emb):
+            return False
+        if torch.is_grad_enabled() and any(angle.requires_grad for angle in angles):
+            return False
+        norms = [norm_fields(norm) for norm in self.head_norms()]
+        return norms[:1] == norms[1:]
+
     def forward(self, hidden_states: Tensor | Projected, *others: Any, **keys: Any) -> Any:
-        if not can_rotate(hidden_states):
+        if not (can_rotate(hidden_states) and self._is_as_known(keys["position_embeddings"])):
             return super().forward(hidden_states, *others, **keys)
         q, k, v = self.rotate(hidden_states, *keys.pop("position_embeddings"))
         if (cache := keys.pop("past_key_values", None)) is not None:
@@ -83,15 +93,18 @@ class FusedAttention(torch.nn.Module):
         else:
             for key, path in self._keywords.items():
                 keys[key] = functools.reduce(getattr, path.split("."), self)
-            attend = ALL_ATTENTION_FUNCTIONS.get_interface(kind, self._eager)
+            attend = ALL_ATTENTION_FUNCTIONS.get_interface(kind, self._source.eager_attention_forward)
             attended, weights = attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **keys)
         return self.o_proj(attended.reshape(*hidden_states.shape[:-1], -1)), weights
 
 
 @functools.cache
 def _fused_class(original: type, family: str) -> type:
-    eager = staticmethod(sys.modules[original.__module__].eager_attention_forward)
-    members = {"_keywords": _FAMILIES[family], "_eager": eager}
+    members = {
+        "_keywords": _FAMILIES[family],
+        "_original": original,
+        "_source": sys.modules[original.__module__],
+    }
     return type(original.__name__, (FusedAttention, original), members)
 
 

@@ -13,16 +13,13 @@ from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
 from ._layers import Linear, Projected, dense_rows
 from ._merged import Merged, can_merge
 from ._packed import PackedLinear, PackedTogether
+from ._patches import is_hooked, is_patched
 
 # Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
 _FAMILIES = (
     *("Llama", "SmolLM3", "Mistral", "Ministral", "Ministral3", "Mixtral"),
     *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Gemma", "Gemma2", "Gemma3"),
 )
-
-
-def _is_hooked(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
 def _normed(rows: Tensor, norm: Any, reader: Linear, residual: Tensor | None = None) -> Quantized:
@@ -39,6 +36,7 @@ def _merged(parts: list[Any]) -> Merged:
 class FusedBlock(torch.nn.Module):
     """Mixed into a block's class. The modules and their names stay as they are."""
 
+    _original: Any
     self_attn: Any
     mlp: Any
     input_layernorm: Any
@@ -80,8 +78,10 @@ class FusedBlock(torch.nn.Module):
     def _runs_fused(self, x: Tensor) -> bool:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
             return False
+        if is_patched(self._original.forward):
+            return False
         bypassed = self._bypassed()
-        if self.self_attn._forward_pre_hooks or any(_is_hooked(module) for module in bypassed):
+        if self.self_attn._forward_pre_hooks or any(is_hooked(module) for module in bypassed):
             return False
         return self._follow_parameters(bypassed)
 
@@ -127,7 +127,7 @@ class FusedBlock(torch.nn.Module):
         attended = self.self_attn(hidden_states=self._attention_input(hidden_states), **keys)[0]
         if self._norms_results:
             attended = self.post_attention_layernorm(attended)
-        elif _is_hooked(self.self_attn):  # A hook may have kept it. Transformers leaves some there for good.
+        elif is_hooked(self.self_attn):  # A hook may have kept it. Transformers leaves some there for good.
             attended = attended.clone()
         return self._add_mlp(hidden_states, attended)
 
@@ -162,7 +162,7 @@ def _fusable_activation(block: Any) -> Activation | None:
 @functools.cache
 def _fused_class(original: type) -> type:
     """Transformers finds blocks both by `isinstance` and by their class's name."""
-    return type(original.__name__, (FusedBlock, original), {})
+    return type(original.__name__, (FusedBlock, original), {"_original": original})
 
 
 def fuse(model: torch.nn.Module) -> list[str]:
@@ -174,7 +174,7 @@ def fuse(model: torch.nn.Module) -> list[str]:
         family = kind.__name__.removesuffix("DecoderLayer")
         if family not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
             continue
-        if any(_is_hooked(module) for module in block.modules()):  # As by a device map over several devices.
+        if any(is_hooked(module) for module in block.modules()):  # As by a device map over several devices.
             continue
         merges_qkv, activation = can_merge(_qkv(block)), _fusable_activation(block)
         if merges_qkv or activation:
