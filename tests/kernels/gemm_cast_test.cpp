@@ -152,6 +152,14 @@ TEST(GemmCastSpec, RunsAndStaticScalesTakeOneLaunchAndNoWorkspace) {
   }
 }
 
+TEST(GemmCastSpec, TheMmaKernelTakesNoMoreSharedMemory) {
+  const GemmSpec plain = gemm_of({512, 4096}, {4096, 4096});
+  const auto bytes = [](const Spec& spec) {
+    return plan_for(spec, Target::sm_89, {512, 512}).launches.at(0).shared_bytes;
+  };
+  EXPECT_EQ(bytes(cast_by(plain, {"vllm_group"})), bytes(plain));
+}
+
 TEST(GemmCastSpec, RefusesWhatCannotGoTogether) {
   const GemmSpec plain = gemm_of({8, 128}, {256, 128});
   GemmSpec adds = cast_by(plain, {"vllm_group"}), wide = adds, scaled = plain;

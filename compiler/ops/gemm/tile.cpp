@@ -91,8 +91,8 @@ int GemmTile::shared_bytes(const Gemm& op) const {
     return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
   const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
-  const i64 staging =
-      shares_runs(op) ? maxima : i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
+  const bool exchanges = cluster_n > 1 && shares_runs(op);  // The mma kernel has no cluster, and never casts.
+  const i64 staging = exchanges ? maxima : i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =

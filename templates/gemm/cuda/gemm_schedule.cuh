@@ -88,7 +88,8 @@ class TileOrder {
     const u32 lane = threadIdx.x % 32, all_rows = k.a().shape[1];
     const u32 groups = k.b().shape[0];
     // Brings the counts into L1 together, where the loop would wait for one line after the other.
-    if (groups > 32 && group_ == 0) asm volatile("" ::"r"(rows_of_group(k, min(32 * lane, groups - 1))));
+    if (groups > 32 && group_ == 0)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(k.counts().at(min(32 * lane, groups - 1))));
     for (; group_ < groups; group_ += 32) {
       u32 start = 0, end = group_ + lane < groups ? rows_of_group(k, group_ + lane) : 0;
       if (groups > 32 && skips(end, all_rows, across, index)) continue;
