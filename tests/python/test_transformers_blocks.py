@@ -54,8 +54,8 @@ def family_model(folder, family, dtype=torch.float16, attn_implementation=None, 
 @pytest.mark.parametrize("family", _FAMILIES)
 def test_each_family_matches_its_own_forward(device, tmp_path, family):
     # In 16 bits the two would round the norm differently, and then pick other FP8 codes.
-    model, experts = family_model(tmp_path, family, torch.float32).to(device), has_experts(family)
-    assert not modules_called(model) & ({"input_layernorm"} if experts else {"input_layernorm", "mlp"})
+    model = family_model(tmp_path, family, torch.float32).to(device)
+    assert modules_called(model) & {"input_layernorm", "mlp"} == ({"mlp"} if family == "Qwen2Moe" else set())
     assert error(logits(model), unfused_logits(model)) < 0.02  # FP8 output passes through bfloat16.
 
 
@@ -74,6 +74,28 @@ def test_the_attention_function_gets_what_it_would_unfused(device, tmp_path, fam
     (found, found_keys), (expected, expected_keys) = calls
     assert found_keys == expected_keys
     assert all(error(*pair) < 0.02 for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "renormalizes"), [("mixtral", True), ("qwen3_moe", True), ("qwen3_moe", False)]
+)
+def test_tokens_get_the_experts_and_weights_of_the_router(device, tmp_path, kind, renormalizes):
+    sizes = {
+        "num_experts": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": renormalizes,
+    }
+    model = from_pretrained(checkpoint(tmp_path, kind, **sizes), "block", dtype=torch.float32).to(device)
+    calls = []
+    model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, inputs: calls.append(inputs))
+    assert "mlp.gate" not in modules_called(model)
+    with torch.no_grad():
+        (router_logits,) = model(TOKENS.to(device), output_router_logits=True).router_logits
+    assert router_logits.shape == (TOKENS.numel(), 8)
+    (rows, ids, weights), (expected_rows, expected_ids, expected_weights) = calls
+    assert ids.tolist() == expected_ids.tolist()
+    assert max(error(rows, expected_rows), error(weights, expected_weights)) < 1e-3
 
 
 def test_a_padded_batch_decodes_with_grouped_heads(device, tmp_path):

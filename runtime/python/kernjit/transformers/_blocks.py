@@ -14,6 +14,7 @@ from ._layers import Linear, Projected, dense_rows
 from ._merged import Merged, can_merge
 from ._packed import PackedLinear, PackedTogether
 from ._patches import is_hooked, is_patched
+from ._routing import can_route, normed_and_routed
 
 # Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
 _FAMILIES = (
@@ -101,13 +102,15 @@ class FusedBlock(torch.nn.Module):
     def _add_mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """Overwrites `attended`, and not `x`, which the caller may keep as a hidden state."""
         # A gradient may come in through the KV cache, and autocast may have changed attention's dtype.
-        if self._gate_up is None or attended.requires_grad or attended.dtype != x.dtype:
+        is_plain, norm = not attended.requires_grad and attended.dtype == x.dtype, self._norm_before_mlp()
+        if self._gate_up is None or not is_plain:
             total = x + attended
-            y = self.mlp(self._norm_before_mlp()(total))
+            routes = is_plain and can_route(norm, self.mlp)
+            y = normed_and_routed(total, norm, self.mlp) if routes else self.mlp(norm(total))
         else:
             total, down = dense_rows(attended), self.mlp.down_proj
             hidden = self._gate_up.multiply(
-                _normed(dense_rows(x), self._norm_before_mlp(), self.mlp.gate_proj, total),
+                _normed(dense_rows(x), norm, self.mlp.gate_proj, total),
                 epilogue=self._epilogue,
                 recipe=down.format.recipe,
                 out_scale=down.static_scale,
@@ -138,7 +141,7 @@ class FusedBlock(torch.nn.Module):
         if isinstance(self.self_attn, FusedAttention) and can_rotate(projected):
             angles = x.new_empty(1, 2, self.self_attn.head_dim)
             self.self_attn.rotate(projected, angles, angles)
-        if self._gate_up is not None:
+        if self._gate_up is not None or can_route(self._norm_before_mlp(), self.mlp):
             self._add_mlp(x, x.clone())
         return [module for module in self._bypassed() if module is not self.self_attn.o_proj]
 

@@ -184,7 +184,7 @@ class Experts(Layer):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         w1, w2 = (self.matrix(name) for name in self.matrices)
         b1, b2 = (getattr(self, f"{name}_bias", None) for name in self.matrices)
-        rows, ids = dense_rows(hidden_states), top_k_index.long().contiguous()
+        rows, ids = dense_rows(hidden_states), top_k_index.int().contiguous()
         weights = top_k_weights.float().contiguous()
         keys: dict[str, Any] = {"w1_bias": b1, "w2_bias": b2}
         if self.format.recipe == "static":

@@ -1,0 +1,37 @@
+"""The norm and the router before a block's experts, in three launches where Transformers has about fifteen."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from ..ops import route
+from ._layers import Experts, dense_rows
+from ._patches import is_hooked
+
+# Transformers' own classes that `normed_and_routed` stands for: the norm, the MLP and its router.
+_KNOWN = [
+    [family + part for part in ("RMSNorm", "SparseMoeBlock", "TopKRouter")]
+    for family in ("Mixtral", "Qwen3Moe")
+]
+
+
+def can_route(norm: Any, mlp: Any) -> bool:
+    """Not once router logits have been asked for, since Transformers collects them with a hook."""
+    bypassed = [norm, mlp, mlp._modules.get("gate")]
+    if [type(module).__name__ for module in bypassed] not in _KNOWN or any(map(is_hooked, bypassed)):
+        return False
+    return isinstance(mlp.experts, Experts) and not (mlp.training and getattr(mlp, "jitter_noise", 0))
+
+
+def normed_and_routed(x: Tensor, norm: Any, mlp: Any) -> Tensor:
+    """`mlp(norm(x))`, with no gradient."""
+    rows, gate = (
+        functional.rms_norm(dense_rows(x), x.shape[-1:], norm.weight, norm.variance_epsilon),
+        mlp.gate,
+    )
+    renormalize = bool(getattr(gate, "norm_topk_prob", True))
+    y: Tensor = mlp.experts(
+        rows, *route(functional.linear(rows, gate.weight), gate.top_k, "softmax", renormalize)
+    )
+    return y.view(x.shape)
