@@ -31,6 +31,10 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 
 if(KERNJIT_SANITIZE)
   add_compile_options(-fsanitize=${KERNJIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    add_compile_options(-Wno-deprecated-declarations) # It finds one inside GCC 12's std::stable_sort.
+    add_compile_options(-fno-sanitize=function) # It reads the bytes before a function, and a kernel has none.
+  endif()
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   # A sanitizer calls dlopen in our stead, so our RUNPATH does not count. The program's RPATH does.
   add_link_options(-fsanitize=${KERNJIT_SANITIZE} LINKER:--disable-new-dtags)
