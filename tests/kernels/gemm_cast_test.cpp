@@ -25,9 +25,10 @@ GemmSpec gated(GemmSpec spec) {
 
 class GemmCast : public GemmPlansFixture {
  protected:
-  // Against quantize, of the same GEMM's bf16 result with zeros in the rows of no group.
+  // Against quantize, of the same GEMM's bf16 result with zeros in the rows of no group. With `features`, a
+  // plan that has each runs in place of the planner's.
   static void check(const GemmSpec& plain, const RecipeSpec& recipe, const GemmInputs& wanted = {},
-                    Runtime& from = runtime()) {
+                    const Features& features = {}) {
     const Spec spec = cast_by(plain, recipe);
     SCOPED_TRACE(spec.canonical());
     HostTensors inputs = make_inputs(plain, wanted);
@@ -38,8 +39,17 @@ class GemmCast : public GemmPlansFixture {
     if (recipe.preset == "static") inputs["out_scale"] = for_quantize["scale"] = scalar(0.75);
     if (recipe.preset == "te_delayed") inputs["multiplier"] = for_quantize["multiplier"] = scalar(0.3);
     const QuantizeSpec second{{bf16, {result.shape.begin(), result.shape.end()}}, recipe};
-    HostTensors want = run(Spec(second).canonical(), for_quantize);
-    HostTensors got = tools::run_spec(from, spec, inputs);
+    const HostTensors want = run(Spec(second).canonical(), for_quantize);
+    const bool grouped = !wanted.counts.empty();
+    if (features.empty()) return expect_same(run(spec.canonical(), inputs), want, grouped);
+    for (const std::string& plan : plans_with(spec, features)) {
+      SCOPED_TRACE(plan);
+      Runtime tuned = runtime_with(spec, plan);
+      expect_same(tools::run_spec(tuned, spec, inputs), want, grouped);
+    }
+  }
+
+  static void expect_same(const HostTensors& got, const HostTensors& want, bool grouped) {
     EXPECT_TRUE(got.at("out") == want.at("q"));
     if (want.contains("amax")) {
       EXPECT_TRUE(got.at("amax") == want.at("amax"));
@@ -48,7 +58,7 @@ class GemmCast : public GemmPlansFixture {
     const std::vector<double> scales = values_of(got.at("out_scale")), all = values_of(want.at("scale"));
     ASSERT_EQ(got.at("out_scale").shape, want.at("scale").shape);
     // A row of no group may keep the zero that its scale began as.
-    const double of_zeros = wanted.counts.empty() ? NAN : all.back();
+    const double of_zeros = grouped ? all.back() : NAN;
     for (size_t i = 0; i < all.size(); ++i)
       ASSERT_TRUE(scales[i] == all[i] || (scales[i] == 0 && all[i] == of_zeros)) << "scale " << i;
   }
@@ -84,14 +94,8 @@ TEST_P(GemmCast, EachFamilyOfTiles) {
                              WITH(tile.right == 64 && tile.warpgroups > 1),
                              WITH(tile.right == 64 && tile.slabs > 1)};
   for (const auto& [plain, preset] :
-       {std::pair{gated(rowwise), "vllm_group"}, {rowwise, "te_delayed"}, {blockwise, "te_1x128"}}) {
-    const Spec spec = cast_by(plain, {preset});
-    for (const std::string& plan : plans_with(spec, features)) {
-      SCOPED_TRACE(plan);
-      Runtime tuned = runtime_with(spec, plan);
-      check(plain, {preset}, {}, tuned);
-    }
-  }
+       {std::pair{gated(rowwise), "vllm_group"}, {rowwise, "te_delayed"}, {blockwise, "te_1x128"}})
+    check(plain, {preset}, {}, features);
 }
 
 // So many columns that each cluster takes several tiles, and the last one is mostly past the edge.
@@ -102,14 +106,8 @@ TEST_P(GemmCast, SwappedTiles) {
   for (const std::int64_t columns : {264, target() == Target::cpu ? 8 : 40008}) {
     const GemmSpec plain = gemm_of({21, 784}, {2 * columns, 784}, per_block(1), per_block(128));
     for (const auto& [gemm, preset] :
-         {std::pair{gated(plain), "vllm_group"}, {plain, "te_1x128"}, {plain, "te_delayed"}}) {
-      const Spec spec = cast_by(gemm, {preset});
-      for (const std::string& plan : plans_with(spec, features)) {
-        SCOPED_TRACE(plan);
-        Runtime tuned = runtime_with(spec, plan);
-        check(gemm, {preset}, {}, tuned);
-      }
-    }
+         {std::pair{gated(plain), "vllm_group"}, {plain, "te_1x128"}, {plain, "te_delayed"}})
+      check(gemm, {preset}, {}, features);
   }
 }
 

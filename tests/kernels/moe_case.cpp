@@ -1,8 +1,21 @@
 #include "tests/kernels/moe_case.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace jit::test {
+namespace {
+
+// Tensor cores keep 14 bits of a sum. That can move a large element of h to the neighbouring code, and its
+// token by 5%. So the first product gets data that it sums exactly: whole weights, and tokens whose elements
+// differ by small powers of two. Scales still vary by token and by run of columns.
+double exactly_summable(double normal, size_t token, size_t column) {
+  const double exponent = std::clamp(std::round(std::log2(std::abs(normal))), -1.0, 1.0);
+  const double factor = static_cast<double>(4 + token % 5) / (column / 128 % 2 == 0 ? 6 : 12);
+  return std::copysign(std::exp2(exponent), normal) * factor;
+}
+
+}  // namespace
 
 MoeCase::MoeCase(Sizes sizes, const std::string& preset, DType dtype) : recipe(reference::preset(preset)) {
   const ScaleSpec blocks{std::array<std::int64_t, 2>{128, 128}};
@@ -33,6 +46,8 @@ tools::HostTensors MoeCase::inputs(const std::vector<double>& ids,
     for (size_t i = 0; i < values.size(); ++i) {
       // Scales differ enough that a wrong one shows, and keep the sums near 1.
       if (name.ends_with("scale")) values[i] = (1 + std::abs(values[i])) / (name[0] == 'w' ? 2 * depth : 8);
+      if (name == "x") values[i] = exactly_summable(values[i], i / operand.shape[1], i % operand.shape[1]);
+      if (name == "w1") values[i] = std::round(values[i]);
       if (name == "weights" && ids[i] < 0) values[i] = NAN;
     }
     tensors[name] = tensor_of(operand.dtype, operand.shape,

@@ -184,7 +184,7 @@ def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path, shift):
     ]
     listed = json.loads(subprocess.check_output(command))
     assert listed == manifest(folder, "block", max_tokens=64)
-    assert {spec["op"] for spec in listed["kernels"]} == {"quantize", "gemm", "kv_write", "moe"}
+    assert {spec["op"] for spec in listed["kernels"]} == {"quantize", "gemm", "kv_write", "route", "moe"}
     kernjit.warmup(listed, device)
     before = kernels_loaded(device)
     model = from_pretrained(folder, "block").to(device)
