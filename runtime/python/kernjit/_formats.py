@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .ops._options import Fields
 from .ops._recipes import Block
 
 Config = Mapping[str, Any]
@@ -47,8 +48,8 @@ def require(config: Config, key: str, *allowed: object) -> None:
         raise ValueError(f"quantization_config has {key}={config.get(key)!r}: expected {expected}")
 
 
-def in_groups(columns: int, pow2: bool = False) -> dict[str, Any]:
-    return {"preset": "vllm_group", "block": (1, columns), "pow2": pow2, "scale_layout": "gemm"}
+def in_groups(columns: int, pow2: bool = False) -> Fields:
+    return Fields(preset="vllm_group", block=(1, columns), pow2=pow2, scale_layout="gemm")
 
 
 def _fp8(config: Config) -> Format:

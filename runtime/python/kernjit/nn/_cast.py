@@ -6,20 +6,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..ops import Quantized, amax, quantize
+from ..ops._options import Fields
 
 # FP8 rows of a multiple of this length are on the GEMM's fast path. Any axis may become the summed one.
 PAD = 16
 
 
-class _Recipe(dict[str, object]):
-    """Hashable, so that `quantize` finds its options in a cache and does not encode them in every call."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-
 @functools.cache
-def _recipe(preset: str, format: str) -> _Recipe:
-    return _Recipe(recipe_fields(preset, format))
+def _recipe(preset: str, format: str) -> Fields:
+    return Fields(recipe_fields(preset, format))
 
 
 def recipe_fields(preset: str, format: str) -> dict[str, object]:

@@ -17,6 +17,12 @@ def constant(function: _Function) -> _Function:
     return cast(_Function, torch.compiler.assume_constant_result(function))
 
 
+class Fields(dict[str, Any]):
+    """A recipe or a norm that never changes. Its options are then found in a cache, and not encoded again."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _encode_hashable(names: str, *values: Any) -> str:
     return to_json(dict(zip(names.split(), values, strict=True)))

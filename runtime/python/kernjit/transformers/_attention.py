@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..ops import kv_write
+from ..ops._options import Fields
 from ._layers import Projected
 from ._patches import is_patched
 
@@ -23,11 +24,15 @@ _FAMILIES = {
 }
 
 
+_kept_fields = functools.cache(Fields)
+
+
 def norm_fields(norm: Any) -> dict[str, Any]:
     """Of one of Transformers' RMSNorm modules."""
+    fields = dict if torch.compiler.is_compiling() else _kept_fields
     if type(norm).__name__.startswith("Gemma"):
-        return {"eps": norm.eps, "weight": "one_plus"}
-    return {"eps": norm.variance_epsilon}
+        return fields(eps=norm.eps, weight="one_plus")
+    return fields(eps=norm.variance_epsilon)
 
 
 def can_rotate(x: Tensor | Projected) -> TypeGuard[Projected]:
@@ -59,10 +64,10 @@ class FusedAttention(torch.nn.Module):
 
     def rotate(self, projected: Projected, cos: Tensor, sin: Tensor) -> list[Tensor]:
         """Gives q, k and v as [batch, heads, tokens, channels]."""
-        batch, tokens, _ = projected.shape
-        q, k, v = (x.flatten(0, 1).unflatten(1, (-1, self.head_dim)) for x in projected.results.values())
+        (batch, tokens, _), size = projected.shape, self.head_dim
+        q, k, v = (x.view(batch * tokens, x.shape[2] // size, size) for x in projected.results.values())
         # Each token gets a row of the table, and a slot of a cache that holds only this pass.
-        half = self.head_dim // 2
+        half = size // 2
         table = torch.cat([x[..., :half].expand(batch, tokens, half) for x in (cos, sin)], -1).flatten(0, 1)
         rows = torch.arange(batch * tokens, device=q.device)
         keys: dict[str, Any] = {}
@@ -70,7 +75,7 @@ class FusedAttention(torch.nn.Module):
             keys = {"q_weight": norms[0].weight, "k_weight": norms[1].weight, "norm": norm_fields(norms[1])}
         new_k, new_v = k.new_empty(k.shape), v.new_empty(v.shape)
         new_q: Any = kv_write(k, v, new_k, new_v, rows, q=q, cos_sin=table, positions=rows, **keys)
-        return [x.unflatten(0, (batch, tokens)).transpose(1, 2) for x in (new_q, new_k, new_v)]
+        return [x.view(batch, tokens, x.shape[1], size).transpose(1, 2) for x in (new_q, new_k, new_v)]
 
     def _is_as_known(self, angles: tuple[Tensor, Tensor]) -> bool:
         if is_patched(self._original.forward) or is_patched(self._source.apply_rotary_pos_emb):

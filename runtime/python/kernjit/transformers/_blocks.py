@@ -96,7 +96,7 @@ class FusedBlock(torch.nn.Module):
             return self.input_layernorm(x)
         parts = _qkv(self)
         y = self._qkv.multiply(_normed(dense_rows(x), self.input_layernorm, parts[0]), dtype=x.dtype)
-        results = y.unflatten(0, x.shape[:-1]).split(self._qkv.sizes, -1)
+        results = y.view(*x.shape[:-1], y.shape[1]).split_with_sizes(self._qkv.sizes, -1)
         return Projected(x.shape, {part.role: result for part, result in zip(parts, results, strict=True)})
 
     def _add_mlp(self, x: Tensor, attended: Tensor) -> Tensor:
