@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/formats.hpp"
+#include "base/functions.hpp"
 
 // The arithmetic of `route` that both targets share.
 
@@ -17,7 +17,7 @@ KJ_FN float exact_exp(float a) {
 // Before a softmax divides by the sum. `largest` is that of the token's logits.
 template <class K>
 KJ_FN float raw_score(float logit, float largest) {
-  return K::kSoftmax ? exact_exp(logit - largest) : 1 / (1 + exact_exp(-logit));
+  return K::kSoftmax ? exact_exp(logit - largest) : fn::divide(1, 1 + exact_exp(-logit));
 }
 
 // A NaN ranks last, so that ids stay distinct and in range. Adding 0 makes -0 tie with 0.
@@ -29,17 +29,19 @@ KJ_FN float bias_of(const K& k, int expert) {
   return 0;
 }
 
-// From the rankable values of a group's experts.
-template <class K>
-KJ_FN float rank_of_group(const float* values) {
+// Of the rankable values of a group's experts.
+struct BestTwo {
   float best = float_of(kMinusInfinityBits), second = best;
-#pragma unroll 8
-  for (int i = 0; i < K::kExperts / K::kGroups; ++i) {
-    second = greater(second, lesser(best, values[i]));
-    best = greater(best, values[i]);
+
+  KJ_FN void add(float value) {
+    second = fn::max(second, fn::min(best, value));
+    best = fn::max(best, value);
   }
-  return K::kHasBias ? rankable(best + second) : best;
-}
+  template <class K>
+  KJ_FN float rank() const {
+    return K::kHasBias ? rankable(best + second) : best;
+  }
+};
 
 // `total` is of the chosen scores.
 template <class K>

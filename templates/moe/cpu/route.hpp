@@ -26,7 +26,11 @@ void route(const K& k, i64 token) {
 
   float groups[K::kGroups];
   bool stays[K::kGroups] = {}, closed[K::kExperts];
-  for (int g = 0; g < K::kGroups; ++g) groups[g] = rank_of_group<K>(ranked + g * kSize);
+  for (int g = 0; g < K::kGroups; ++g) {
+    BestTwo two;
+    for (int i = 0; i < kSize; ++i) two.add(ranked[g * kSize + i]);
+    groups[g] = two.rank<K>();
+  }
   for (int i = 0; i < K::kTopGroups; ++i) take_best(groups, stays, K::kGroups);
   for (int e = 0; e < K::kExperts; ++e) closed[e] = !stays[e / kSize];
 

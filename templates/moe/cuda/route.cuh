@@ -32,21 +32,43 @@ struct Ranking {
   }
 };
 
+// How many lanes look through one group together: a power of two that divides its size.
+template <class K>
+KJ_FN constexpr int lanes_in_group(int lanes = 1) {
+  const bool more = 2 * lanes * K::kGroups <= 32 && K::kExperts / K::kGroups % (2 * lanes) == 0;
+  return more ? lanes_in_group<K>(2 * lanes) : lanes;
+}
+
 // Bit i says whether this lane's i-th expert is in one of the best groups.
 template <class K>
 KJ_FN u32 experts_in_best_groups(const float* ranked) {
   using Experts = Ranking<K::kExperts>;
-  constexpr int kSize = K::kExperts / K::kGroups;
-  Ranking<K::kGroups> groups;
+  constexpr int kSize = K::kExperts / K::kGroups, kLanes = lanes_in_group<K>(), kShare = kSize / kLanes;
+  Ranking<K::kGroups * kLanes> shares;  // A group's first one stands for it.
 #pragma unroll
-  for (int i = 0; i < groups.kHeld; ++i)
-    groups.set(i, rank_of_group<K>(ranked + lesser(groups.index(i), K::kGroups - 1) * kSize), true);
+  for (int i = 0; i < shares.kHeld; ++i) {
+    const float* own = ranked + lesser(shares.index(i), K::kGroups * kLanes - 1) * kShare;
+    BestTwo two;
+#pragma unroll 8
+    for (int j = 0; j < kShare; ++j) two.add(own[j]);
+#pragma unroll
+    for (int mask = 1; mask < kLanes; mask *= 2) {
+      const float best = __shfl_xor_sync(kAllLanes, two.best, mask);
+      const float second = __shfl_xor_sync(kAllLanes, two.second, mask);
+      two.add(best), two.add(second);
+    }
+    shares.set(i, two.rank<K>(), shares.index(i) % kLanes == 0);
+  }
   u32 open = 0;
 #pragma unroll 4
   for (int taken = 0; taken < K::kTopGroups; ++taken) {
-    const int group = groups.take_best();
+    const u32 group = u32(shares.take_best()) / kLanes;
+    if constexpr (kSize == 32) {
+      open |= 1 << group;
+    } else {
 #pragma unroll
-    for (int i = 0; i < Experts::kHeld; ++i) open |= u32(Experts::index(i) / kSize == group) << i;
+      for (int i = 0; i < Experts::kHeld; ++i) open |= u32(u32(Experts::index(i)) / kSize == group) << i;
+    }
   }
   return open;
 }
