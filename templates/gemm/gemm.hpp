@@ -25,6 +25,8 @@ struct Factor {
   static constexpr bool kGated = kB && K::kGated;
   // Then `codes` only has their shape, and the scales here are those of whole rows. k.packed() has the rest.
   static constexpr bool kPacked = kB && K::kPacking != Packing::none;
+  // Then `codes` has the shape that the product sees, and a row lies in memory at its `source`.
+  static constexpr bool kGathered = !kB && K::kGathers;
   static constexpr int kTile = kB ? K::kTileN : K::kTileM;
   // Rows that share a scale, and parts of steps that do; 0 means all of them.
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
@@ -41,7 +43,16 @@ struct Factor {
 
   KJ_FN static View<const f32, 3> scales(const K& k) { return kB ? k.b_scale() : k.a_scale(); }
 
+  KJ_FN static u32 source(const K& k, u32 row) {
+    if constexpr (kGathered) return *k.sources().at(row);
+    return row;
+  }
+
   KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part) {
+    return stored_scale(k, batch, source(k, row), part);
+  }
+
+  KJ_FN static const float* stored_scale(const K& k, u32 batch, u32 row, u32 part) {
     // The last step's second half may lie past K, where there is no scale.
     if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
     return scales(k).at(batch, row / greater(kScaleRows, 1),

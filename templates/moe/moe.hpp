@@ -3,8 +3,8 @@
 #include "base/formats.hpp"
 
 // A choice is one element of `ids`, counted row by row. Its place is its row among the routed rows, which are
-// sorted by expert, or -1 if it has no expert here. Where places vary from run to run, the planner keeps to
-// GEMM tiles under which that changes no bit.
+// sorted by expert, or -1 if it has no expert here. A place's source is its token. Places vary from run to
+// run, so the planner keeps to GEMM tiles under which that changes no bit.
 
 template <class K>
 KJ_FN int choices(const K& k) {
@@ -18,4 +18,10 @@ KJ_FN int expert_of(const K& k, u32 choice) {
   i64 id = *k.ids().at(choice / K::kTopK, choice % K::kTopK);
   if constexpr (K::kHasMap) id = u64(id) < u64(k.expert_map().shape[0]) ? *k.expert_map().at(id) : -1;
   return u64(id) < K::kExperts ? id : -1;
+}
+
+template <class K>
+KJ_FN void store_place(const K& k, int choice, int place) {
+  k.places().data[choice] = place;
+  if (place >= 0) *k.sources().at(place) = choice / K::kTopK;
 }

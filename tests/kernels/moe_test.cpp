@@ -36,7 +36,7 @@ class Moe : public OnEachTarget {
 
 TEST_P(Moe, BlockScalesWithAnyNumberOfTokens) {
   const MoeCase layer({6, 256, 128, 2}, "vllm_group");
-  for (const int tokens : {0, 1, 9, 300}) check(layer, spread(2 * tokens, 6));
+  for (const int tokens : {0, 1, 9, 70, 300, 1500}) check(layer, spread(2 * tokens, 6));
 }
 
 TEST_P(Moe, EachKindOfScale) {
@@ -86,6 +86,10 @@ TEST_P(Moe, SkewedRoutingAmongTheMostExperts) {
   check(layer, spread(16 * 3, 1024));
 }
 
+TEST_P(Moe, SeveralBlocksShareTheSort) {
+  check(MoeCase({300, 32, 32, 16}, "vllm_group"), spread(16 * 401, 301));
+}
+
 // K is long enough to be split among blocks.
 TEST_P(Moe, TheOrderOfTheSortChangesNoBit) {
   check(MoeCase({2, 2048, 128, 2}, "vllm_group"), spread(2 * 260, 2));
@@ -105,16 +109,15 @@ TEST(MoeSpec, TemporariesStayNearTheRoutedRows) {
   }
 }
 
-TEST(MoeSpec, AfterASortNoSumsOrderDependsOnTheRow) {
+TEST(MoeSpec, NoSumsOrderDependsOnTheRow) {
   const Spec spec = MoeCase({8, 7168, 256, 2}, "vllm_group").spec;
-  const auto splits_by_row = [&](std::int64_t tokens) {
-    const std::regex unswapped_split(R"(wgmma \d+x\d+ (?!swapped)[^+]*split=[3-8])");
+  const auto offers = [&](const char* pattern) {
     return std::ranges::any_of(
-        ranked_candidates(spec, Target::sm_90a, {tokens, tokens}),
-        [&](const Candidate& plan) { return std::regex_search(plan.name, unswapped_split); });
+        ranked_candidates(spec, Target::sm_90a, {200, 200}),
+        [&](const Candidate& plan) { return std::regex_search(plan.name, std::regex(pattern)); });
   };
-  EXPECT_TRUE(splits_by_row(200));
-  EXPECT_FALSE(splits_by_row(300));
+  EXPECT_TRUE(offers("split="));
+  EXPECT_FALSE(offers(R"(wgmma \d+x\d+ (?!swapped)[^+]*split=[3-8])"));
 }
 
 TEST(MoeSpec, TheDefaultEpilogueIsSwiglu) {

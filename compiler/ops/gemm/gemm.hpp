@@ -49,6 +49,7 @@ struct Gemm final : Op, GemmFlags {
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
   bool early_counts = false;         // They were final before the previous kernel let this one start.
+  std::optional<Operand> sources;    // Of stacked groups: for each row of a, the row of memory that holds it.
   std::optional<Operand> k_ends;     // Each group of K is a batch, along which a and b have stride 0.
   std::optional<i64> expected_rows;  // In one group.
   Formula epilogue;                  // If it is gated, b holds all gate rows and then all up rows.

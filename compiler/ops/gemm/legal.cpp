@@ -126,6 +126,7 @@ std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
     result.push_back(tile);
     if (tile.split > 2 || tile.shares_runs(op)) continue;
     if (!op.b.packed) result.emplace_back(tile).cluster_m = 2;
+    if (op.sources) continue;  // Only TMA can multicast.
     result.emplace_back(tile).cluster_n = 2;
     if (tile.split == 1) result.emplace_back(tile).cluster_n = 4;
   }

@@ -34,6 +34,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   launch.constant("kTileN", tile_n);
   launch.constant("kParts", op.parts());
   launch.constant("kDividesK", op.k_ends.has_value());
+  launch.constant("kGathers", op.sources.has_value());
   launch.constant("kHasBias", op.bias.has_value());
   for (const GemmFlag& flag : kGemmFlags) launch.constant(flag.constant, op.*flag.member);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
@@ -56,6 +57,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   describe_output(op, target, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
+  if (op.sources) launch.view("sources", *op.sources);
   if (op.k_ends) launch.view("k_ends", *op.k_ends);
   member::Inputs inputs;
   for (const Operand& input : op.epilogue.inputs)
@@ -166,20 +168,18 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
                                                    : 2;  // Only a warpgroup moves.
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  launch.maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth)};
-  if (!op.b.packed) launch.maps.push_back(weights_map(op, tile.n()));
+  const TensorMap a_map = tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth);
+  const TensorMap b_map = weights_map(op, tile.n());
+  if (!op.sources) launch.maps.push_back(a_map);
+  if (!op.b.packed) launch.maps.push_back(b_map);
   // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
   const auto add_edge = [&](const char* constant, const char* name, TensorMap map, bool in_place) {
     const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
     launch.constant(constant, ragged);
     if (ragged) launch.maps.push_back({name, map.view, map.box, true});
   };
-  add_edge("kEdgeA", "a_edge", launch.maps[0], op.groups != Groups::stacked);
-  if (op.b.packed) {
-    launch.constant("kEdgeB", false);
-  } else {
-    add_edge("kEdgeB", "b_edge", launch.maps[1], !op.epilogue.gated);
-  }
+  add_edge("kEdgeA", "a_edge", a_map, op.groups != Groups::stacked);
+  add_edge("kEdgeB", "b_edge", b_map, !op.epilogue.gated && !op.b.packed);
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);

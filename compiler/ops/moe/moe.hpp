@@ -6,7 +6,7 @@ namespace jit {
 
 inline constexpr int kMostExperts = 1024, kMostChoices = 16;
 
-// Sort, quantize and scatter, two grouped GEMMs, and a weighted sum. Read in spec.cpp and planned in
+// Sort and quantize, two grouped GEMMs, and a weighted sum. Read in spec.cpp and planned in
 // plan.cpp.
 struct Moe final : Op {
   static constexpr int kWidestToken = 32768;  // The dispatch holds one in registers.
@@ -15,8 +15,8 @@ struct Moe final : Op {
   std::optional<Operand> expert_map;
 
   // In the workspace. templates/moe/moe.hpp explains the terms.
-  Operand counts, places;
-  Quantize routed;               // From x to the routed rows, which the dispatch kernel does.
+  Operand counts, places, sources;
+  Quantize tokens;               // Of x, which the dispatch kernel does.
   std::optional<Quantize> scan;  // Finds the amax of x, if all tokens share a scale.
   Gemm up, down;
   std::vector<Operand> temporaries;  // But for those of up's cast, which come last.
@@ -24,6 +24,7 @@ struct Moe final : Op {
 
   i64 experts() const { return counts.extent(0).constant().value(); }
   i64 top_k() const { return ids.extent(1).constant().value(); }
+  Extent choices() const { return rows() * top_k(); }
 
   Extent rows() const override { return x.extent(0); }
   std::vector<i64> row_limits(Target target) const override;

@@ -9,7 +9,6 @@ namespace jit {
 namespace {
 
 constexpr int kPack = 8;
-constexpr i64 kFewChoices = 512;  // Up to here each token's block looks through them all, in place of a sort.
 constexpr size_t kTilesToTune = 12;  // Of each GEMM.
 
 // What templates/moe/moe.hpp needs.
@@ -25,29 +24,25 @@ Launch begin(const Moe& op, std::string_view kernel, Target target) {
   return launch;
 }
 
-Launch sort_launch(const Moe& op, Target target) {
-  Launch launch = begin(op, "moe_sort", target);
-  if (target != Target::cpu) launch.threads = kMostExperts;
-  return launch;
-}
-
-Launch dispatch_launch(const Moe& op, Target target, bool ranks) {
+Launch dispatch_launch(const Moe& op, Target target) {
   Launch launch = begin(op, "moe_dispatch", target);
   const i64 packs = ceil_div(op.x.extent(1).constant().value(), kPack);
-  if (target != Target::cpu)
+  launch.work = op.rows();
+  if (target != Target::cpu) {
     launch.threads = std::clamp(static_cast<int>(std::bit_ceil<size_t>(packs)) / 2, 256, 512);
-  launch.work = ranks ? op.rows() * 2 : op.rows();  // One more would do, but an Extent has no sums.
-  const ScaleGrid& grid = op.routed.recipe.grid;
-  op.routed.describe_scaling(launch);
+    launch.work = ceil_div(op.rows() * 129, 128);  // The further ones sort.
+  }
+  const ScaleGrid& grid = op.tokens.recipe.grid;
+  op.tokens.describe_scaling(launch);
   launch.constant("kPartials", 0);
   launch.constant("kTranspose", false);
-  launch.constant("kRanks", ranks);
   launch.constant("kRun", grid.block == ScaleGrid::Block::tile ? grid.cols : 0);
   launch.constant("kHeld", ceil_div(packs, launch.threads));
   launch.constant("kLoadWidth", op.x.vector_width(op.dims));
+  launch.view("sources", op.sources);
   launch.view("x", op.x);
-  launch.view("q", op.routed.outputs[0].q);
-  launch.view("scale", grid.view(op.routed.outputs[0].scale, 2));
+  launch.view("q", op.tokens.outputs[0].q);
+  launch.view("scale", grid.view(op.tokens.outputs[0].scale, 2));
   return launch;
 }
 
@@ -70,24 +65,22 @@ Launch combine_launch(const Moe& op, Target target) {
   return launch;
 }
 
-Plan build(const Moe& op, Target target, bool ranks, const Candidate& up, const Candidate& down) {
+Plan build(const Moe& op, Target target, const Candidate& up, const Candidate& down) {
   Plan plan;
   const auto append = [&](const Plan& part) {
     std::ranges::copy(part.launches, std::back_inserter(plan.launches));
     std::ranges::copy(part.slow_because, std::back_inserter(plan.slow_because));
   };
   if (op.scan) append(op.scan->candidates(target, {}).at(0).build());
-  if (!ranks) plan.launches.push_back(sort_launch(op, target));
-  plan.launches.push_back(dispatch_launch(op, target, ranks));
+  plan.launches.push_back(dispatch_launch(op, target));
   append(up.build());
   append(down.build());
   plan.launches.push_back(combine_launch(op, target));
   return plan;
 }
 
-std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows, bool ranks) {
-  std::vector<Candidate> tiles =
-      gemm.candidates(target, {rows, rows}, !ranks);  // The sort has no fixed order.
+std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows) {
+  std::vector<Candidate> tiles = gemm.candidates(target, {rows, rows}, true);  // The sort has no fixed order.
   std::ranges::stable_sort(tiles, {}, &Candidate::cost);
   tiles.resize(std::min(tiles.size(), kTilesToTune));
   return tiles;
@@ -102,18 +95,16 @@ std::vector<i64> Moe::row_limits(Target target) const {
 
 // The two GEMMs hardly affect each other, so each one's tiles are offered beside the other's best.
 std::vector<Candidate> Moe::candidates(Target target, RowRange rows) const {
-  const i64 choices = std::max<i64>(rows.typical(), 1) * top_k();
-  const bool ranks = target != Target::cpu && choices <= kFewChoices;
+  const i64 routed = std::max<i64>(rows.typical(), 1) * top_k();
   const i64 everywhere = std::max(expert_map ? expert_map->extent(0).constant().value_or(0) : 0, experts());
-  const i64 routed_here = ceil_div(choices * experts(), everywhere);
-  const std::vector<Candidate> ups = best_tiles(up, target, routed_here, ranks),
-                               downs = best_tiles(down, target, routed_here, ranks);
+  const i64 routed_here = ceil_div(routed * experts(), everywhere);
+  const std::vector<Candidate> ups = best_tiles(up, target, routed_here),
+                               downs = best_tiles(down, target, routed_here);
 
   std::vector<Candidate> result;
   const auto offer = [&](const Candidate& first, const Candidate& second) {
-    result.push_back({fmt::format("{} + {} + {}", ranks ? "ranked" : "sorted", first.name, second.name),
-                      first.cost + second.cost,
-                      [=, this] { return build(*this, target, ranks, first, second); }});
+    result.push_back({fmt::format("{} + {}", first.name, second.name), first.cost + second.cost,
+                      [=, this] { return build(*this, target, first, second); }});
   };
   for (const Candidate& first : ups) offer(first, downs[0]);
   for (const Candidate& second : std::span(downs).subspan(1)) offer(ups[0], second);

@@ -15,11 +15,9 @@ Recipe read_recipe(SpecReader& spec) {
   Recipe recipe = Recipe::read(spec);
   const ScaleGrid& grid = recipe.grid;
   if (recipe.rule == Recipe::Rule::delayed) spec["recipe"].fail("a layer has no delayed scaling: use static");
-  if (grid.block != Block::tile) return recipe;
-  if (grid.rows != 1 || (grid.cols != 64 && grid.cols != 128 && grid.cols != 256))
+  if (grid.block == Block::tile &&
+      (grid.rows != 1 || (grid.cols != 64 && grid.cols != 128 && grid.cols != 256)))
     spec["recipe"].fail(R"(the block of tokens is "tensor", "row", [1, 64], [1, 128] or [1, 256])");
-  recipe.grid.layout =
-      ScaleGrid::Layout::gemm;  // These scales stay in the workspace, and this loads fastest.
   return recipe;
 }
 
@@ -71,7 +69,7 @@ void read_experts(SpecReader& spec, Moe& op) {
   op.up.epilogue.read_inputs(spec, {experts, down[2]});
   for (Operand& input : op.up.epilogue.inputs) {
     input = input.with_axis(1);
-    input.shape[1] = op.rows() * op.top_k();
+    input.shape[1] = op.choices();
   }
   for (const auto& [gemm, weights] : {std::pair{&op.up, &first}, {&op.down, &second}}) {
     gemm->b = read_weights(spec, *weights);
@@ -107,24 +105,29 @@ class Wiring {
     return op_.temporaries.emplace_back(spec_.temporary(name, dtype, shape));
   }
 
-  // One for each choice, at a pitch that TMA takes.
-  Operand routed_rows(const std::string& name, DType dtype, const Extent& width) {
-    Operand rows = temporary(name, dtype, {op_.rows() * op_.top_k(), round_up(width, 16)});
-    rows.shape[1] = width;
-    return rows;
+  // At a pitch that TMA and cp.async take.
+  Operand matrix(const std::string& name, DType dtype, const Extent& rows, const Extent& width) {
+    Operand result = temporary(name, dtype, {rows, round_up(width, 16)});
+    result.shape[1] = width;
+    return result;
   }
 
   // The quantize whose result `gemm` multiplies.
   Quantize feed(Gemm& gemm, const std::string& name, const std::optional<Operand>& static_scale) {
     Quantize cast;
     cast.recipe = recipe_;
+    // These scales stay in the workspace, so they take the layout that loads fastest.
+    ScaleGrid& grid = cast.recipe.grid;
+    if (grid.block == Block::tile)
+      grid.layout = gemm.sources ? ScaleGrid::Layout::plain : ScaleGrid::Layout::gemm;
     cast.dims = gemm.dims = op_.dims;
-    const Operand q = routed_rows(name, recipe_.format, gemm.b.codes.extent(2));
-    const Operand scale = static_scale
-                              ? *static_scale
-                              : temporary(name + "_scale", DType::f32, recipe_.grid.shape_for(q.shape));
+    const Operand q =
+        matrix(name, recipe_.format, gemm.sources ? op_.rows() : op_.choices(), gemm.b.codes.extent(2));
+    const Operand scale =
+        static_scale ? *static_scale : temporary(name + "_scale", DType::f32, grid.shape_for(q.shape));
     cast.outputs = {{q, scale}};
-    gemm.a = {as_input(q).with_rank(3), recipe_.grid.view(as_input(scale), 3), recipe_.grid};
+    gemm.a = {as_input(q).with_rank(3), grid.view(as_input(scale), 3), grid};
+    gemm.a.codes.shape[1] = op_.choices();
     gemm.groups = Gemm::Groups::stacked;
     gemm.counts = as_input(op_.counts);
     return cast;
@@ -153,18 +156,20 @@ std::unique_ptr<Op> read_moe(SpecReader& spec) {
   Wiring wiring(spec, *op, recipe);
   op->counts = wiring.temporary("counts", DType::i32, {op->up.batches()});
   op->places = wiring.temporary("places", DType::i32, op->ids.shape);
-  op->routed = wiring.feed(op->up, "routed", x_scale);
-  op->routed.x = op->x;
+  op->sources = wiring.temporary("sources", DType::i32, {op->choices()});
+  op->up.sources = as_input(op->sources);
+  op->tokens = wiring.feed(op->up, "tokens", x_scale);
+  op->tokens.x = op->x;
   if (recipe.grid.block == Block::tensor && recipe.scales_by_amax()) {
     Quantize& scan = op->scan.emplace();
     scan.x = op->x;
     scan.dims = op->dims;
     scan.amax = wiring.temporary("amax", DType::f32, {1});
     scan.amax->access = Access::write;
-    op->routed.amax = as_input(*scan.amax);
+    op->tokens.amax = as_input(*scan.amax);
   }
   Quantize hidden = wiring.feed(op->down, "h", h_scale);
-  op->down.out = wiring.routed_rows("y", op->x.dtype, op->x.extent(1)).with_rank(3);
+  op->down.out = wiring.matrix("y", op->x.dtype, op->choices(), op->x.extent(1)).with_rank(3);
   read_flags(spec, op->up);
   read_flags(spec, op->down);
   // The first GEMM lets its successor start only when all earlier kernels have ended.

@@ -27,6 +27,19 @@ KJ_FN void begin_after_predecessor(const K& k) {
   let_successor_start(k);
 }
 
+// Keeps the compiler from moving what makes or uses these values across this point.
+template <int kCount>
+KJ_FN void pin(float (&registers)[kCount]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+KJ_FN void pin(u32 (&registers)[kCount]) {
+#pragma unroll
+  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
 constexpr u32 kAllLanes = 0xffffffff;
 
 // The largest of non-negative values over kGroup consecutive threads, a power of two. Every thread of the

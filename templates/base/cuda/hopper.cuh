@@ -225,19 +225,6 @@ KJ_FN u64 tile_descriptor(u32 low) {
   return descriptor;
 }
 
-// Keeps the compiler from moving uses of the accumulators across the fences.
-template <int kCount>
-KJ_FN void pin(float (&registers)[kCount]) {
-#pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
-}
-
-template <int kCount>
-KJ_FN void pin(u32 (&registers)[kCount]) {
-#pragma unroll
-  for (u32& value : registers) asm volatile("" : "+r"(value)::"memory");
-}
-
 KJ_FN void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KJ_FN void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

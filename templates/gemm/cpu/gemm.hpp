@@ -54,8 +54,9 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
     }
     for (i64 row = m; row < m_end; ++row) {
       float partial[K::kTileN] = {};
+      const i64 source = A::source(k, row);
       for (i64 i = 0; i < count; ++i) {
-        const float a = widen(*k.a().at(batch, row, first + i));
+        const float a = widen(*k.a().at(batch, source, first + i));
         for (int c = 0; c < K::kTileN; ++c) partial[c] += a * b[i][c];
       }
       const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;

@@ -115,6 +115,26 @@ KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab,
   return widen(run.element[i % kRun]);
 }
 
+// By kThreads threads, ahead of the mainloop. Else all SMs would wait for memory together at the end of a
+// tile.
+template <int kThreads, class K>
+KJ_FN void prefetch_inputs(const K& k, const Tile& tile) {
+  k.for_each_input([&](int, auto input, auto) {
+    constexpr int kSector = 32 / sizeof *input.data, kAcross = ceil_div(kTileColumns<K>, kSector);
+    const int count = (input.stride[1] == 0 ? 1 : lesser(K::kTileM, tile.m_end - tile.m)) * kAcross;
+#pragma unroll 1
+    for (int i = threadIdx.x % kThreads; i < count; i += kThreads) {
+      const auto* at =
+          input.at(tile.batch, tile.m + i / kAcross, lesser(tile.n + i % kAcross * kSector, tile.n_end - 1));
+      if constexpr (K::kTileM * kAcross <= 512) {  // The stages leave L1 room for little more.
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+      } else {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+      }
+    }
+  });
+}
+
 // A thread's i-th value of the output.
 template <class K>
 KJ_FN float result(const K& k, const Tile& tile, const Sums<K>& sums, int slab, int i) {

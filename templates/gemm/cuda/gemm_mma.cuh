@@ -27,7 +27,8 @@ KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
     const int row = rows_adjacent ? piece % Side::kTile : piece / kAcross;
     const int col = (rows_adjacent ? piece / Side::kTile : piece % kAcross) * kPiece;
     const int count = clamp(int(codes.shape[2]) - step * kDepth - col, 0, kPiece);
-    const auto* from = codes.at(tile.batch, tile.row<Side>(row), count > 0 ? step * kDepth + col : 0);
+    const int source = Side::source(k, tile.row<Side>(row));
+    const auto* from = codes.at(tile.batch, source, count > 0 ? step * kDepth + col : 0);
     u8* place = to + swizzled<kDepth>(row * kDepth + col);
     if constexpr (kWidth >= 4) {
       copy_async<kPiece>(shared_address(place), from, count);

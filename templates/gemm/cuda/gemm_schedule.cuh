@@ -82,17 +82,33 @@ class TileOrder {
     return true;
   }
 
+  KJ_FN static u32 rows_in_lane(const K& k, u32 first_group) {
+    const u32 group = first_group + threadIdx.x % 32;
+    return group < k.b().shape[0] ? rows_of_group(k, group) : 0;
+  }
+
+  // The loads are in flight together: behind the weights, each takes over a microsecond.
+  KJ_FN void skip_ahead(const K& k, u32 across, u32 index) {
+    constexpr int kAhead = 8;
+    const u32 groups = k.b().shape[0];
+    u32 rows[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) rows[i] = 32 * i < groups ? rows_in_lane(k, group_ + 32 * i) : 0;
+    pin(rows);
+#pragma unroll
+    for (int i = 0; i < kAhead && 32 * i < groups; ++i, group_ += 32) {
+      if (!skips(rows[i], k.a().shape[1], across, index)) return;
+    }
+  }
+
   // Each lane looks at one group. Indices only grow, so the search resumes at the 32 groups where it ended.
   // Leaves `index` relative to the group, and the group's first row in tile.m.
   KJ_FN bool find_group(const K& k, u32 across, u32& index, Tile& tile) {
     const u32 lane = threadIdx.x % 32, all_rows = k.a().shape[1];
     const u32 groups = k.b().shape[0];
-    // Brings the counts into L1 together, where the loop would wait for one line after the other.
-    if (groups > 32 && group_ == 0)
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(k.counts().at(min(32 * lane, groups - 1))));
     for (; group_ < groups; group_ += 32) {
-      u32 start = 0, end = group_ + lane < groups ? rows_of_group(k, group_ + lane) : 0;
-      if (groups > 32 && skips(end, all_rows, across, index)) continue;
+      if (groups > 32) skip_ahead(k, across, index);
+      u32 start = 0, end = rows_in_lane(k, group_);
       if constexpr (K::kGroups == Groups::stacked) {
         end = min(row_ + running_total(end, all_rows), all_rows);
         start = __shfl_up_sync(kAllLanes, end, 1);

@@ -42,6 +42,7 @@ class Consumer {
         continue;
       }
       const OuterTerms<K> terms(k, tile);
+      prefetch_inputs<128 * K::kTeamWarpgroups>(k, tile);
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       Sums<K> sums;
@@ -228,7 +229,7 @@ KJ_FN void gemm_wgmma(const K& k) {
     for (u32 first = 0; first < K::kStages; first += K::kThreads / 32) {
       if (first + warp >= K::kStages) break;
       init_barrier(shared_address(&shared.full[first + warp]),
-                   2 + scale_lanes<K, Left<K>>(k) + scale_lanes<K, Right<K>>(k));
+                   arrivals<K, Left<K>>(k) + arrivals<K, Right<K>>(k));
       init_barrier(shared_address(&shared.empty[first + warp]), 4 * K::kTeamWarpgroups * Cluster<K>::kTiles);
     }
     if (K::kSplit > 1 && warp < 4 * shared.kWarpgroups)

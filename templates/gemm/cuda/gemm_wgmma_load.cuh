@@ -1,5 +1,6 @@
 #pragma once
 
+#include "gemm/cuda/gemm_wgmma_gather.cuh"
 #include "gemm/cuda/gemm_wgmma_packed.cuh"
 #include "gemm/cuda/gemm_wgmma_queue.cuh"
 
@@ -20,6 +21,12 @@ KJ_FN u32 scale_lanes(const K& k) {
                                                                 : 0;
 }
 
+// At a stage's `full` barrier.
+template <class K, class Side>
+KJ_FN u32 arrivals(const K& k) {
+  return Side::kGathered ? 32 : 1 + scale_lanes<K, Side>(k);
+}
+
 // An operand's last tile may have fewer rows than the others, and then a map whose box has just those. The
 // rest of its stage keeps old data, whose sums are never stored.
 template <class K, class Side>
@@ -38,7 +45,7 @@ KJ_FN const TensorMap& map_of(const K& k, bool at_edge) {
 
 template <class K, class Side>
 KJ_FN void prefetch_maps(const K& k) {
-  if constexpr (!Side::kPacked) {
+  if constexpr (!Side::kPacked && !Side::kGathered) {
     prefetch_map(map_of<K, Side>(k, false));
     if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true));
   }
@@ -63,6 +70,8 @@ class Producer {
       if (!Side::kIsB) queue.ask_for_next();
       if constexpr (Side::kPacked) {
         load_packed(tile);
+      } else if constexpr (Side::kGathered) {
+        gather(tile);
       } else {
         load(tile);
       }
@@ -71,7 +80,7 @@ class Producer {
     // If no block has a tile, the successor must still come after the predecessor.
     if (K::kEarlyCounts && kSignals && first) wait_for_predecessor();
     if (Cluster<K>::kTiles > 1 && Side::kIsB) wait_for_releases();
-    if constexpr (Side::kBlockScaled) asm volatile("cp.async.wait_all;" ::: "memory");
+    if constexpr (Side::kBlockScaled || Side::kGathered) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
@@ -90,6 +99,11 @@ class Producer {
       mask |= 1 << (Side::kIsB ? Place::rank_of(i, Place::column(), Place::part())
                                : Place::rank_of(Place::row(), i, Place::part()));
     return mask;
+  }
+
+  KJ_FN u32 stage_address() const {
+    auto& stage = shared.stages[ring.stage];
+    return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right);
   }
 
   // That are loaded. A tile wholly past the end has none.
@@ -128,7 +142,20 @@ class Producer {
       wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
       if (!elected()) continue;
       arrive_expecting(full, PackedRuns<K>::bytes(tile));
-      PackedRuns<K>::load(k, tile, step, shared_address(shared.stages[ring.stage].left), full, policy(tile));
+      PackedRuns<K>::load(k, tile, step, stage_address(), full, policy(tile));
+    }
+  }
+
+  KJ_FN void gather(const Tile& tile) {
+    const GatheredRows<K> rows(k, tile);
+    const auto [first, end] = Place::steps_of(k, tile.batch);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ring.advance()) {
+      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      rows.copy_codes(k, step, stage_address());
+      if constexpr (Side::kBlockScaled)
+        rows.copy_scales(k, tile, step, shared.template scales<Side>(ring.stage));
+      arrive_after_copies(shared_address(&shared.full[ring.stage]));
     }
   }
 
@@ -148,9 +175,7 @@ class Producer {
       if (elected()) {
         arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
         if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
-          auto& stage = shared.stages[ring.stage];
-          load_box<kMapRank, (kSharers > 1)>(shared_address(kSame<Side, Left<K>> ? stage.left : stage.right),
-                                             box(tile, step), full, sharers(), policy(tile));
+          load_box<kMapRank, (kSharers > 1)>(stage_address(), box(tile, step), full, sharers(), policy(tile));
         }
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {

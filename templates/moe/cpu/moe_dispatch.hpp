@@ -1,11 +1,12 @@
 #pragma once
 
-#include "moe/moe.hpp"
+#include "moe/cpu/moe_sort.hpp"
 #include "quantize/cpu/quantize_amax.hpp"
 
-// Quantizes a token into each of its places.
+// Quantizes a token. The first also sorts the choices.
 template <class K>
 void moe_dispatch(const K& k, i64 token) {
+  if (token == 0) sort_choices(k);
   const auto x = k.x();
   const i64 run = K::kRun != 0 ? K::kRun : x.shape[1];
   for (i64 first = 0; first < x.shape[1]; first += run) {
@@ -17,11 +18,7 @@ void moe_dispatch(const K& k, i64 token) {
     if constexpr (K::kPerTensor) {
       if (token == 0) store_tensor_scale(k, scaling.scale);
     }
-    for (int j = 0; j < K::kTopK; ++j) {
-      const int place = *k.places().at(token, j);
-      if (place < 0) continue;
-      if constexpr (!K::kPerTensor) *k.scale().at(place, first / run) = scaling.scale;
-      for (i64 c = first; c < end; ++c) *k.q().at(place, c) = cast_with<K>(scaling, widen(*x.at(token, c)));
-    }
+    if constexpr (!K::kPerTensor) *k.scale().at(token, first / run) = scaling.scale;
+    for (i64 c = first; c < end; ++c) *k.q().at(token, c) = cast_with<K>(scaling, widen(*x.at(token, c)));
   }
 }

@@ -3,7 +3,7 @@
 #include "moe/moe.hpp"
 
 template <class K>
-void moe_sort(const K& k, i64 /*item*/) {
+KJ_FN void sort_choices(const K& k) {
   int next[K::kExperts] = {};
   for (int choice = 0; choice < choices(k); ++choice) {
     if (const int expert = expert_of(k, choice); expert >= 0) ++next[expert];
@@ -14,6 +14,6 @@ void moe_sort(const K& k, i64 /*item*/) {
   }
   for (int choice = 0; choice < choices(k); ++choice) {
     const int expert = expert_of(k, choice);
-    k.places().data[choice] = expert < 0 ? -1 : next[expert]++;
+    store_place(k, choice, expert < 0 ? -1 : next[expert]++);
   }
 }
