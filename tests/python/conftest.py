@@ -37,3 +37,9 @@ def cpu(device):
     """For tests of the cpu target alone: a GPU host may lack LLVM."""
     if device != "cpu":
         pytest.skip("needs --device cpu")
+
+
+@pytest.fixture
+def no_warm_up(monkeypatch):
+    """On a GPU a model would load its kernels for any number of tokens, and hide what a manifest lacks."""
+    monkeypatch.setattr("kernjit.transformers._kernels.Kernels.warm_up", lambda *_: None)

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, ARCHITECTURES, TOKENS, checkpoint, logits, rewrite, twin
-from support import E4M3, all_same_bits, error, kernels_loaded, run
+from support import E4M3, all_same_bits, error, kernels_loaded, run, run_program, run_python
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,8 @@ def test_a_wrong_list_of_unquantized_modules_is_an_error(tmp_path, ignored, caus
         from_pretrained(tmp_path)
 
 
-def test_layers_that_the_model_goes_around_are_left(tmp_path):
-    model = from_pretrained(checkpoint(tmp_path, "mamba"), "block")
+def test_layers_that_the_model_goes_around_are_left(device, tmp_path):
+    model = from_pretrained(checkpoint(tmp_path, "mamba"), "block").to(device)
     assert (
         model.kernjit_report.left["backbone.layers.0.mixer.dt_proj"] == "the model reads its weight directly"
     )
@@ -167,7 +167,7 @@ def test_refusals(device, tmp_path):
 
 
 @pytest.mark.parametrize("shift", [0, 8])
-def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path, shift):
+def test_after_its_manifest_a_model_compiles_nothing(device, no_warm_up, tmp_path, shift):
     layers = {"num_hidden_layers": 2, "mlp_only_layers": [0], "num_experts_per_tok": 2}
     folder = checkpoint(tmp_path, "qwen3_moe", hidden_size=192, attention_bias=True, **layers)
     file = folder / "model.safetensors"  # Its tensors are aligned to 8 bytes, and only by chance to 16.
@@ -192,6 +192,19 @@ def test_after_its_manifest_a_model_compiles_nothing(device, tmp_path, shift):
         prompts = TOKENS[:batch].to(device)
         assert model.generate(prompts, min_new_tokens=3, max_new_tokens=3).shape == (batch, 23)
     assert kernels_loaded(device) == before
+
+
+def test_with_no_compiler_a_model_generates_within_its_manifests_bounds(device, tmp_path):
+    folder, cache = checkpoint(tmp_path / "model"), str(tmp_path / "cache")
+    (tmp_path / "model.json").write_text(json.dumps(manifest(folder, "block", max_tokens=16)))
+    run_program("precompile", tmp_path / "model.json", "--target", device, KERNJIT_CACHE_DIR=cache)
+    code = """
+        import sys, torch, kernjit.transformers
+        model = kernjit.transformers.from_pretrained(sys.argv[1], "block").to(sys.argv[2])
+        prompts = torch.full((2, 8), 5, device=sys.argv[2])
+        print(*model.generate(prompts, min_new_tokens=2, max_new_tokens=2).shape)
+    """
+    assert run_python(code, folder, device, KERNJIT_CACHE_DIR=cache, KERNJIT_NO_COMPILE="1") == "2 10\n"
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "mixtral"])

@@ -22,7 +22,7 @@ EXPERTS = {"gpt_oss": "model.layers.0.mlp", "llama4_text": "model.layers.0.feed_
     ("kind", "recipe"),
     [("gpt_oss", "block"), ("gpt_oss", "rowwise"), ("gpt_oss", "tensor"), ("llama4_text", "block")],
 )
-def test_transposed_experts_are_quantized_and_saved(device, tmp_path, kind, recipe):
+def test_transposed_experts_are_quantized_and_saved(device, no_warm_up, tmp_path, kind, recipe):
     folder, path = checkpoint(tmp_path / "plain", kind, **TRANSPOSED[kind]), EXPERTS[kind]
     changed = {}
     for name, tensor in load_file(folder / "model.safetensors").items():

@@ -39,7 +39,7 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_after_its_manifest_a_model_matches_its_twin_and_compiles_nothing(device, tmp_path, name):
+def test_after_its_manifest_a_model_matches_its_twin_and_compiles_nothing(device, no_warm_up, tmp_path, name):
     folder, plain = CHECKPOINTS[name](tmp_path)
     listed = manifest(folder, max_tokens=64)
     kernjit.warmup(listed, device)
@@ -67,7 +67,9 @@ def test_gpt_oss_experts_alone_match_where_the_clamps_bite(device, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "mixtral"])
-def test_no_weight_is_ever_widened(device, tmp_path, name):
+def test_no_weight_is_ever_widened(device, monkeypatch, tmp_path, name):
+    # It reserves the packed model's bytes on a GPU, as a float16 tensor.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
     folder, plain = CHECKPOINTS[name](tmp_path)
     smallest = plain.model.layers[0].mlp.experts.down_proj[0].numel()
     sizes = []

@@ -41,7 +41,8 @@ class Kernels(torch.nn.Module):
                 bar.total, bar.n = total, done
                 bar.refresh()
 
-            warmup(self.specs, progress=show)
+            # With no compiler, a cache may end at fewer tokens. A pass that needs what is missing will raise.
+            warmup(self.specs, check=False, progress=show)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Kernels":
         self.warm_up(fn(torch.empty(0, device="cpu")).device)
