@@ -195,22 +195,30 @@ TEST_P(Packed, PlansOverMaskedGroups) {
   check_plans(spec, kInt4WithZeros, {.counts = {130, 0, 17}});
 }
 
+// Narrow tiles cast their own result, and wide ones leave that to a second launch.
 TEST_P(Packed, Fp8OutputIsTheQuantizedResult) {
-  GemmSpec spec = gemm_of({13, 256}, {2 * 160, 256}, per_row(), per_tensor());
+  GemmSpec spec = gemm_of({45, 512}, {2 * 160, 512}, per_row(), per_tensor());
   spec.activation = "swiglu";
   const FourBit weights(kMxfp4, spec.b.shape);
   HostTensors inputs = make_inputs(spec);
   const HostTensor plain = result(spec, weights, inputs);
   const HostTensors wanted =
-      tools::run_spec(runtime(), QuantizeSpec{{bf16, {13, 160}}, {"vllm_group"}}, {{"x", plain}});
+      tools::run_spec(runtime(), QuantizeSpec{{bf16, {45, 160}}, {"vllm_group"}}, {{"x", plain}});
 
   spec.out = {};
   spec.recipe = {"vllm_group"};
   inputs.erase("out");
-  const HostTensors got =
-      tools::run_spec(runtime(), packed(spec, weights), weights.packed_in(inputs, "b", runtime()));
-  EXPECT_TRUE(got.at("out") == wanted.at("q"));
-  EXPECT_TRUE(got.at("out_scale") == wanted.at("scale"));
+  const Features features = {
+      WITH(tile.right == 8 && tile.n() == 64), WITH(tile.right == 24 && tile.n() == 128),
+      WITH(tile.right == 16 && tile.n() == 128 && tile.split > 1), WITH(tile.right == 48)};
+  for (const std::string& plan : plans_with(packed(spec, weights), features)) {
+    SCOPED_TRACE(plan);
+    Runtime tuned = runtime_with(packed(spec, weights), plan);
+    const HostTensors got =
+        tools::run_spec(tuned, packed(spec, weights), weights.packed_in(inputs, "b", runtime()));
+    EXPECT_TRUE(got.at("out") == wanted.at("q"));
+    EXPECT_TRUE(got.at("out_scale") == wanted.at("scale"));
+  }
 }
 
 TEST_P(Packed, ALayerOfExperts) {

@@ -29,8 +29,9 @@ void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
   const ScaleGrid& grid = cast.recipe.grid;
   const bool in_runs =
       grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == Gemm::kScaledColumns;
+  op.may_cast = in_runs || !cast.recipe.scales_by_amax();
   // Packed weights need swapped tiles for any number of rows, and only narrow ones can cast.
-  op.casts_itself = (in_runs || !cast.recipe.scales_by_amax()) && !op.b.packed;
+  op.casts_itself = op.may_cast && !op.b.packed;
   op.out = (op.casts_itself ? cast.outputs[0].q : cast.x).with_rank(3);
 }
 
@@ -49,10 +50,10 @@ Workspace Gemm::workspace(Target target) const {
   return space;
 }
 
-Plan with_cast(const Gemm& op, Target target, Launch product, bool few_rows) {
+Plan with_cast(const Gemm& op, Target target, Launch product, bool casts, bool few_rows) {
   Plan plan{.launches = {std::move(product)}};
   if (!op.cast) return plan;
-  if (!op.casts_later(target)) {
+  if (casts) {
     if (op.cast->reports_amax())
       plan.launches.insert(plan.launches.begin(), op.cast->reset_launch(target, true));
     return plan;

@@ -10,7 +10,8 @@ namespace jit {
 // temporaries that not every target needs, so no other may follow.
 void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype);
 
-// The GEMM's launch, with those that its recipe needs before and after it.
-Plan with_cast(const Gemm& op, Target target, Launch product, bool few_rows);
+// The GEMM's launch, with those that its recipe needs before and after it. `casts` says whether it writes
+// FP8.
+Plan with_cast(const Gemm& op, Target target, Launch product, bool casts, bool few_rows);
 
 }  // namespace jit

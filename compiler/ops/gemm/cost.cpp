@@ -37,8 +37,12 @@ double stall_of(const Gemm& op, const GemmCosts& c) {
   return kWidening + c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
 }
 
+int later_launches(const Gemm& op, const GemmTile& tile) {
+  return !op.cast || tile.casts(op) ? 0 : op.groups == Gemm::Groups::stacked ? 2 : 1;
+}
+
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  if (op.casts_itself) {
+  if (tile.casts(op)) {
     return c.epilogue + sum_columns(tile) * c.direct_store_per_column * (tile.swap ? 2 : 0.5) +
            (tile.shares_runs(op) ? 2 * c.multicast_latency : 0) + c.inbox_per_byte * tile.inbox_bytes();
   }
@@ -73,7 +77,8 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
     : tile_(tile),
       costs_(&costs),
       weight_bytes_(bytes_of_a_weight(op)),
-      launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0)),
+      launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
+              later_launches(op, tile) * costs.launch),
       epilogue_(epilogue_of(op, tile, costs)),
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
       reads_(op.fast_accum ? 0

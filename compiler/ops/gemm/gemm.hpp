@@ -41,10 +41,11 @@ struct Gemm final : Op, GemmFlags {
   };
 
   Factor a, b;
-  Operand out;  // As the cpu and wgmma kernels store it: FP8 if `casts_itself`, else cast->x if there is one.
+  Operand out;  // With a recipe: FP8 if `casts_itself`, else cast->x.
   // With a recipe: from the rounded result, in the workspace, to the output. See cast.hpp.
   std::optional<Quantize> cast;
-  bool casts_itself = false;
+  bool may_cast = false;      // The recipe lets a tile cast its own result.
+  bool casts_itself = false;  // And all wgmma tiles do.
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
@@ -64,7 +65,7 @@ struct Gemm final : Op, GemmFlags {
   i64 row_scale() const;
 
   bool uses_wgmma(Target target) const;
-  // Whether a quantize follows the GEMM kernel.
+  // Whether a quantize follows the GEMM kernel in any plan.
   bool casts_later(Target target) const;
   // The columns of the output that are cast together. A tile holds a multiple of them, or a cluster does.
   int cast_columns() const;

@@ -20,17 +20,9 @@ bool stores_by_tma(const Gemm& op, const GemmTile& tile) {
   return !op.accumulate || (bytes == 4 && op.groups == Gemm::Groups::none && !op.batch_invariant);
 }
 
-// A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
-bool can_cast(const Gemm& op, const GemmTile& tile) {
-  const int columns = tile.columns(op);
-  if (tile.swap && tile.right > 32) return false;
-  if (tile.shares_runs(op)) return tile.teams == 1 && (columns == 32 || columns == 64);
-  return columns % op.cast_columns() == 0 && !(tile.swap && op.cast_columns() == Gemm::kScaledColumns);
-}
-
 // From the most panels to none.
 std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
-  if (op.casts_itself) return {tile};
+  if (tile.casts(op)) return {tile};
   std::vector<GemmTile> result;
   const int whole_tile = tile.panels_in_tile(op);
   // Each round is a wait, which narrow tiles cannot afford.
@@ -108,7 +100,7 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
     }
   }
   std::erase_if(result, [&](const GemmTile& tile) {
-    const bool cannot_cast = op.casts_itself && !can_cast(op, tile);
+    const bool cannot_cast = op.casts_itself && !tile.casts(op);
     // Packed weights come through registers. Their widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);

@@ -11,9 +11,8 @@ namespace {
 
 using Groups = Gemm::Groups;
 
-void describe_output(const Gemm& op, Target target, Launch& launch) {
-  const bool quantizes = op.cast && !op.casts_later(target);
-  const Operand out = op.cast && !quantizes ? op.cast->x.with_rank(3) : op.out;
+void describe_output(const Gemm& op, bool quantizes, Launch& launch) {
+  const Operand out = !op.cast ? op.out : (quantizes ? op.cast->outputs[0].q : op.cast->x).with_rank(3);
   launch.view("out", out);
   launch.constant("kOutWidth", out.vector_width(op.dims));
   launch.constant("kQuantizes", quantizes);
@@ -26,7 +25,7 @@ void describe_output(const Gemm& op, Target target, Launch& launch) {
 }
 
 // What templates/gemm/gemm.hpp needs.
-Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int tile_n) {
+Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n, bool casts) {
   constexpr std::string_view kGroupNames[] = {"none", "stacked", "masked"};
   Launch launch{.file = std::move(file)};
   launch.type("Bias", op.bias ? op.bias->dtype : DType::f32);
@@ -54,7 +53,7 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
   } else {
     launch.enumerator("kPacking", "Packing", "none");
   }
-  describe_output(op, target, launch);
+  describe_output(op, casts, launch);
   if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
   if (op.sources) launch.view("sources", *op.sources);
@@ -69,13 +68,13 @@ Launch begin(const Gemm& op, Target target, std::string file, int tile_m, int ti
 Launch cpu_launch(const Gemm& op) {
   constexpr int kTile = 32;
   const int columns = op.casts_itself ? Gemm::kScaledColumns * (op.epilogue.gated ? 2 : 1) : kTile;
-  Launch launch = begin(op, Target::cpu, "gemm/cpu/gemm.hpp", kTile, columns);
+  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, columns, op.casts_itself);
   launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), columns);
   return launch;
 }
 
 // Such as "n4096 k7168 1x128 128x128 bf16". Of the names that the user gave, none gets in.
-std::string label_of(const Gemm& op) {
+std::string label_of(const Gemm& op, bool casts) {
   std::vector<std::string> words;
   const auto add_extent = [&](char letter, const Extent& extent) {
     if (const auto value = extent.constant()) words.push_back(fmt::format("{}{}", letter, *value));
@@ -96,12 +95,12 @@ std::string label_of(const Gemm& op) {
                                       {"add", op.accumulate}}) {
     if (present) words.emplace_back(word);
   }
-  return fmt::format("{} {}", fmt::join(words, " "), name_of(op.out.dtype));
+  return fmt::format("{} {}", fmt::join(words, " "), name_of(casts ? op.cast->recipe.format : op.out.dtype));
 }
 
-Launch gpu_launch(const Gemm& op, Target target, std::string file, const GemmTile& tile) {
-  Launch launch = begin(op, target, std::move(file), tile.m(), tile.n());
-  launch.label = label_of(op) + ' ' + tile.name();
+Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool casts) {
+  Launch launch = begin(op, std::move(file), tile.m(), tile.n(), casts);
+  launch.label = label_of(op, casts) + ' ' + tile.name();
   // With groups this is an upper bound, and the kernel counts the tiles itself.
   launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
                 ceil_div(op.n(), i64{tile.n()} * tile.cluster_n);
@@ -125,8 +124,8 @@ member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns 
           op.b.packed.has_value()};
 }
 
-Launch mma_launch(const Gemm& op, Target target, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, target, "gemm/cuda/gemm_mma.cuh", tile);
+Launch mma_launch(const Gemm& op, const GemmTile& tile) {
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile, false);
   launch.threads = 128;
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
@@ -153,14 +152,14 @@ TensorMap weights_map(const Gemm& op, int box_rows) {
 
 }  // namespace
 
-Plan cpu_plan(const Gemm& op) { return with_cast(op, Target::cpu, cpu_launch(op), false); }
+Plan cpu_plan(const Gemm& op) { return with_cast(op, Target::cpu, cpu_launch(op), op.casts_itself, false); }
 
 Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
-  return with_cast(op, target, mma_launch(op, target, tile), tile.m() < 64);
+  return with_cast(op, target, mma_launch(op, tile), false, tile.m() < 64);
 }
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, Target::sm_90a, "gemm/cuda/gemm_wgmma.cuh", tile);
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile, tile.casts(op));
   // A group of K may have no steps, and only steps keep the dealer from running too far ahead.
   launch.has_counter = tile.deals_tiles() && !op.k_ends;
   const int other_warps = tile.moves_registers(op) ? 4
@@ -200,7 +199,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
   launch.add("mma", instruction(op, tile, tile.right / tile.pieces));
-  return with_cast(op, Target::sm_90a, std::move(launch), tile.m() < 128);
+  return with_cast(op, Target::sm_90a, std::move(launch), tile.casts(op), tile.m() < 128);
 }
 
 }  // namespace jit

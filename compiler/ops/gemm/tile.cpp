@@ -24,8 +24,17 @@ int even_share_of_registers(const GemmTile& tile) {
 
 }  // namespace
 
+// A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
+bool GemmTile::casts(const Gemm& op) const {
+  if (!op.may_cast || (swap && right > 32)) return false;
+  const bool in_runs = op.cast_columns() == Gemm::kScaledColumns;
+  const int width = columns(op);
+  if (in_runs && width < Gemm::kScaledColumns) return teams == 1 && (width == 32 || width == 64);
+  return width % op.cast_columns() == 0 && !(swap && in_runs);
+}
+
 bool GemmTile::shares_runs(const Gemm& op) const {
-  return op.casts_itself && op.cast_columns() == Gemm::kScaledColumns && columns(op) < Gemm::kScaledColumns;
+  return casts(op) && op.cast_columns() == Gemm::kScaledColumns && columns(op) < Gemm::kScaledColumns;
 }
 
 int GemmTile::panel_columns(const Gemm& op) const {
@@ -72,7 +81,7 @@ int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  const int widening = op.b.packed ? 24 + 10 * slabs : 0;  // A step's codes in both forms, and their rows.
+  const int widening = op.b.packed ? 14 + 20 * slabs : 0;  // A step's codes in both forms, and their rows.
   return bookkeeping + widening + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) +
          (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }

@@ -33,7 +33,9 @@ struct GemmTile {
   bool deals_tiles() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
-  // Whether it is narrower than the run of columns that has one scale in an FP8 output.
+  // Whether it writes the FP8 output of a recipe.
+  bool casts(const Gemm& op) const;
+  // Whether it is also narrower than the run of columns that has one scale in an FP8 output.
   bool shares_runs(const Gemm& op) const;
 
   // One box of stores, and the warps that fill it. Where K is split, a block has only some warps' sums.

@@ -6,7 +6,7 @@
 #include "gemm/cuda/gemm_wgmma_store.cuh"
 
 // The Hopper GEMM: persistent and warp-specialized. A warp for each operand fills a ring of stages by TMA,
-// and consumer warpgroups drain it with wgmma.
+// or gathers it, and consumer warpgroups drain it with wgmma.
 //
 // A stage's `full` barrier completes when both tiles and their scales have landed. Its `empty` barrier
 // completes when every warp that reads it has arrived, in all the blocks that a multicast writes to.
@@ -149,11 +149,19 @@ class Consumer {
   KJ_FN void sum_packed(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
     sums.clear();
     PackedProduct<K> product(tile);
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
+    const auto read = [&] {
       wait_barrier(full_barrier(), ring.phase);
-      product.add_step(sums, shared, ring.stage);
-      release(ring.stage);
+      product.read(shared.stages[ring.stage].left);
+    };
+    if (steps > 0) read();
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      const u32 stage = ring.stage;
+      ring.advance();
+      product.add_step(sums, shared, stage, [&] {
+        if (left > 1) read();
+      });
+      release(stage);
     }
     end_turn(terms);
   }

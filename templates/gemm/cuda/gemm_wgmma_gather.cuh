@@ -3,7 +3,8 @@
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
 
 // A tile of tokens that lie anywhere in memory. Hopper's TMA cannot gather, so the producer's warp copies
-// them with cp.async, eight lanes to a row, into the swizzle that TMA would give.
+// them with cp.async, eight lanes to a row, into the swizzle that TMA would give. Only the stage's barrier
+// stands between these copies and wgmma, with no proxy fence, as in other libraries' cp.async mainloops.
 template <class K>
 class GatheredRows {
   using A = Factor<K, false>;

@@ -59,20 +59,45 @@ class PackedProduct {
     }
   }
 
-  KJ_FN void add_step(Sums<K>& sums, const WgmmaShared<K>& shared, u32 stage) {
-    weights = shared.stages[stage].left;
+  // Takes a step's codes from its stage, which must be full.
+  KJ_FN void read(const u8* units) {
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Row& row = own[slab][i];
+        Held& to = held[slab][i];
+        to.codes = row.words(units);
+        if constexpr (K::kPacking == Packing::mxfp4) to.exponents = row.exponents(units);
+        if constexpr (K::kPacking == Packing::int4) to.factors = row.scales(units);
+        if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
+      }
+      if constexpr (K::kPacking == Packing::mxfp4) folds[slab] = scales_fold(units, slab);
+    }
+  }
+
+  // The step that was read last. `read_next` runs under its last wgmma, which hides the wait for shared
+  // memory.
+  KJ_FN void add_step(Sums<K>& sums, const WgmmaShared<K>& shared, u32 stage, auto read_next) {
     tokens = descriptor_address(shared_address(shared.stages[stage].right));
 #pragma unroll
     for (int part = 0; part < K::kParts; ++part) {
       StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) {
+        const auto meanwhile = [&] {
+          if (part == K::kParts - 1 && slab == K::kSlabs - 1) read_next();
+        };
         if constexpr (K::kPacking == Packing::int4) {
-          add_int4(sums, scales, slab, part * kPartChunks);
-        } else if (scales_fold(slab)) {
-          add_folded(sums, scales, slab, part * kPartChunks);
+          add_int4(sums, scales, slab, part * kPartChunks, meanwhile);
+        } else if (folds[slab]) {
+          add<kPartChunks>(sums, scales, slab, part * kPartChunks, meanwhile, [&](int i, int chunk) {
+            const Held& row = held[slab][i];
+            return Mxfp4::widen(row.codes.of[chunk], look_up_bytes(row.exponents, 0, 0x4440 + chunk));
+          });
         } else {
-          add_unfolded(sums, scales, slab, part * kPartChunks);
+          add_unfolded(sums, scales, slab, part * kPartChunks, shared.stages[stage].left);
+          meanwhile();
         }
       }
     }
@@ -82,15 +107,23 @@ class PackedProduct {
   using Row = PackedRow<K>;
   static constexpr int kPartChunks = kChunks / K::kParts;
 
+  struct Held {
+    typename Row::Words codes;
+    u32 exponents;
+    typename Row::Scales factors;
+    typename Row::Zeros zeros;
+  };
+
   // Each warp looks at all 64 rows, since the four must run the same instructions.
-  KJ_FN bool scales_fold(int slab) const {
-    return __all_sync(kAllLanes, Mxfp4::all_fold(watched[slab][0].exponents(weights)) &
-                                     Mxfp4::all_fold(watched[slab][1].exponents(weights)));
+  KJ_FN bool scales_fold(const u8* units, int slab) const {
+    return __all_sync(kAllLanes, Mxfp4::all_fold(watched[slab][0].exponents(units)) &
+                                     Mxfp4::all_fold(watched[slab][1].exponents(units)));
   }
 
   // `widened(i, chunk)` is a chunk of this thread's row i. Each is widened under the wgmma of the one before.
   template <int kCount>
-  KJ_FN void add(Sums<K>& sums, const StepScales<K>& scales, int slab, int first, auto widened) {
+  KJ_FN void add(Sums<K>& sums, const StepScales<K>& scales, int slab, int first, auto meanwhile,
+                 auto widened) {
     pin(partial);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -101,53 +134,46 @@ class PackedProduct {
       K::mma(partial, left, tile_descriptor(tokens + 2 * (first + i)), i > 0);
     }
     commit_mma();
+    meanwhile();
     wait_for_mma<0>();
     pin(partial);
     scales.promote(sums, slab, partial);
   }
 
-  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int slab, int first) {
+  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int slab, int first, auto meanwhile) {
     constexpr int kSliceChunks = kChunks / K::kStepScales, kCount = lesser(kSliceChunks, kPartChunks);
-    const auto& [upper, lower] = own[slab];
-    const typename Row::Words codes[] = {upper.words(weights), lower.words(weights)};
-    const typename Row::Scales factors[] = {upper.scales(weights), lower.scales(weights)};
-    typename Row::Zeros zeros[2];
-    if constexpr (K::kHasZeros) zeros[0] = upper.zeros(weights), zeros[1] = lower.zeros(weights);
 #pragma unroll
     for (int begin = first; begin < first + kPartChunks; begin += kCount) {
       const int slice = begin / kSliceChunks;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) scales.left[slab][i] = widen(factors[i].of[slice]);
-      add<kCount>(sums, scales, slab, begin, [&](int i, int chunk) {
-        return Int4::widen(codes[i].of[chunk], K::kHasZeros ? zeros[i].of[slice] : Int4::kDefaultZero);
+      for (int i = 0; i < 2; ++i) scales.left[slab][i] = widen(held[slab][i].factors.of[slice]);
+      const auto if_last = [&] {
+        if (begin + kCount == first + kPartChunks) meanwhile();
+      };
+      add<kCount>(sums, scales, slab, begin, if_last, [&](int i, int chunk) {
+        const Held& row = held[slab][i];
+        return Int4::widen(row.codes.of[chunk], K::kHasZeros ? row.zeros.of[slice] : Int4::kDefaultZero);
       });
     }
   }
 
-  KJ_FN void add_folded(Sums<K>& sums, const StepScales<K>& scales, int slab, int first) {
-    const auto& [upper, lower] = own[slab];
-    const typename Row::Words codes[] = {upper.words(weights), lower.words(weights)};
-    const u32 folded[] = {upper.exponents(weights), lower.exponents(weights)};
-    add<kPartChunks>(sums, scales, slab, first, [&](int i, int chunk) {
-      return Mxfp4::widen(codes[i].of[chunk], look_up_bytes(folded[i], 0, 0x4440 + chunk));
-    });
-  }
-
   // Rare, so it is a loop, which compiles sooner.
-  KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int slab, int first) {
+  KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int slab, int first, const u8* weights) {
 #pragma unroll 1
     for (int chunk = first; chunk < first + kPartChunks; ++chunk) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         scales.left[slab][i] = Mxfp4::factor(own[slab][i].scales(weights).of[chunk]);
-      add<1>(sums, scales, slab, chunk,
-             [&](int i, int) { return Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne); });
+      add<1>(
+          sums, scales, slab, chunk, [] {},
+          [&](int i, int) { return Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne); });
     }
   }
 
   const Tile& tile;
   Row own[K::kSlabs][2], watched[K::kSlabs][2];
-  const u8* weights;  // This step's, and the descriptor of its tokens.
-  u32 tokens;
+  Held held[K::kSlabs][2];
+  bool folds[K::kSlabs];
+  u32 tokens;  // The descriptor of this step's.
   float partial[Sums<K>::kCount];
 };
