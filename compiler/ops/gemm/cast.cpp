@@ -30,13 +30,11 @@ void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
   const bool in_runs =
       grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == Gemm::kScaledColumns;
   op.may_cast = in_runs || !cast.recipe.scales_by_amax();
-  // Packed weights need swapped tiles for any number of rows, and only narrow ones can cast.
-  op.casts_itself = op.may_cast && !op.b.packed;
-  op.out = (op.casts_itself ? cast.outputs[0].q : cast.x).with_rank(3);
+  op.out = (op.casts_itself() ? cast.outputs[0].q : cast.x).with_rank(3);
 }
 
 bool Gemm::casts_later(Target target) const {
-  return cast && !(casts_itself && (target == Target::cpu || uses_wgmma(target)));
+  return cast && !(casts_itself() && (target == Target::cpu || uses_wgmma(target)));
 }
 
 int Gemm::cast_columns() const {

@@ -100,7 +100,7 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
     }
   }
   std::erase_if(result, [&](const GemmTile& tile) {
-    const bool cannot_cast = op.casts_itself && !tile.casts(op);
+    const bool cannot_cast = op.casts_itself() && !tile.casts(op);
     // Packed weights come through registers. Their widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);

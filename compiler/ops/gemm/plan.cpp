@@ -67,8 +67,8 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n, bool cast
 
 Launch cpu_launch(const Gemm& op) {
   constexpr int kTile = 32;
-  const int columns = op.casts_itself ? Gemm::kScaledColumns * (op.epilogue.gated ? 2 : 1) : kTile;
-  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, columns, op.casts_itself);
+  const int columns = op.casts_itself() ? Gemm::kScaledColumns * (op.epilogue.gated ? 2 : 1) : kTile;
+  Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, columns, op.casts_itself());
   launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), columns);
   return launch;
 }
@@ -152,7 +152,7 @@ TensorMap weights_map(const Gemm& op, int box_rows) {
 
 }  // namespace
 
-Plan cpu_plan(const Gemm& op) { return with_cast(op, Target::cpu, cpu_launch(op), op.casts_itself, false); }
+Plan cpu_plan(const Gemm& op) { return with_cast(op, Target::cpu, cpu_launch(op), op.casts_itself(), false); }
 
 Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
   return with_cast(op, target, mma_launch(op, tile), false, tile.m() < 64);

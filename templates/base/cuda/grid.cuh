@@ -42,6 +42,16 @@ KJ_FN void pin(u32 (&registers)[kCount]) {
 
 constexpr u32 kAllLanes = 0xffffffff;
 
+// A running total over the lanes that stops at `most`.
+KJ_FN u32 running_total(u32 value, u32 most = ~0U) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const u32 below = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value = min(value + below, most);
+  }
+  return value;
+}
+
 // The largest of non-negative values over kGroup consecutive threads, a power of two. Every thread of the
 // block must call it.
 template <int kGroup, int kThreads>

@@ -61,16 +61,6 @@ class TileOrder {
   // The tiles in flight then form about a square.
   static constexpr u32 kBand = (K::kTileM * K::kTileN > 128 * 128 ? 2048 : 1024) / kRows;
 
-  // A running total over the lanes that stops at `most`.
-  KJ_FN static u32 running_total(u32 value, u32 most) {
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const u32 below = __shfl_up_sync(kAllLanes, value, distance);
-      if (threadIdx.x % 32 >= distance) value = min(value + below, most);
-    }
-    return value;
-  }
-
   // Past 32 groups whose tiles all come before `index`. Sums are far quicker than running totals.
   KJ_FN bool skips(u32 rows, u32 all_rows, u32 across, u32 index) {
     constexpr u32 kMost = 1 << 26;  // So that 32 cannot overflow.
@@ -115,7 +105,7 @@ class TileOrder {
         if (lane == 0) start = row_;
       }
       const u32 tiles = (end - start + kRows - 1) / kRows * across;
-      const u32 tiles_end = tile_ + running_total(tiles, ~0U);
+      const u32 tiles_end = tile_ + running_total(tiles);
       const u32 owner = __popc(__ballot_sync(kAllLanes, tiles_end <= index));
       if (owner < 32) {
         tile.batch = group_ + owner;

@@ -35,12 +35,7 @@ template <int kThreads>
 KJ_FN int sum_before(int value) {
   __shared__ int of_warp[kThreads / 32];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane >= distance) sum += below;
-  }
+  const int sum = running_total(value);
   if (lane == 31) of_warp[warp] = sum;
   __syncthreads();
   return sum - value + __reduce_add_sync(kAllLanes, lane < warp ? of_warp[lane] : 0);

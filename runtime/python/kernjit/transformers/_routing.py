@@ -26,12 +26,9 @@ def can_route(norm: Any, mlp: Any) -> bool:
 
 def normed_and_routed(x: Tensor, norm: Any, mlp: Any) -> Tensor:
     """`mlp(norm(x))`, with no gradient."""
-    rows, gate = (
-        functional.rms_norm(dense_rows(x), x.shape[-1:], norm.weight, norm.variance_epsilon),
-        mlp.gate,
-    )
+    rows = functional.rms_norm(dense_rows(x), x.shape[-1:], norm.weight, norm.variance_epsilon)
+    gate = mlp.gate
     renormalize = bool(getattr(gate, "norm_topk_prob", True))
-    y: Tensor = mlp.experts(
-        rows, *route(functional.linear(rows, gate.weight), gate.top_k, "softmax", renormalize)
-    )
+    ids, weights = route(functional.linear(rows, gate.weight), gate.top_k, "softmax", renormalize)
+    y: Tensor = mlp.experts(rows, ids, weights)
     return y.view(x.shape)
