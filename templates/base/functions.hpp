@@ -78,20 +78,26 @@ KJ_FN float silu(float a) {
 #endif
 }
 
-// (1 + tanh(u)) / 2 as a sigmoid, since tanh.approx is too coarse near -1.
-KJ_FN float half_one_plus_tanh(float u) { return reciprocal(1 + exp2(u * (-2 * kLog2E))); }
+// GELU is relu(a) less a tail, |a| * Φ(-|a|). A polynomial gives log2 of Φ with under half of the error
+// allowed. That takes one special function, where a sigmoid takes two, and they are what an epilogue waits
+// for.
+KJ_FN float relu_less_tail(float a, float c1, float c2, float c3, float c4) {
+  const float t = min(abs(a), 6), half = 0.5f * a;
+  const float positive = half + abs(half);  // Unlike relu, NaN for -inf, as in PyTorch.
+  return fused(-t, exp2(fused(t, fused(t, fused(t, fused(t, c4, c3), c2), c1), -1)), positive);
+}
 
+KJ_FN float gelu(float a) {
+  return relu_less_tail(a, -1.14934413f, -0.465787356f, -0.0450167187f, 0.00399750428f);
+}
 KJ_FN float gelu_tanh(float a) {
-  return a * half_one_plus_tanh(a * fused(a * a, 0.0356774081f, 0.797884561f));
+  return relu_less_tail(a, -1.14385025f, -0.486490159f, -0.0210109472f, -0.0037304842f);
 }
 
-// atanh(erf(a / √2)), by a polynomial that takes under half of the error allowed. It turns down past 6.
-KJ_FN float normal_as_tanh(float a) {
-  const float square = min(a * a, 36);
-  return a * fused(square, fused(square, -3.45609015e-4f, 3.69324061e-2f), 0.797709058f);
+// By a polynomial for atanh(erf(x / √2)), which takes under half of the error allowed. It turns down past 6.
+KJ_FN float erf(float a) {
+  const float x = a * 1.41421356f, square = min(x * x, 36);
+  return tanh(x * fused(square, fused(square, -3.45609015e-4f, 3.69324061e-2f), 0.797709058f));
 }
-
-KJ_FN float erf(float a) { return tanh(normal_as_tanh(a * 1.41421356f)); }
-KJ_FN float gelu(float a) { return a * half_one_plus_tanh(normal_as_tanh(a)); }
 
 }  // namespace fn
