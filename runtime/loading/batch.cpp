@@ -53,6 +53,9 @@ std::vector<Task*> deal(std::vector<Task>& tasks, const BatchOptions& options) {
   for (size_t position = 0; const auto& [order, task] : distinct) {
     if (position++ % options.shards == options.shard) hand.push_back(task);
   }
+  // The longest begin first, or the other cores would idle while they end.
+  std::ranges::stable_sort(hand, std::greater(),
+                           [](Task* task) { return task->variant->source.text.size(); });
   return hand;
 }
 
