@@ -204,10 +204,18 @@ TEST(GpuMoeBench, TunesALayerItsRouterAndAGemmWithARecipe) {
                       .b_scale = {"row"},
                       .out = {e4m3},
                       .recipe = RecipeSpec{"mslk_row"}};
+  // Among so many scales some are near a power of two, and plans that split K put them on either side.
+  const GemmSpec powers{.a = {e4m3, {64, 8192}},
+                        .b = {e4m3, {2048, 8192}},
+                        .a_scale = {"row"},
+                        .b_scale = {"row"},
+                        .out = {e4m3},
+                        .fast_accum = true,
+                        .recipe = RecipeSpec{"te_1x128"}};
   tools::MoeLayer packed = kSmall;
   packed.mxfp4 = true;
   for (const Spec& spec : {Spec(layer), Spec(packed.spec(20)),
-                           Spec(RouteSpec{.logits = {f32, {8, 64}}, .top_k = 2}), Spec(cast)}) {
+                           Spec(RouteSpec{.logits = {f32, {8, 64}}, .top_k = 2}), Spec(cast), Spec(powers)}) {
     const Program kernjit;
     write_file(kernjit / "spec.json", spec.canonical());
     const Outcome outcome = kernjit({"tune", "spec.json", "--candidates", "3"});

@@ -6,19 +6,13 @@
 #include "compiler/spec/parsed.hpp"
 #include "runtime/launch/driver.hpp"
 #include "runtime/launch/parallel.hpp"
-#include "tools/kernjit/bench/timing.hpp"
-#include "tools/kernjit/bench/workload.hpp"
+#include "tools/kernjit/bench/referee.hpp"
 
 namespace jit::tools {
 namespace {
 
 constexpr int kRounds = 4;
 constexpr double kRest = 1;  // At the power limit the clock swings by more than good plans differ.
-// Plans may sum in different orders, and under fast accumulation truncate at different places.
-constexpr Tolerance kFloatTolerance{.rtol = 0x1p-7, .atol = 0.1, .norm = 0.01};
-constexpr Tolerance kFp8Tolerance{.rtol = 0.25, .atol = 0.01, .norm = 0.01};
-// A sum that differs in its last bits may round to the next FP8 code.
-constexpr Tolerance kQuantizedTolerance{.rtol = 0.25, .atol = 0.25, .norm = 0.04};
 
 // The entrants that have the same binary.
 struct Task {
@@ -56,37 +50,6 @@ void precompile_in_processes(Loader& loader, const std::vector<Task>& tasks) {
   }
   while (wait(nullptr) > 0) continue;
 }
-
-// Holds what the first plan writes, and every other plan to it.
-class Referee {
- public:
-  Referee(Gpu& gpu, const Workload& workload) : gpu_(gpu), workload_(workload) {}
-
-  void check(const Step& step) {
-    for (const OperandInfo& operand : workload_.operands()) {
-      if (operand.access != Access::read) gpu_.fill(workload_.buffer(operand.name), operand.dtype, 1, 0);
-    }
-    step(0);
-    for (const OperandInfo& operand : workload_.operands()) {
-      if (operand.access == Access::read) continue;
-      const Tensor got = workload_.tensor(operand.name);
-      const i64 bytes = round_up(static_cast<i64>(operand.bytes), 16);
-      const auto [want, is_first] = wanted_.try_emplace(operand.name, bytes, true);
-      if (is_first) gpu_.copy(want->second.data(), got.data, bytes, false);
-      gpu_.compare(got, {want->second.data(), got.dtype}, bytes / size_of(got.dtype), tolerance(got.dtype));
-    }
-  }
-
- private:
-  Tolerance tolerance(DType dtype) const {
-    if (quantizes_a_product(workload_.spec())) return kQuantizedTolerance;
-    return size_of(dtype) == 1 ? kFp8Tolerance : kFloatTolerance;
-  }
-
-  Gpu& gpu_;
-  const Workload& workload_;
-  std::map<std::string, Buffer> wanted_;
-};
 
 }  // namespace
 
