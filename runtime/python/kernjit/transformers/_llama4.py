@@ -20,7 +20,8 @@ class RoutedMoe(Llama4TextMoe):
         rows = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(rows)
         weights, ids = scores.topk(self.top_k)
-        # The router weighs an expert's input and not its output, so each choice is a token of its own.
-        choices = (weights[..., None] * rows[:, None]).flatten(0, 1)
-        y = self.experts(choices, ids.reshape(-1, 1), torch.ones_like(weights).view(-1, 1))
-        return self.shared_expert(rows) + y.unflatten(0, ids.shape).sum(1), logits
+        # The router weighs an expert's input and not its output, so each choice has an input of its own.
+        y, ones = self.shared_expert(rows), torch.ones_like(weights[:, :1])
+        for weight, chosen in zip(weights.split(1, 1), ids.split(1, 1), strict=True):
+            y = y + self.experts(weight * rows, chosen, ones)
+        return y, logits
