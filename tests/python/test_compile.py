@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernjit
 from kernjit import compat, gemm, nn, quantize
-from support import E4M3, all_same_bits, randn, rotary_table, same_bits
+from support import E4M3, all_same_bits, kernels_loaded, randn, rotary_table, same_bits
 
 
 class Recorder(TorchDispatchMode):
@@ -150,6 +150,39 @@ def test_compiled_training_equals_eager(device, recipe):
             nn.step(layer)
         results.append([x.grad, *layer.state_dict().values()])
     assert all_same_bits(*results)
+
+
+def test_a_compiled_layer_does_not_save_an_input_that_follows_from_saved_tensors(device):
+    first, second = (
+        nn.Linear(*sizes, device=device, dtype=torch.bfloat16) for sizes in [(128, 384), (384, 128)]
+    )
+    x, dy, saved = randn(device, 64, 128).requires_grad_(), randn(device, 64, 128), []
+
+    def mlp(x):
+        return second(first(x).square())
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = torch.compile(mlp, fullgraph=True, backend="aot_eager_decomp_partition")(x)
+    assert [t.dtype for t in saved if t.numel() == 64 * 384] == [torch.bfloat16]
+    weights = [first.weight, second.weight]
+    assert all(
+        map(torch.equal, torch.autograd.grad(y, weights, dy), torch.autograd.grad(mlp(x), weights, dy))
+    )
+
+
+def test_compiled_training_with_any_number_of_tokens_needs_no_further_kernel(device):
+    layer = nn.Linear(128, 64, device=device, dtype=torch.bfloat16)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+
+    def both_passes(tokens):
+        x = randn(device, tokens, 128).requires_grad_()
+        torch._dynamo.mark_dynamic(x, 0)
+        compiled(x).sum().backward()
+
+    both_passes(20)
+    before = kernels_loaded(device)
+    both_passes(27)
+    assert kernels_loaded(device) == before
 
 
 def test_cuda_graph_sees_new_inputs_and_weights(gpu):

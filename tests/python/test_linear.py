@@ -145,6 +145,7 @@ def test_p1_both_passes_see_a_weight_that_has_grown_since_the_step(device, recip
 @pytest.mark.parametrize("compiled", [False, True])
 def test_p1_no_copy_of_the_weight_outlives_its_product(device, compiled, monkeypatch):
     torch.compiler.reset()
+    ops._replay._tapes.clear()
     copies, original = [], nn._weights.quantize_weight
 
     def watched(*arguments):
@@ -174,19 +175,20 @@ def peak_bytes(work):
 def test_the_backward_pass_frees_each_temporary(cpu, m, k, n):
     layer = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, recipe=nn.CurrentScaling())
     x, dy = randn("cpu", m, k).requires_grad_(), randn("cpu", m, n)
-    # In bytes. The copies of dy are its codes and their transpose, and likewise those of the weight.
+    # In bytes. The copies of dy are its codes and their transpose.
     dx, dw, x_t, dy_copy, weight_copy = 2 * m * k, 2 * n * k, m * k, m * n, n * k
     forward = 2 * x_t + weight_copy + 2 * m * n
     if m >= n:
         needed = max(forward, x_t + 2 * dy_copy + dw, dw + dy_copy + weight_copy + dx)
     else:
-        needed = max(forward, x_t + 2 * dy_copy + 2 * weight_copy, x_t + dy_copy + dx + dw)
+        needed = max(forward, x_t + 2 * dy_copy + weight_copy + dx, x_t + dy_copy + dx + dw)
 
     def work():
         edge = torch.autograd.graph.get_gradient_edge(layer(x))  # The output itself is freed.
         torch.autograd.grad([edge], [x, layer.weight], [dy])
 
-    assert needed <= peak_bytes(work) < needed + 4096
+    for _ in "recorded", "replayed":
+        assert needed <= peak_bytes(work) < needed + 4096
 
 
 @each_training_recipe
@@ -196,6 +198,42 @@ def test_a_warm_step_encodes_no_options(device, recipe, monkeypatch):
     monkeypatch.setattr(ops._options, "to_json", lambda value: encoded.append(value) or to_json(value))
     train(model, 1, device)
     assert not encoded
+
+
+@each_training_recipe
+@pytest.mark.parametrize(("m", "k", "n"), [(32, 128, 64), (21, 128, 64), (32, 100, 50)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_replayed_pass_gives_the_bits_of_a_first_one(device, recipe, m, k, n, frozen):
+    layer = nn.Linear(k, n, device=device, dtype=torch.bfloat16, recipe=recipe)
+    if frozen:
+        nn.freeze(layer.eval())
+
+    def both_passes(x, dy):
+        y = layer(x.requires_grad_())
+        return y, *torch.autograd.grad(y, [x, *layer.parameters()], dy)
+
+    both_passes(randn(device, m, k), randn(device, m, n))
+    x, dy = randn(device, m, k) * 3, randn(device, m, n) * 5
+    replayed = both_passes(x, dy)
+    ops._replay._tapes.clear()
+    assert all(map(torch.equal, replayed, both_passes(x, dy)))
+
+
+def test_a_pass_whose_input_is_the_weight_teaches_no_other(device):
+    ops._replay._tapes.clear()
+    layer, x = nn.Linear(64, 64, bias=False, device=device, dtype=torch.bfloat16), randn(device, 64, 64)
+    layer(layer.weight)
+    assert error(layer(x), x @ layer.weight.T) < E4M3_PRODUCT
+
+
+def test_a_warm_pass_is_replayed(device, monkeypatch):
+    layer = nn.Linear(128, 64, device=device, dtype=torch.bfloat16)
+    x = randn(device, 21, 128).requires_grad_()
+    layer(x).sum().backward()
+    first = x.grad.clone()
+    monkeypatch.delattr(ops._call, "_find")
+    layer(x).sum().backward()
+    assert torch.equal(x.grad, 2 * first)
 
 
 def test_a_retained_graph_keeps_what_it_saved(device):

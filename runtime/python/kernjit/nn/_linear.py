@@ -9,11 +9,13 @@ from torch import Tensor
 from ..ops import Quantized
 from ..ops._gate import admit, is_traced
 from ._delayed import DelayedState
-from ._function import LinearFunction, Settings
+from ._function import Delayed, LinearFunction
 from ._main_grad import main_grad_when_traced
+from ._passes import Settings
 from ._recipes import BlockScaling, DelayedScaling, Recipe
 
 DEFAULT_RECIPE = BlockScaling()
+_NOT_DELAYED = Delayed()
 
 
 def _moved(copy: Quantized, device: torch.device) -> Quantized:
@@ -92,12 +94,12 @@ class Linear(torch.nn.Linear):
             torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype,
             recipe.gradient_format is not None and weight.requires_grad and torch.is_grad_enabled(),
         )
-        state: list[Tensor | None] = [None] * 6
+        state = _NOT_DELAYED
         if (delayed := self.delayed) is not None:
-            state = [*delayed.known_multipliers(), *(delayed.amaxes if self.training else state[:3])]
+            state = Delayed(*delayed.known_multipliers(), *(delayed.amaxes if self.training else ()))
         x = input.flatten(0, -2) if input.dim() > 1 else input[None]
         main_grad = main_grad_when_traced(weight) if torch.compiler.is_compiling() else None
-        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, *state)  # type: ignore[no-untyped-call]
+        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, state)  # type: ignore[no-untyped-call]
         return y if input.dim() == 2 else y.view(*input.shape[:-1], y.shape[1])
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:

@@ -43,25 +43,22 @@ def _product(
     bias: Tensor | None,
     multiplier: Tensor | None,
     dtype: torch.dtype,
-    backward: bool,
     preset: str,
 ) -> Tensor:
-    b = quantize_weight(weight, preset, multiplier, backward)
-    b = b.transposed or b  # Frees the other orientation before the result is allocated.
+    b = quantize_weight(weight, preset, multiplier, False)
     a = Quantized(q, scale, b.block if isinstance(b.block, str) else (1, b.block[1]), b.layout)
     return gemm(a, b, bias, dtype=dtype)
 
 
 def _fake_product(q: Tensor, scale: Tensor, weight: Tensor, *others: Any) -> Tensor:
-    dtype, backward = others[2:4]
-    return q.new_empty((q.shape[0], weight.shape[1 if backward else 0]), dtype=dtype)
+    return q.new_empty((q.shape[0], weight.shape[0]), dtype=others[2])
 
 
 # One op, or torch.compile could make the backward pass's copy of the weight early, and hold it until then.
 _product_op = CustomOp(
     "weight_product",
-    "(Tensor q, Tensor scale, Tensor weight, Tensor? bias, Tensor? multiplier, ScalarType dtype, "
-    "bool backward, str preset) -> Tensor",
+    "(Tensor q, Tensor scale, Tensor weight, Tensor? bias, Tensor? multiplier, ScalarType dtype, str preset) "
+    "-> Tensor",
     _product,
     _fake_product,
 )
@@ -74,8 +71,6 @@ def product(
     multiplier: Tensor | None,
     preset: str,
     dtype: torch.dtype,
-    *,
-    backward: bool = False,
 ) -> Tensor:
-    """a · weightᵀ + bias, or `backward` a · weight, with the weight as it is now."""
-    return dispatch(_product, _product_op, a.q, a.scale, weight, bias, multiplier, dtype, backward, preset)
+    """a · weightᵀ + bias, with the weight as it is now."""
+    return dispatch(_product, _product_op, a.q, a.scale, weight, bias, multiplier, dtype, preset)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from ._spec import DTYPES, Conversion, SpecBuilder, Tensors
 Describe = Callable[[Tensors, dict[str, Any]], SpecBuilder]
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     kernel: _native.Kernel
     launch: Callable[[_native.Kernel, Tensors, object], None]
     device: torch.device
@@ -28,14 +29,17 @@ class _Call(NamedTuple):
 
 
 # Keyed by exact shapes and strides, so an entry cannot go stale. Losing one costs a parse and no compile.
-_calls: dict[tuple[Describe, str, bytes], _Call] = {}
-_MOST_CALLS = 1 << 15
+_calls: dict[tuple[Describe, str, bytes], Call] = {}
+MOST_CALLS = 1 << 15
 dependents.append(_calls)
 
-_modes_are_on = torch._C._is_torch_function_mode_enabled
+# Is told of each launch, with its tensors.
+watcher: ContextVar[Callable[[Call, Tensors], None] | None] = ContextVar("watcher", default=None)
+
+modes_are_on = torch._C._is_torch_function_mode_enabled
 
 
-def _prepare(describe: Describe, options: str, tensors: Tensors) -> _Call:
+def _prepare(describe: Describe, options: str, tensors: Tensors) -> Call:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor | None):
             raise ValueError(f"{name} is a {type(tensor).__name__}: expected a torch.Tensor")  # noqa: TRY004
@@ -59,14 +63,14 @@ def _prepare(describe: Describe, options: str, tensors: Tensors) -> _Call:
     written = [old.name for old in operands if old.access != "read" and tensors.get(old.name) is not None]
     launch = _constant_weights.launch if builder.spec.get("constant_weights") else _native.launch_checked
     workspace_bytes = kernel.workspace_bytes_for(**builder.dims)
-    return _Call(kernel, launch, device, builder.conversions, allocations, workspace_bytes, written)
+    return Call(kernel, launch, device, builder.conversions, allocations, workspace_bytes, written)
 
 
-def _find(describe: Describe, options: str, tensors: Tensors) -> _Call:
+def _find(describe: Describe, options: str, tensors: Tensors) -> Call:
     key = (describe, options, _native.signature(tensors))
     call = _calls.get(key)
     if call is None:
-        if len(_calls) >= _MOST_CALLS:
+        if len(_calls) >= MOST_CALLS:
             _calls.clear()
         call = _calls[key] = _prepare(describe, options, tensors)
     return call
@@ -82,26 +86,32 @@ def _run_resolved(describe: Describe, options: str, tensors: Tensors) -> Tensors
 
 def run(describe: Describe, options: str, tensors: Tensors) -> Tensors:
     """Launches the kernel, and returns the tensors that it took, with the outputs that were not passed."""
-    if _modes_are_on():  # Such as that of torch.set_default_device. It would slow every step below.
+    if modes_are_on():  # Such as that of torch.set_default_device. It would slow every step below.
         with torch._C.DisableTorchFunction():
             if (specs := rehearsed.get()) is not None:
                 return rehearse(specs, describe(tensors, json.loads(options)))
             return run(describe, options, tensors)
     try:
-        kernel, launch, device, conversions, allocations, workspace_bytes, _ = _find(
-            describe, options, tensors
-        )
+        call = _find(describe, options, tensors)
     except _native.NotInMemory:
         return _run_resolved(describe, options, tensors)
-    for name, convert in conversions:
+    for name, convert in call.conversions:
         tensors[name] = convert(tensors[name], tensors)
+    launch_call(call, tensors)
+    if (watch := watcher.get()) is not None:
+        watch(call, tensors)
+    return tensors
+
+
+def launch_call(call: Call, tensors: Tensors) -> None:
+    """Adds the new outputs to `tensors`."""
+    kernel, launch, device, _, allocations, workspace_bytes, _ = call
     for name, shape, strides, dtype, cleared in allocations:
         tensors[name] = new = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         if cleared:
             new.zero_()
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
     launch(kernel, tensors, workspace)
-    return tensors
 
 
 def mark_written(*tensors: Tensor | None) -> None:
