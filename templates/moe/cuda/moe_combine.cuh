@@ -3,10 +3,10 @@
 #include "base/cuda/grid.cuh"
 #include "base/cuda/pack.cuh"
 
-// A thread sums eight columns of a token's rows, in the order of its choices.
+// A thread sums eight columns of a token's rows, in the order of its choices. The places and the weights were
+// final before the second GEMM let this kernel start.
 template <class K>
 KJ_FN void moe_combine(const K& k) {
-  begin_after_predecessor(k);
   const auto out = k.out();
   const i64 across = ceil_div(out.shape[1], K::kThreads * kPack);
   for (i64 item = blockIdx.x; item < out.shape[0] * across; item += gridDim.x) {
@@ -18,6 +18,7 @@ KJ_FN void moe_combine(const K& k) {
 #pragma unroll
     for (int j = 0; j < K::kTopK; ++j)
       places[j] = *k.places().at(token, j), weights[j] = widen(*k.weights().at(token, j));
+    if (item == blockIdx.x) begin_after_predecessor(k);
     Pack<typename K::Out> rows[K::kTopK];
 #pragma unroll
     for (int j = 0; j < K::kTopK; ++j)

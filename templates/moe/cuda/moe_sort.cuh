@@ -51,9 +51,13 @@ KJ_FN void sort_share(const K& k, int sorter) {
   __syncthreads();  // An earlier share has been placed.
   for (int i = own; i < own + kEach; ++i) next[i] = rest[i] = 0;
   __syncthreads();
-  for_each_choice(k, 0, choices(k), [&](int choice, int expert) {
-    if (expert >= 0) atomicAdd((choice < first ? next : rest) + expert, 1);
-  });
+  // Each block begins with its own share, so that the others then find it in L2.
+#pragma unroll 1
+  for (int earlier = 0; earlier < 2; ++earlier) {
+    for_each_choice(k, earlier ? 0 : first, earlier ? first : choices(k), [&](int, int expert) {
+      if (expert >= 0) atomicAdd((earlier ? next : rest) + expert, 1);
+    });
+  }
   __syncthreads();
 
   int total = 0;
