@@ -115,6 +115,15 @@ TEST_P(GemmPlans, GatedEpilogueOfStackedGroups) {
   check_families(with_epilogue(spec, true), {299, 0, 17, 150});
 }
 
+// Wide tiles load the residual after the mainloop, in eights unless they are swapped. The widest cannot hold
+// it.
+TEST_P(GemmPlans, AResidualInWideTiles) {
+  check_plans(with_epilogue(fast_rowwise(kMany), false),
+              {WITH(!tile.swap && tile.right == 192 && tile.slabs == 1),
+               WITH(!tile.swap && tile.right == 96 && tile.slabs == 2), WITH(tile.swap && tile.right == 208),
+               WITH(tile.slabs * tile.right == 384)});
+}
+
 TEST_P(GemmPlans, BlocksOf64AlongK) {
   check_families(gemm_of({kMany, kK}, {kN, kK}, per_block(1, 64, "gemm"), per_block(64, 64)));
 }

@@ -12,9 +12,11 @@ constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
 
-// Of one slab of packed weights in one step: the time that widening takes a warpgroup, and how much of that
-// it keeps the SM's integer units busy. Both are counted from the instructions, and not fitted.
-constexpr double kWidening = 0.18, kWideningLoad = 0.075;
+// These are from the timings of `tune`, and `calibrate` leaves them alone. For one slab of packed weights in
+// one step: the time that widening takes a warpgroup, what each column's promotion adds to that, and the time
+// that the SM's units are busy with them.
+constexpr double kWidening = 0.10, kPromotionPerColumn = 5e-4, kWideningLoad = 0.15;
+constexpr double kGatherPerRow = 0.005;
 
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
@@ -31,14 +33,27 @@ double bytes_of_a_weight(const Gemm& op) {
 }
 
 // The time of one step in which a slab does not multiply.
-double stall_of(const Gemm& op, const GemmCosts& c) {
+double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (!op.b.packed) return op.fast_accum ? 0 : c.promotion;
   const Packing& packing = op.b.packed->packing;
-  return kWidening + c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
+  return kWidening + kPromotionPerColumn * tile.right +
+         c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
 }
 
 int later_launches(const Gemm& op, const GemmTile& tile) {
   return !op.cast || tile.casts(op) ? 0 : op.groups == Gemm::Groups::stacked ? 2 : 1;
+}
+
+// Inputs with an element for each result. Loads cost what stores from registers do, and more if they are not
+// in flight together, or if a warp has only 32 bytes of a row.
+double inputs_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+  double loads = 0;
+  for (int slot = Formula::kFirstInput; const Operand& input : op.epilogue.inputs) {
+    const bool held = slot++ == tile.held_input(op);
+    if (input.with_rank(3).stride(1) != 0 && input.with_rank(3).stride(2) != 0) loads += held ? 1 : 2.5;
+  }
+  return loads * (tile.swap ? 1.25 : 1) * c.direct_store_per_column * sum_columns(tile) * tile.columns(op) /
+         tile.n();
 }
 
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
@@ -79,12 +94,13 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       weight_bytes_(bytes_of_a_weight(op)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
               later_launches(op, tile) * costs.launch),
-      epilogue_(epilogue_of(op, tile, costs)),
+      epilogue_(epilogue_of(op, tile, costs) + inputs_of(op, tile, costs)),
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(stall_of(op, costs) * tile.slabs),
+      stall_(stall_of(op, tile, costs) * tile.slabs),
       widening_(op.b.packed ? kWideningLoad * tile.slabs * tile.warpgroups : 0),
+      gather_(op.sources ? kGatherPerRow * tile.m() : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
@@ -93,14 +109,17 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
 }
 
 double TileModel::step(double tokens, double blocks) const {
-  return slowest(tensor_, widening_, reads_ + costs_->fill_per_row * (tokens + weight_rows())) +
-         stall_ / blocks;
+  const double port = reads_ + costs_->fill_per_row * (tokens + weight_rows());
+  // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
+  if (widening_ != 0)
+    return slowest(tensor_, widening_, port, gather_, (tensor_ / tile_.warpgroups + stall_) / blocks);
+  return slowest(tensor_, port, gather_) + stall_ / blocks;
 }
 
 double TileModel::on_sm(const Work& work) const {
   const GemmCosts& c = *costs_;
   // The fitted stall of FP8 is short, and counts on a second block whether or not an SM gets one.
-  const double blocks = widening_ == 0 ? tile_.resident : std::min(real(tile_.resident), work.tiles_per_sm);
+  const double blocks = widening_ == 0 ? tile_.resident : work.tiles_per_sm / work.waves;
   const double math = work.tiles_per_sm * steps_ * step(work.rows, blocks);
   const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
@@ -120,8 +139,8 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   double stretch = 1;
   if (work.tiles_per_sm > 1) {
     stretch += c.ragged_tail * square(idle) / work.fill;
-  } else if (tile_.resident == 1 && 2 * work.blocks > kPlannedSms) {
-    stretch += c.partial_wave * idle;  // With fewer blocks, the next kernel starts on the idle SMs.
+  } else if (problem.mean_group != 0 || (tile_.resident == 1 && 2 * work.blocks > kPlannedSms)) {
+    stretch += c.partial_wave * idle;  // Else the next layer's kernel starts on the idle SMs.
   }
   return bytes * c.dram_per_byte * stretch;
 }
@@ -149,8 +168,9 @@ double TileModel::microseconds(const GemmProblem& problem) const {
 }
 
 double TileModel::cost(const GemmProblem& problem) const {
-  // A block that starts late then has several long tiles to catch up on.
-  const bool waits_for_stragglers = !tile_.deals_tiles() && steps_ >= 8 &&
+  // A block that starts late then has several long tiles to catch up on. Packed weights gain more from a
+  // second block than the model knows, so they pay no price.
+  const bool waits_for_stragglers = !tile_.deals_tiles() && widening_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
   return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
 }

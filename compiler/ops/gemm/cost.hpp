@@ -33,9 +33,9 @@ class TileModel {
   const GemmCosts* costs_;
   double weight_bytes_;
   double launch_, epilogue_, between_tiles_;
-  double tensor_, reads_, stall_, widening_, least_step_;  // Of one step on an SM.
-  double steps_;                                           // Of one block.
-  double out_bytes_;                                       // For each sum.
+  double tensor_, reads_, stall_, widening_, gather_, least_step_;  // Of one step on an SM.
+  double steps_;                                                    // Of one block.
+  double out_bytes_;                                                // For each sum.
 };
 
 }  // namespace jit

@@ -8,7 +8,6 @@
 namespace jit {
 namespace {
 
-constexpr int kSharedPerSm = 228 << 10;  // Of which each block leaves 1 KB to the system.
 constexpr int kMostStages = 24;
 constexpr int kLargestCluster = 8;
 
@@ -44,10 +43,16 @@ bool can_defer(const Gemm& op, const GemmTile& tile) {
          tile.split == 1;
 }
 
+// Widening is barely faster than memory. A long ring delays the first stage, and the SM never catches up.
+int most_stages(const Gemm& op, const GemmTile& tile) {
+  if (!op.b.packed) return kMostStages;
+  return std::max(5, (tile.resident == 1 ? 64 << 10 : 40 << 10) / tile.left_bytes(op));
+}
+
 // Gives the tile all the stages that fit, and says whether that is enough.
 bool fill_with_stages(const Gemm& op, GemmTile& tile) {
   const int room = kSharedPerSm / tile.resident - 1024;
-  tile.stages = std::min(kMostStages, room / (tile.left_bytes(op) + tile.right * Gemm::kDepth));
+  tile.stages = std::min(most_stages(op, tile), room / (tile.left_bytes(op) + tile.right * Gemm::kDepth));
   while (tile.stages >= 3 && tile.shared_bytes(op) > room) --tile.stages;
   return tile.stages >= 3;
 }
@@ -86,8 +91,8 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
 }
 
 std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
-  constexpr GemmTile kArrangements[] = {
-      {}, {.warpgroups = 2}, {.slabs = 2, .warpgroups = 2}, {.teams = 2}, {.slabs = 2, .teams = 2}};
+  constexpr GemmTile kArrangements[] = {{},           {.warpgroups = 2},        {.slabs = 2, .warpgroups = 2},
+                                        {.teams = 2}, {.slabs = 2, .teams = 2}, {.warpgroups = 3}};
   std::vector<GemmTile> result;
   for (GemmTile tile : kArrangements) {
     for (const bool swap : {false, true}) {
@@ -104,7 +109,9 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
     // Packed weights come through registers. Their widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
-    return cannot_cast || cannot_widen || !tile.has_registers(op);
+    // A third warpgroup only pays by hiding the widening, and its 192 rows cannot be cast.
+    const bool third_is_useless = tile.warpgroups == 3 && (!op.b.packed || op.cast);
+    return cannot_cast || cannot_widen || third_is_useless || !tile.has_registers(op);
   });
   return result;
 }

@@ -107,6 +107,9 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
   launch.cluster = tile.cluster();
   launch.blocks_per_sm = tile.resident;
   launch.shared_bytes = tile.shared_bytes(op);
+  // A short ring must not let more blocks crowd onto one SM.
+  if (op.b.packed)
+    launch.shared_bytes = std::max<int>(launch.shared_bytes, kSharedPerSm / (tile.resident + 1));
   launch.constant("kSharedBytes", launch.shared_bytes);
   launch.constant("kSwap", tile.swap);
   launch.constant("kSlabs", tile.slabs);
@@ -130,6 +133,7 @@ Launch mma_launch(const Gemm& op, const GemmTile& tile) {
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
   launch.constant("kWidthB", op.b.codes.aligned_elements(op.dims));
+  launch.constant("kHeldInput", 0);
   launch.add("mma", instruction(op, tile));
   return launch;
 }
@@ -162,9 +166,9 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile, tile.casts(op));
   // A group of K may have no steps, and only steps keep the dealer from running too far ahead.
   launch.has_counter = tile.deals_tiles() && !op.k_ends;
-  const int other_warps = tile.moves_registers(op) ? 4
-                          : launch.has_counter     ? 3
-                                                   : 2;  // Only a warpgroup moves.
+  // Only a whole warpgroup can give up its registers.
+  const bool fourth_warp = tile.moves_registers(op) || tile.gather_warps(op) == 2;
+  const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
   const TensorMap a_map = tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth);
@@ -183,8 +187,12 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDeals", launch.has_counter);
   launch.constant("kEarlyCounts", op.early_counts);
+  launch.constant("kGatherWarps", tile.gather_warps(op));
   launch.constant("kSharesRuns", tile.shares_runs(op));
   launch.constant("kLeftBytes", tile.left_bytes(op));
+  launch.constant("kHeldInput", tile.held_input(op));
+  launch.constant("kHoldsEarly", tile.holds_early(op));
+  launch.constant("kHoldsEights", tile.holds_eights(op));
   launch.constant("kPieces", tile.pieces);
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);

@@ -22,7 +22,20 @@ int even_share_of_registers(const GemmTile& tile) {
   return static_cast<int>(std::min<i64>(512 / warps / 8 * 8, 255));
 }
 
+int most_registers(const Gemm& op, const GemmTile& tile) {
+  return tile.moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(tile);
+}
+
+// For 16 bits beside each result.
+int input_registers(const Gemm& op, const GemmTile& tile) {
+  return tile.slabs * tile.right / (op.epilogue.gated ? 8 : 4);
+}
+
 }  // namespace
+
+int GemmTile::gather_warps(const Gemm& op) const {
+  return op.sources && deals_tiles() && m() >= 48 && m() % 16 == 0 ? 2 : 1;
+}
 
 // A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
 bool GemmTile::casts(const Gemm& op) const {
@@ -90,8 +103,27 @@ bool GemmTile::moves_registers(const Gemm& op) const {
   return consumers() == 2 && resident == 1 && registers(op) + 32 > even_share_of_registers(*this);
 }
 
-bool GemmTile::has_registers(const Gemm& op) const {
-  return registers(op) <= (moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(*this));
+bool GemmTile::has_registers(const Gemm& op) const { return registers(op) <= most_registers(op, *this); }
+
+int GemmTile::held_input(const Gemm& op) const {
+  const int others = 28 + 8 * static_cast<int>(op.epilogue.inputs.size());  // Addresses, and other inputs.
+  if (slabs * right / 2 + input_registers(op, *this) + others > most_registers(op, *this)) return 0;
+  for (int slot = Formula::kFirstInput; const Operand& input : op.epilogue.inputs) {
+    if (size_of(input.dtype) == 2 && input.vector_width(op.dims) >= 2 && input.with_rank(3).stride(1) != 0)
+      return slot;
+    ++slot;
+  }
+  return 0;
+}
+
+bool GemmTile::holds_early(const Gemm& op) const {
+  return held_input(op) != 0 &&
+         input_registers(op, *this) <= std::min(32, most_registers(op, *this) - registers(op) - 8);
+}
+
+bool GemmTile::holds_eights(const Gemm& op) const {
+  if (held_input(op) == 0 || holds_early(op) || swap || columns(op) % 32 != 0) return false;
+  return op.epilogue.inputs[held_input(op) - Formula::kFirstInput].vector_width(op.dims) >= 8;
 }
 
 int GemmTile::shared_bytes(const Gemm& op) const {

@@ -8,6 +8,8 @@
 
 namespace jit {
 
+constexpr int kSharedPerSm = 228 << 10;  // Of which each block leaves 1 KB to the system.
+
 // The constants of one GPU kernel. templates/gemm/cuda/gemm_sums.cuh and gemm_wgmma.cuh explain the terms.
 struct GemmTile {
   bool swap = false;
@@ -32,6 +34,8 @@ struct GemmTile {
   // From a counter, by a third warp beside the producers, for which two resident blocks lack the registers.
   bool deals_tiles() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
+
+  int gather_warps(const Gemm& op) const;
 
   // Whether it writes the FP8 output of a recipe.
   bool casts(const Gemm& op) const;
@@ -58,6 +62,10 @@ struct GemmTile {
   // Whether the consumers need more than their share, which the producers then give up.
   bool moves_registers(const Gemm& op) const;
   bool has_registers(const Gemm& op) const;
+  // The slot of the epilogue's input that is loaded whole into registers, or 0. See gemm_held_input.cuh.
+  int held_input(const Gemm& op) const;
+  bool holds_early(const Gemm& op) const;   // Ahead of the mainloop.
+  bool holds_eights(const Gemm& op) const;  // It is loaded 16 bytes at a time.
   int shared_bytes(const Gemm& op) const;
   std::string name() const;
 };

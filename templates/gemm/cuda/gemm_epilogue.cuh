@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/cuda/pack.cuh"
-#include "gemm/cuda/gemm_sums.cuh"
+#include "gemm/cuda/gemm_held_input.cuh"
 
 // The scales that cover all of K, and the bias. They are loaded before the mainloop, which hides their
 // latency.
@@ -88,53 +88,6 @@ struct OutRun {
   }
 };
 
-// Where a thread's i-th result begins among its sums. Under a gated epilogue that is the gate's.
-template <class K>
-KJ_FN constexpr int first_sum_of(int i) {
-  return K::kGated ? 2 * i - i % (K::kSwap ? 2 : 4) : i;
-}
-
-// Within a tile: the column of the output that a row of b goes into.
-template <class K>
-KJ_FN int column_of(u32 b_row) {
-  return K::kGated ? b_row / 16 * 8 + b_row % 8 : b_row;
-}
-
-// The element of an epilogue's input that goes with sum `i`, or for one past the edge any other. Neighbours
-// in a row ask for the same pair, which the compiler then loads once.
-template <class K, int kWidth, class T>
-KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab, int i) {
-  constexpr int kRun = K::kSwap ? 1 : lesser(kWidth, 2);
-  struct alignas(kRun * sizeof(T)) Run {
-    T element[kRun];
-  };
-  const int left = Sums<K>::left(slab, i), right = Sums<K>::right(i - i % kRun);
-  const int row = lesser<int>(tile.m + (K::kSwap ? right : left), input.shape[1] - 1);
-  const int column = lesser<int>(tile.n + column_of<K>(K::kSwap ? left : right), input.shape[2] - kRun);
-  const Run run = *reinterpret_cast<const Run*>(input.at(tile.batch, row, column));
-  return widen(run.element[i % kRun]);
-}
-
-// By kThreads threads, ahead of the mainloop. Else all SMs would wait for memory together at the end of a
-// tile.
-template <int kThreads, class K>
-KJ_FN void prefetch_inputs(const K& k, const Tile& tile) {
-  k.for_each_input([&](int, auto input, auto) {
-    constexpr int kSector = 32 / sizeof *input.data, kAcross = ceil_div(kTileColumns<K>, kSector);
-    const int count = (input.stride[1] == 0 ? 1 : lesser(K::kTileM, tile.m_end - tile.m)) * kAcross;
-#pragma unroll 1
-    for (int i = threadIdx.x % kThreads; i < count; i += kThreads) {
-      const auto* at =
-          input.at(tile.batch, tile.m + i / kAcross, lesser(tile.n + i % kAcross * kSector, tile.n_end - 1));
-      if constexpr (K::kTileM * kAcross <= 512) {  // The stages leave L1 room for little more.
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
-      } else {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
-      }
-    }
-  });
-}
-
 // A thread's i-th value of the output.
 template <class K>
 KJ_FN float result(const K& k, const Tile& tile, const Sums<K>& sums, int slab, int i) {
@@ -142,7 +95,8 @@ KJ_FN float result(const K& k, const Tile& tile, const Sums<K>& sums, int slab, 
   const float* sum = &sums.value[slab][first];
   float values[K::kValues] = {*sum, *sum, sum[!K::kGated ? 0 : K::kSwap ? 2 : 4]};
   k.for_each_input([&](int slot, auto input, auto width) {
-    values[slot] = input_for<K, decltype(width)::kElements>(input, tile, slab, first);
+    values[slot] = slot == K::kHeldInput ? held_element(input, sums.held[slab][i / 2], i % 2)
+                                         : input_for<K, decltype(width)::kElements>(input, tile, slab, first);
   });
   return K::evaluate(values);
 }

@@ -15,6 +15,8 @@ template <class K>
 struct Sums {
   static constexpr int kCount = Right<K>::kTile / 2;
   float value[K::kSlabs][kCount];
+  static constexpr int kHeld = kCount / (K::kGated ? 4 : 2);
+  u32 held[K::kSlabs][kHeld];  // Of an input of the epilogue; see gemm_held_input.cuh.
 
   // Within the tile, for value[slab][i].
   KJ_FN static int left(int slab, int i) {

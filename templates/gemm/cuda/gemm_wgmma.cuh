@@ -42,18 +42,20 @@ class Consumer {
         continue;
       }
       const OuterTerms<K> terms(k, tile);
-      prefetch_inputs<128 * K::kTeamWarpgroups>(k, tile);
+      Sums<K> sums;
+      if constexpr (K::kHoldsEarly) load_held_input(k, tile, sums);
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
-      Sums<K> sums;
       if constexpr (Left<K>::kPacked) {
         sum_packed(tile, terms, sums);
       } else if constexpr (K::kFastAccum) {
-        sum_in_tensor_cores(terms, sums);
+        sum_in_tensor_cores(tile, terms, sums);
       } else {
         sum_with_promotion(tile, terms, sums);
       }
+      if constexpr (!K::kHoldsEarly && (Left<K>::kPacked || !K::kFastAccum)) load_held_input(k, tile, sums);
       terms.apply(sums, shared.exchange[warpgroup]);
+      arrange_held_input(sums);
       if constexpr (K::kSplit > 1) {
         if (!split.gather(sums)) continue;
       }
@@ -119,7 +121,7 @@ class Consumer {
   }
 
   // One step stays in flight while the next is issued.
-  KJ_FN void sum_in_tensor_cores(const OuterTerms<K>& terms, Sums<K>& sums) {
+  KJ_FN void sum_in_tensor_cores(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
     sums.clear();  // Or the ptxas of CUDA 12.8 serializes the instructions.
 #pragma unroll
     for (auto& slab : sums.value) pin(slab);
@@ -139,6 +141,7 @@ class Consumer {
         if (step == steps / 2) panels.send_deferred();
       }
     }
+    if constexpr (!K::kHoldsEarly) load_held_input(k, tile, sums);
     end_turn(terms);
     wait_for_mma<0>();
 #pragma unroll
@@ -253,10 +256,12 @@ KJ_FN void gemm_wgmma(const K& k) {
 
   if (warp >= 4 * shared.kWarpgroups) {
     if constexpr (K::kMoveRegisters) shrink_registers<40>();
-    if (warp % 4 == 0) Producer<K, Left<K>>(k, shared).run();
-    if (warp % 4 == 1) Producer<K, Right<K>>(k, shared).run();
+    // The left operand, the right one, or dealing. A fourth warp may help with the tokens.
+    const u32 job = K::kGatherWarps == 2 && warp % 4 == 3 ? K::kSwap : warp % 4;
+    if (job == 0) Producer<K, Left<K>>(k, shared).run();
+    if (job == 1) Producer<K, Right<K>>(k, shared).run();
     if constexpr (K::kDeals) {
-      if (warp % 4 == 2) TileQueue<K>(k, shared).deal();
+      if (job == 2) TileQueue<K>(k, shared).deal();
     }
     if constexpr (kSplitAlone) cluster_wait();
   } else {

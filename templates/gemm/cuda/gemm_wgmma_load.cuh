@@ -24,7 +24,7 @@ KJ_FN u32 scale_lanes(const K& k) {
 // At a stage's `full` barrier.
 template <class K, class Side>
 KJ_FN u32 arrivals(const K& k) {
-  return Side::kGathered ? 32 : 1 + scale_lanes<K, Side>(k);
+  return Side::kGathered ? 32 * K::kGatherWarps : 1 + scale_lanes<K, Side>(k);
 }
 
 // An operand's last tile may have fewer rows than the others, and then a map whose box has just those. The
@@ -67,7 +67,7 @@ class Producer {
       // Constant weights stream in while the previous kernel finishes.
       if (first && !(Side::kIsB && K::kConstantWeights)) wait_for_predecessor();
       if (first && kSignals && !signal_late) let_successor_start(k);
-      if (!Side::kIsB) queue.ask_for_next();
+      if (!Side::kIsB && GatheredRows<K>::share() == 0) queue.ask_for_next();
       if constexpr (Side::kPacked) {
         load_packed(tile);
       } else if constexpr (Side::kGathered) {
@@ -187,6 +187,7 @@ class Producer {
         fetch_scales<32>(k, tile, step, scales);
         arrive_after_copies(full);
       }
+      if (!Side::kIsB && Place::part() == 0) prefetch_inputs(k, tile, step, end);
     }
   }
 

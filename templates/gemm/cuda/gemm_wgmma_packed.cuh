@@ -59,7 +59,7 @@ class PackedProduct {
     }
   }
 
-  // Takes a step's codes from its stage, which must be full.
+  // Asks for a step's codes from its stage, which must be full. Nothing here waits for them.
   KJ_FN void read(const u8* units) {
 #pragma unroll
     for (int slab = 0; slab < K::kSlabs; ++slab) {
@@ -68,11 +68,11 @@ class PackedProduct {
         const Row& row = own[slab][i];
         Held& to = held[slab][i];
         to.codes = row.words(units);
-        if constexpr (K::kPacking == Packing::mxfp4) to.exponents = row.exponents(units);
-        if constexpr (K::kPacking == Packing::int4) to.factors = row.scales(units);
+        if constexpr (kMxfp4)
+          to.exponents = row.exponents(units), to.watched = watched[slab][i].exponents(units);
+        if constexpr (!kMxfp4) to.factors = row.scales(units);
         if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
       }
-      if constexpr (K::kPacking == Packing::mxfp4) folds[slab] = scales_fold(units, slab);
     }
   }
 
@@ -82,22 +82,24 @@ class PackedProduct {
     tokens = descriptor_address(shared_address(shared.stages[stage].right));
 #pragma unroll
     for (int part = 0; part < K::kParts; ++part) {
-      StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
+      const StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
 #pragma unroll
       for (int slab = 0; slab < K::kSlabs; ++slab) {
+        const int first = part * kPartChunks;
         const auto meanwhile = [&] {
           if (part == K::kParts - 1 && slab == K::kSlabs - 1) read_next();
         };
-        if constexpr (K::kPacking == Packing::int4) {
-          add_int4(sums, scales, slab, part * kPartChunks, meanwhile);
-        } else if (folds[slab]) {
-          add<kPartChunks>(sums, scales, slab, part * kPartChunks, meanwhile, [&](int i, int chunk) {
-            const Held& row = held[slab][i];
-            return Mxfp4::widen(row.codes.of[chunk], look_up_bytes(row.exponents, 0, 0x4440 + chunk));
-          });
+        if constexpr (kMxfp4) {
+          const auto left = widened<kPartChunks>(slab, first);  // Ahead of the branch, whose wait it hides.
+          if (__builtin_expect(scales_fold(slab), 1)) {
+            multiply(left, first, meanwhile);
+            scales.promote(sums, slab, partial);
+          } else {
+            add_unfolded(sums, scales, slab, first, shared.stages[stage].left);
+            meanwhile();
+          }
         } else {
-          add_unfolded(sums, scales, slab, part * kPartChunks, shared.stages[stage].left);
-          meanwhile();
+          add_int4(sums, scales, slab, first, meanwhile);
         }
       }
     }
@@ -105,55 +107,75 @@ class PackedProduct {
 
  private:
   using Row = PackedRow<K>;
-  static constexpr int kPartChunks = kChunks / K::kParts;
+  static constexpr bool kMxfp4 = K::kPacking == Packing::mxfp4;
+  static constexpr int kPartChunks = kChunks / K::kParts, kSliceChunks = kChunks / K::kStepScales;
 
   struct Held {
     typename Row::Words codes;
-    u32 exponents;
+    u32 exponents, watched;
     typename Row::Scales factors;
     typename Row::Zeros zeros;
   };
 
+  // wgmma's left operand for some chunks.
+  template <int kCount>
+  struct Operand {
+    u32 of[kCount][4];
+
+    KJ_FN void set(int chunk, int row, Widened bytes) {
+      of[chunk][row] = bytes.low, of[chunk][2 + row] = bytes.high;
+    }
+  };
+
   // Each warp looks at all 64 rows, since the four must run the same instructions.
-  KJ_FN bool scales_fold(const u8* units, int slab) const {
-    return __all_sync(kAllLanes, Mxfp4::all_fold(watched[slab][0].exponents(units)) &
-                                     Mxfp4::all_fold(watched[slab][1].exponents(units)));
+  KJ_FN bool scales_fold(int slab) const {
+    return __all_sync(kAllLanes,
+                      Mxfp4::all_fold(held[slab][0].watched) & Mxfp4::all_fold(held[slab][1].watched));
   }
 
-  // `widened(i, chunk)` is a chunk of this thread's row i. Each is widened under the wgmma of the one before.
   template <int kCount>
-  KJ_FN void add(Sums<K>& sums, const StepScales<K>& scales, int slab, int first, auto meanwhile,
-                 auto widened) {
-    pin(partial);
+  KJ_FN Operand<kCount> widened(int slab, int first) const {
+    Operand<kCount> left;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const Widened upper = widened(0, first + i), lower = widened(1, first + i);
-      u32 left[] = {upper.low, lower.low, upper.high, lower.high};
-      pin(left);
-      begin_mma();
-      K::mma(partial, left, tile_descriptor(tokens + 2 * (first + i)), i > 0);
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const Held& row = held[slab][i % 2];
+      const int chunk = first + i / 2;
+      const u32 word = row.codes.of[chunk];
+      left.set(
+          i / 2, i % 2,
+          kMxfp4 ? Mxfp4::widen(word, look_up_bytes(row.exponents, 0, 0x4440 + chunk))
+                 : Int4::widen(word, K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : Int4::kDefaultZero));
     }
+#pragma unroll
+    for (auto& chunk : left.of) pin(chunk);
+    return left;
+  }
+
+  // `left` must not come from an earlier round of a loop: ptxas would then reuse its registers under wgmma.
+  template <int kCount>
+  KJ_FN void multiply(const Operand<kCount>& left, int first, auto meanwhile) {
+    pin(partial);
+    begin_mma();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      K::mma(partial, left.of[i], tile_descriptor(tokens + 2 * (first + i)), i > 0);
     commit_mma();
     meanwhile();
     wait_for_mma<0>();
     pin(partial);
-    scales.promote(sums, slab, partial);
   }
 
   KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int slab, int first, auto meanwhile) {
-    constexpr int kSliceChunks = kChunks / K::kStepScales, kCount = lesser(kSliceChunks, kPartChunks);
+    constexpr int kCount = lesser(kSliceChunks, kPartChunks);
 #pragma unroll
     for (int begin = first; begin < first + kPartChunks; begin += kCount) {
-      const int slice = begin / kSliceChunks;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) scales.left[slab][i] = widen(held[slab][i].factors.of[slice]);
-      const auto if_last = [&] {
+      for (int i = 0; i < 2; ++i)
+        scales.left[slab][i] = widen(held[slab][i].factors.of[begin / kSliceChunks]);
+      multiply(widened<kCount>(slab, begin), begin, [&] {
         if (begin + kCount == first + kPartChunks) meanwhile();
-      };
-      add<kCount>(sums, scales, slab, begin, if_last, [&](int i, int chunk) {
-        const Held& row = held[slab][i];
-        return Int4::widen(row.codes.of[chunk], K::kHasZeros ? row.zeros.of[slice] : Int4::kDefaultZero);
       });
+      scales.promote(sums, slab, partial);
     }
   }
 
@@ -161,19 +183,21 @@ class PackedProduct {
   KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int slab, int first, const u8* weights) {
 #pragma unroll 1
     for (int chunk = first; chunk < first + kPartChunks; ++chunk) {
+      Operand<1> left;
 #pragma unroll
-      for (int i = 0; i < 2; ++i)
+      for (int i = 0; i < 2; ++i) {
         scales.left[slab][i] = Mxfp4::factor(own[slab][i].scales(weights).of[chunk]);
-      add<1>(
-          sums, scales, slab, chunk, [] {},
-          [&](int i, int) { return Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne); });
+        left.set(0, i, Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne));
+      }
+      pin(left.of[0]);
+      multiply(left, chunk, [] {});
+      scales.promote(sums, slab, partial);
     }
   }
 
   const Tile& tile;
   Row own[K::kSlabs][2], watched[K::kSlabs][2];
   Held held[K::kSlabs][2];
-  bool folds[K::kSlabs];
   u32 tokens;  // The descriptor of this step's.
   float partial[Sums<K>::kCount];
 };

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "gemm/cuda/gemm_sums.cuh"
+
+// How an epilogue's inputs reach the threads that hold their sums.
+
+// Where a thread's i-th result begins among its sums. Under a gated epilogue that is the gate's.
+template <class K>
+KJ_FN constexpr int first_sum_of(int i) {
+  return K::kGated ? 2 * i - i % (K::kSwap ? 2 : 4) : i;
+}
+
+// Within a tile: the column of the output that a row of b goes into.
+template <class K>
+KJ_FN int column_of(u32 b_row) {
+  return K::kGated ? b_row / 16 * 8 + b_row % 8 : b_row;
+}
+
+// The element of an epilogue's input that goes with sum `i`, or for one past the edge any other. Neighbours
+// in a row ask for the same pair, which the compiler then loads once.
+template <class K, int kWidth, class T>
+KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab, int i) {
+  constexpr int kRun = K::kSwap ? 1 : lesser(kWidth, 2);
+  struct alignas(kRun * sizeof(T)) Run {
+    T element[kRun];
+  };
+  const int left = Sums<K>::left(slab, i), right = Sums<K>::right(i - i % kRun);
+  const int row = lesser<int>(tile.m + (K::kSwap ? right : left), input.shape[1] - 1);
+  const int column = lesser<int>(tile.n + column_of<K>(K::kSwap ? left : right), input.shape[2] - kRun);
+  const Run run = *reinterpret_cast<const Run*>(input.at(tile.batch, row, column));
+  return widen(run.element[i % kRun]);
+}
+
+// By a warp, with each step of a tile. All SMs reach the end of their tiles together, and if they asked
+// memory for the inputs at any one time, the operands would wait behind those for microseconds.
+template <class K>
+KJ_FN void prefetch_inputs(const K& k, const Tile& tile, int step, int steps) {
+  k.for_each_input([&](int slot, auto input, auto) {
+    if (slot == K::kHeldInput && K::kHoldsEarly) return;
+    constexpr u32 kRun = 64 / sizeof *input.data, kAcross = ceil_div(kTileColumns<K>, kRun);
+    const int count = (input.stride[1] == 0 ? 1 : lesser(K::kTileM, tile.m_end - tile.m)) * int(kAcross);
+#pragma unroll 1
+    for (int i = step * 32 + threadIdx.x % 32; i < count; i += steps * 32) {
+      const int column = lesser<int>(tile.n + i % kAcross * kRun, tile.n_end - 1);
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(input.at(tile.batch, tile.m + i / kAcross, column)));
+    }
+  });
+}
