@@ -79,11 +79,13 @@ def forward_pass(options: tuple[Settings, Frozen | None], tensors: Tensors) -> R
     return y, a.amax, *((None, None) if x_t is None else (x_t.q, x_t.scale))
 
 
-def _input_gradient(options: Backward, dy: Quantized, weight: Tensor, scaling: Tensor) -> Tensor:
+def _input_gradient(
+    options: Backward, dy: Quantized, weight: Tensor, scaling: Tensor, after: Tensor | None
+) -> Tensor:
     settings, frozen, dtype, _, shape = options
     assert dtype is not None
     if frozen is None:
-        return product(dy, weight, None, scaling, settings.weights, dtype)
+        return product(dy, weight, None, scaling, settings.weights, dtype, after)
     b = Quantized(weight, scaling, frozen.block, frozen.layout)
     return gemm(dy, b if frozen.is_transposed else transposed(b, shape[1]), dtype=dtype)
 
@@ -115,12 +117,14 @@ def backward_pass(options: Backward, tensors: Tensors, main_grad: Tensor | None 
     for_dw = g.transposed and (g.transposed, Quantized(x_t, x_t_scale, g.block, g.layout))
     for_dx = None if options.x_dtype is None else Quantized(g.q, g.scale, g.block, g.layout)
     dy_amax, weight_first = g.amax, _has_many_tokens(dy)
+    # Or the kernel that makes x again is fused with those that read dx, and all their tensors are held at once.
+    after = x_t_scale if torch.compiler.is_compiling() else None
     del g, dy, x_t, x_t_scale
     dx = dw = None
     if for_dw and weight_first:
         dw, for_dw = _weight_gradient(options, main_grad, *for_dw), None
     if for_dx:
-        dx, for_dx = _input_gradient(options, for_dx, weight, scaling), None
+        dx, for_dx = _input_gradient(options, for_dx, weight, scaling, after), None
     if for_dw:
         dw = _weight_gradient(options, main_grad, *for_dw)
     return dx, dw, dy_amax

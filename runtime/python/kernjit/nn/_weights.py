@@ -44,6 +44,7 @@ def _product(
     multiplier: Tensor | None,
     dtype: torch.dtype,
     preset: str,
+    _after: Tensor | None = None,
 ) -> Tensor:
     b = quantize_weight(weight, preset, multiplier, False)
     a = Quantized(q, scale, b.block if isinstance(b.block, str) else (1, b.block[1]), b.layout)
@@ -57,8 +58,8 @@ def _fake_product(q: Tensor, scale: Tensor, weight: Tensor, *others: Any) -> Ten
 # One op, or torch.compile could make the backward pass's copy of the weight early, and hold it until then.
 _product_op = CustomOp(
     "weight_product",
-    "(Tensor q, Tensor scale, Tensor weight, Tensor? bias, Tensor? multiplier, ScalarType dtype, str preset) "
-    "-> Tensor",
+    "(Tensor q, Tensor scale, Tensor weight, Tensor? bias, Tensor? multiplier, ScalarType dtype, str preset, "
+    "Tensor? after) -> Tensor",
     _product,
     _fake_product,
 )
@@ -71,6 +72,7 @@ def product(
     multiplier: Tensor | None,
     preset: str,
     dtype: torch.dtype,
+    after: Tensor | None = None,
 ) -> Tensor:
-    """a · weightᵀ + bias, with the weight as it is now."""
-    return dispatch(_product, _product_op, a.q, a.scale, weight, bias, multiplier, dtype, preset)
+    """a · weightᵀ + bias, with the weight as it is now. Compiled code makes `after` first."""
+    return dispatch(_product, _product_op, a.q, a.scale, weight, bias, multiplier, dtype, preset, after)
