@@ -16,7 +16,7 @@ constexpr double kStragglerPrice = 1.1;
 // one step: the time that widening takes a warpgroup, what each column's promotion adds to that, and the time
 // that the SM's units are busy with them.
 constexpr double kWidening = 0.10, kPromotionPerColumn = 5e-4, kWideningLoad = 0.15;
-constexpr double kGatherPerRow = 0.005;
+constexpr double kGatherPerRow = 0.005;  // Likewise. Beside FP8 weights it steers to worse tiles.
 
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
@@ -113,7 +113,7 @@ double TileModel::step(double tokens, double blocks) const {
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
   if (widening_ != 0)
     return slowest(tensor_, widening_, port, gather_, (tensor_ / tile_.warpgroups + stall_) / blocks);
-  return slowest(tensor_, port, gather_) + stall_ / blocks;
+  return slowest(tensor_, port) + stall_ / blocks;
 }
 
 double TileModel::on_sm(const Work& work) const {
