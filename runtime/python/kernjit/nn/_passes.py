@@ -61,6 +61,17 @@ def _transposes_apart(settings: Settings, x: Tensor) -> bool:
     )
 
 
+def _transposes_first(dy: Tensor, weight_shape: torch.Size) -> bool:
+    """Whether compiled code must make xᵀ before dx.
+
+    Else it fuses the kernel that makes x again with those that read dx. That saves a read, and holds all their
+    tensors at once, which counts where they outgrow the weight.
+    """
+    return torch.compiler.is_compiling() and torch.fx.experimental.symbolic_shapes.statically_known_true(
+        dy.shape[0] > max(weight_shape)
+    )
+
+
 def forward_pass(options: tuple[Settings, Frozen | None], tensors: Tensors) -> Results:
     """Gives the output with its padding, x's amax if the recipe reports one, and xᵀ's codes and scales."""
     settings, frozen = options
@@ -117,8 +128,7 @@ def backward_pass(options: Backward, tensors: Tensors, main_grad: Tensor | None 
     for_dw = g.transposed and (g.transposed, Quantized(x_t, x_t_scale, g.block, g.layout))
     for_dx = None if options.x_dtype is None else Quantized(g.q, g.scale, g.block, g.layout)
     dy_amax, weight_first = g.amax, _has_many_tokens(dy)
-    # Or the kernel that makes x again is fused with those that read dx, and all their tensors are held at once.
-    after = x_t_scale if torch.compiler.is_compiling() else None
+    after = x_t_scale if _transposes_first(dy, options.weight_shape) else None
     del g, dy, x_t, x_t_scale
     dx = dw = None
     if for_dw and weight_first:
