@@ -3,7 +3,7 @@ project(kernjit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(KERNJIT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KERNJIT_LLVM "Build the cpu target's back end, if LLVM 19 is found" ON)
-option(KERNJIT_PYTHON "Build the Python extension, which needs nanobind; pip sets this" OFF)
+option(KERNJIT_PYTHON "Build the Python extension, which needs nanobind and apache-tvm-ffi; pip sets this" OFF)
 option(KERNJIT_REDIS "Build the Redis cache tier, if hiredis is found" ON)
 option(KERNJIT_SHARED_FMT "Link the system's libfmt.so: hosts then need it too" OFF)
 set(KERNJIT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")

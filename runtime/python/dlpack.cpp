@@ -9,30 +9,20 @@
 #include "runtime/python/torch.hpp"
 
 namespace jit::python {
-
-// The binary layout of DLPack's C exchange API, major version 1. It describes a tensor without calling
-// Python.
-struct ExchangeApi {
-  std::uint32_t major;
-  std::uint32_t minor;
-  const ExchangeApi* older;
-  void* unused[3];
-  int (*describe)(void* object, nb::dlpack::dltensor* out);
-  int (*current_stream)(int device_type, std::int32_t device, void** out);
-};
-
 namespace {
 
-const ExchangeApi* exchange_api(nb::handle type) {
-  const ExchangeApi* api = nullptr;
+// It describes a tensor without calling Python.
+const DLPackExchangeAPI* exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0)
-    api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  while (api != nullptr && api->major != 1) api = api->older;
-  return api != nullptr && api->describe != nullptr ? api : nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  auto* header =
+      static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return api != nullptr && api->dltensor_from_py_object_no_sync != nullptr ? api : nullptr;
 }
 
-using TypeFacts = std::pair<const ExchangeApi*, TensorKind>;
+using TypeFacts = std::pair<const DLPackExchangeAPI*, TensorKind>;
 
 TypeFacts facts_of(nb::handle type) {
   static std::unordered_map<PyObject*, TypeFacts> known;  // The GIL guards it.
@@ -64,22 +54,22 @@ Borrowed::Borrowed(std::string_view name, nb::handle object, Gate gate) : name_(
 
 void Borrowed::describe() {
   if (api_ != nullptr) {
-    if (api_->describe(object_.ptr(), &raw_) != 0) throw nb::python_error();
+    if (api_->dltensor_from_py_object_no_sync(object_.ptr(), &raw_) != 0) throw nb::python_error();
     return;
   }
   if (!nb::hasattr(object_, "__dlpack__"))
     throw InputError(fmt::format("{} is a {}: expected a tensor", name_, nb::inst_name(object_).c_str()));
   const nb::object exported = fallback("export")(object_);
   capsule_ = exported[0];
-  raw_ = *static_cast<nb::dlpack::dltensor*>(nb::cast<nb::capsule>(capsule_).data("dltensor"));
+  raw_ = static_cast<DLManagedTensor*>(nb::cast<nb::capsule>(capsule_).data("dltensor"))->dl_tensor;
   if (!exported[1].is_none()) raw_.dtype.code = nb::cast<std::uint8_t>(exported[1]);
 }
 
 int Borrowed::device() const {
   switch (raw_.device.device_type) {
-    case nb::device::cpu::value:
-    case nb::device::cuda_host::value: return kHost;
-    case nb::device::cuda::value: return raw_.device.device_id;
+    case kDLCPU:
+    case kDLCUDAHost: return kHost;
+    case kDLCUDA: return raw_.device.device_id;
     default: throw InputError(fmt::format("{} is neither on the cpu nor on a CUDA device", name_));
   }
 }
@@ -103,7 +93,7 @@ Stream Borrowed::current_stream() const {
   if (api_ == nullptr)
     return reinterpret_cast<Stream>(nb::cast<std::uintptr_t>(fallback("current_stream")(object_)));
   void* stream = nullptr;
-  if (api_->current_stream(raw_.device.device_type, raw_.device.device_id, &stream) != 0)
+  if (api_->current_work_stream(raw_.device.device_type, raw_.device.device_id, &stream) != 0)
     throw nb::python_error();
   return static_cast<Stream>(stream);
 }

@@ -4,15 +4,13 @@
 #include <string>
 #include <string_view>
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <jit/kernel.hpp>
 
 namespace jit::python {
 
 namespace nb = nanobind;
-
-struct ExchangeApi;
 
 // A Python tensor, seen through DLPack. It is valid while the GIL is held and the tensor is left alone.
 class Borrowed {
@@ -22,7 +20,7 @@ class Borrowed {
   // Every tensor enters here, and one whose value is not its memory is refused. `name` is for messages.
   Borrowed(std::string_view name, nb::handle object, Gate gate = Gate::pending);
 
-  const nb::dlpack::dltensor& raw() const { return raw_; }
+  const DLTensor& raw() const { return raw_; }
   void* data() const { return static_cast<std::byte*>(raw_.data) + raw_.byte_offset; }
   // The GPU's index, or kHost.
   int device() const;
@@ -37,8 +35,8 @@ class Borrowed {
 
   std::string_view name_;
   nb::handle object_;
-  const ExchangeApi* api_ = nullptr;
-  nb::dlpack::dltensor raw_;
+  const DLPackExchangeAPI* api_ = nullptr;
+  DLTensor raw_;
   nb::object capsule_;  // Owns what `raw_` points to, if there is no `api_`.
 };
 

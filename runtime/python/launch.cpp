@@ -19,7 +19,7 @@ std::string device_name(int device) {
 std::string_view text_of(nb::handle key) { return nb::borrow<nb::str>(key).c_str(); }
 
 // Of a workspace, which may have any dtype.
-size_t bytes_of(const nb::dlpack::dltensor& raw) {
+size_t bytes_of(const DLTensor& raw) {
   if (raw.ndim != 1 || (raw.strides != nullptr && raw.shape[0] > 1 && raw.strides[0] != 1))
     throw InputError("the workspace must be a contiguous tensor of rank 1");
   return raw.shape[0] * raw.dtype.bits * raw.dtype.lanes / 8;
@@ -89,7 +89,7 @@ nb::bytes signature(const nb::dict& tensors) {
       continue;
     }
     const Borrowed borrowed(text_of(key), object);
-    const nb::dlpack::dltensor& raw = borrowed.raw();  // Of any dtype: a scale may yet be converted.
+    const DLTensor& raw = borrowed.raw();  // Of any dtype: a scale may yet be converted.
     words.insert(words.end(), {raw.ndim, borrowed.device(), raw.dtype.code, raw.dtype.bits,
                                static_cast<int>(reinterpret_cast<std::uintptr_t>(borrowed.data()) % 16)});
     words.insert(words.end(), raw.shape, raw.shape + raw.ndim);

@@ -40,7 +40,7 @@ bool is_neg(nb::handle tensor) {
 }
 
 // PyTorch adds a view's offset to a null pointer too.
-bool has_no_storage(nb::handle tensor, const nb::dlpack::dltensor& raw) {
+bool has_no_storage(nb::handle tensor, const DLTensor& raw) {
   constexpr std::uint64_t kLargestOffset = std::uint64_t{1} << 40;  // Most real addresses lie above it.
   const std::uint64_t address = reinterpret_cast<std::uintptr_t>(raw.data) + raw.byte_offset;
   return address < kLargestOffset && std::ranges::count(std::span(raw.shape, raw.ndim), 0) == 0 &&
@@ -55,7 +55,7 @@ TensorKind kind_of(nb::handle type) {
   return nb::cast<bool>(helpers.attr("is_wrapper")(type)) ? TensorKind::wrapper : TensorKind::plain;
 }
 
-void require_in_memory(std::string_view name, nb::handle tensor, const nb::dlpack::dltensor& raw) {
+void require_in_memory(std::string_view name, nb::handle tensor, const DLTensor& raw) {
   if (is_neg(tensor)) {
     throw NotInMemory(fmt::format(
         "{0} is a lazily negated view, whose memory has the opposite sign: pass {0}.resolve_neg()", name));

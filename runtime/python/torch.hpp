@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <jit/error.hpp>
 
 // What DLPack does not say about a PyTorch tensor. The extension links to no PyTorch, so it asks in Python.
@@ -24,7 +24,7 @@ enum class TensorKind : std::uint8_t {
 TensorKind kind_of(nanobind::handle type);
 
 // Throws NotInMemory for a plain tensor that is negated lazily or has no storage behind it.
-void require_in_memory(std::string_view name, nanobind::handle tensor, const nanobind::dlpack::dltensor& raw);
+void require_in_memory(std::string_view name, nanobind::handle tensor, const DLTensor& raw);
 
 // Advances the tensor's version, as an in-place operation does.
 void count_write(nanobind::handle tensor);
