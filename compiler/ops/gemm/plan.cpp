@@ -203,7 +203,6 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPanelRows", tile.panel_rows());
   launch.constant("kPanelColumns", tile.panel_columns(op));
   launch.constant("kDeferStore", tile.defer);
-  launch.constant("kResident", tile.resident);
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
   launch.add("mma", instruction(op, tile, tile.right / tile.pieces));

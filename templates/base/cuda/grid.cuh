@@ -42,6 +42,13 @@ KJ_FN void pin(u32 (&registers)[kCount]) {
 
 constexpr u32 kAllLanes = 0xffffffff;
 
+// Transposes two by two words, between the lanes that differ in `bit`.
+KJ_FN void trade(u32& low, u32& high, int bit) {
+  const bool upper = threadIdx.x & bit;
+  const u32 got = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
+  low = upper ? got : low, high = upper ? high : got;
+}
+
 // A running total over the lanes that stops at `most`.
 KJ_FN u32 running_total(u32 value, u32 most = ~0U) {
 #pragma unroll

@@ -15,10 +15,8 @@ KJ_FN void load_pairs(const auto& input, const Tile& tile, int slab, u32 (&words
   for (int i = 0; i < Sums<K>::kHeld; ++i) {
     const int sum = first_sum_of<K>(2 * i);
     const int left = Sums<K>::left(slab, sum) - down, right = Sums<K>::right(sum) - across;
-    const int row = lesser<int>(tile.m + (K::kSwap ? right : left) + down, input.shape[1] - 1);
-    const int column =
-        lesser<int>(tile.n + column_of<K>(K::kSwap ? left : right) + across, input.shape[2] - 2);
-    words[i] = *reinterpret_cast<const u32*>(input.at(tile.batch, row, column));
+    words[i] = input_at<u32>(input, tile, (K::kSwap ? right : left) + down,
+                             column_of<K>(K::kSwap ? left : right) + across);
   }
 }
 
@@ -27,9 +25,8 @@ template <class K>
 KJ_FN void load_eights(const auto& input, const Tile& tile, int slab, u32 (&words)[Sums<K>::kHeld]) {
 #pragma unroll
   for (int i = 0; i < Sums<K>::kHeld / 4; ++i) {
-    const int row = lesser<int>(tile.m + Sums<K>::left(slab, 2 * i), input.shape[1] - 1);
-    const int column = lesser<int>(tile.n + i / 2 * 32 + threadIdx.x % 4 * 8, input.shape[2] - 8);
-    const uint4 eight = *reinterpret_cast<const uint4*>(input.at(tile.batch, row, column));
+    const auto eight =
+        input_at<uint4>(input, tile, Sums<K>::left(slab, 2 * i), i / 2 * 32 + threadIdx.x % 4 * 8);
     u32* to = &words[i / 2 * 8 + i % 2];
     to[0] = eight.x, to[2] = eight.y, to[4] = eight.z, to[6] = eight.w;
   }
@@ -48,13 +45,6 @@ KJ_FN void load_held_input(const K& k, const Tile& tile, Sums<K>& sums) {
       }
     }
   });
-}
-
-// Transposes two by two words, between the lanes that differ in `bit`.
-KJ_FN void trade(u32& low, u32& high, int bit) {
-  const bool upper = threadIdx.x & bit;
-  const u32 got = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
-  low = upper ? got : low, high = upper ? high : got;
 }
 
 // For whole warps.

@@ -16,8 +16,16 @@ KJ_FN int column_of(u32 b_row) {
   return K::kGated ? b_row / 16 * 8 + b_row % 8 : b_row;
 }
 
-// The element of an epilogue's input that goes with sum `i`, or for one past the edge any other. Neighbours
-// in a row ask for the same pair, which the compiler then loads once.
+// The elements of an epilogue's input from a place in the tile on, or past the edge any others.
+template <class Run, class T>
+KJ_FN Run input_at(const View<const T, 3>& input, const Tile& tile, int row, int column) {
+  row = lesser<int>(tile.m + row, input.shape[1] - 1);
+  column = lesser<int>(tile.n + column, input.shape[2] - int(sizeof(Run) / sizeof(T)));
+  return *reinterpret_cast<const Run*>(input.at(tile.batch, row, column));
+}
+
+// The element that goes with sum `i`. Neighbours in a row ask for the same pair, which the compiler then
+// loads once.
 template <class K, int kWidth, class T>
 KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab, int i) {
   constexpr int kRun = K::kSwap ? 1 : lesser(kWidth, 2);
@@ -25,9 +33,7 @@ KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab,
     T element[kRun];
   };
   const int left = Sums<K>::left(slab, i), right = Sums<K>::right(i - i % kRun);
-  const int row = lesser<int>(tile.m + (K::kSwap ? right : left), input.shape[1] - 1);
-  const int column = lesser<int>(tile.n + column_of<K>(K::kSwap ? left : right), input.shape[2] - kRun);
-  const Run run = *reinterpret_cast<const Run*>(input.at(tile.batch, row, column));
+  const Run run = input_at<Run>(input, tile, K::kSwap ? right : left, column_of<K>(K::kSwap ? left : right));
   return widen(run.element[i % kRun]);
 }
 

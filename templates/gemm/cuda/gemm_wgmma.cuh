@@ -53,16 +53,13 @@ class Consumer {
       } else {
         sum_with_promotion(tile, terms, sums);
       }
-      if constexpr (!K::kHoldsEarly && (Left<K>::kPacked || !K::kFastAccum)) load_held_input(k, tile, sums);
       terms.apply(sums, shared.exchange[warpgroup]);
       arrange_held_input(sums);
       if constexpr (K::kSplit > 1) {
         if (!split.gather(sums)) continue;
       }
-      if constexpr (K::kSharesRuns) {
-        store_shared_runs(k, tile, sums, maxima);
-      } else if constexpr (K::kQuantizes) {
-        store_quantized(k, tile, sums);
+      if constexpr (K::kQuantizes) {
+        store_quantized(k, tile, sums, maxima);
       } else if constexpr (K::kPanels > 0) {
         panels.store(tile, sums);
       } else {
@@ -80,7 +77,9 @@ class Consumer {
 
   KJ_FN u32 team() const { return K::kTeams == 1 ? 0 : warpgroup; }
 
-  KJ_FN void end_turn(const OuterTerms<K>& terms) const {
+  // Once a tile's last wgmma has been issued.
+  KJ_FN void end_turn(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) const {
+    if constexpr (!K::kHoldsEarly) load_held_input(k, tile, sums);
     if constexpr (K::kTeams > 1) signal_threads(kTurnBarrier + 1 - team(), 256);
     terms.share(shared.exchange[warpgroup]);
   }
@@ -141,8 +140,7 @@ class Consumer {
         if (step == steps / 2) panels.send_deferred();
       }
     }
-    if constexpr (!K::kHoldsEarly) load_held_input(k, tile, sums);
-    end_turn(terms);
+    end_turn(tile, terms, sums);
     wait_for_mma<0>();
 #pragma unroll
     for (auto& slab : sums.value) pin(slab);
@@ -166,7 +164,7 @@ class Consumer {
       });
       release(stage);
     }
-    end_turn(terms);
+    end_turn(tile, terms, sums);
   }
 
   KJ_FN void sum_with_promotion(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
@@ -179,7 +177,7 @@ class Consumer {
 #pragma unroll
       for (int part = 0; part < K::kParts; ++part) sum_part(tile, sums, part, descriptor, landed);
     }
-    end_turn(terms);
+    end_turn(tile, terms, sums);
   }
 
   // A part is summed in units of one piece of one slab. The tensor cores idle while a warpgroup promotes a
@@ -257,7 +255,7 @@ KJ_FN void gemm_wgmma(const K& k) {
   if (warp >= 4 * shared.kWarpgroups) {
     if constexpr (K::kMoveRegisters) shrink_registers<40>();
     // The left operand, the right one, or dealing. A fourth warp may help with the tokens.
-    const u32 job = K::kGatherWarps == 2 && warp % 4 == 3 ? K::kSwap : warp % 4;
+    const u32 job = GatheredRows<K>::share(warp) == 1 ? K::kSwap : warp % 4;
     if (job == 0) Producer<K, Left<K>>(k, shared).run();
     if (job == 1) Producer<K, Right<K>>(k, shared).run();
     if constexpr (K::kDeals) {

@@ -13,8 +13,8 @@ class GatheredRows {
   static constexpr int kRows = A::kTile / K::kGatherWarps, kHeld = ceil_div(kRows, 32);
 
  public:
-  // This warp's. The second is the block's last warp.
-  KJ_FN static u32 share() { return K::kGatherWarps == 2 && threadIdx.x / 32 % 4 == 3; }
+  // A producer's. The second is the block's last warp.
+  KJ_FN static u32 share(u32 warp = threadIdx.x / 32) { return K::kGatherWarps == 2 && warp % 4 == 3; }
 
   KJ_FN GatheredRows(const K& k, const Tile& tile) {
 #pragma unroll

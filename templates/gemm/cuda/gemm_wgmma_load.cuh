@@ -59,9 +59,9 @@ class Producer {
 
   KJ_FN void run() {
     wait_for_groups<K>();
-    // Where two blocks fit on an SM and we fill half of the places, a successor that started at once would
-    // take the other half and crowd the one after it onto few SMs.
-    const bool signal_late = K::kResident > 1 && gridDim.x <= K::kPlannedSms;
+    // With at most one block on each SM, a successor that started at once would crowd onto the places that
+    // are left, and its loads would hold ours up.
+    const bool signal_late = gridDim.x <= K::kPlannedSms;
     bool first = true;
     for (Tile tile; queue.next(tile); first = false) {
       // Constant weights stream in while the previous kernel finishes.

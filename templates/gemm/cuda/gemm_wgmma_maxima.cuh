@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
+#include "gemm/gemm_cast.hpp"
 
 // The lanes of a warp that hold one row of the output: four neighbours, or swapped every fourth lane.
 template <class K>
@@ -8,6 +9,9 @@ struct RowLanes {
   static constexpr u32 kCount = K::kSwap ? 8 : 4;
 
   KJ_FN static u32 place() { return K::kSwap ? threadIdx.x % 32 / 4 : threadIdx.x % 4; }
+  KJ_FN static u32 lane_at(u32 place) {
+    return K::kSwap ? 4 * place + threadIdx.x % 4 : threadIdx.x % 32 / 4 * 4 + place;
+  }
 
   KJ_FN static float largest(float value) {
 #pragma unroll
@@ -25,39 +29,35 @@ class RunMaxima {
  public:
   KJ_FN explicit RunMaxima(WgmmaShared<K>& shared) : slots(shared.maxima) {}
 
-  KJ_FN void send(int row, float amax) const {
-    const u32 source = Cluster<K>::column() * kWarps + threadIdx.x / 32 % kWarps;
-    const u32 slot = shared_address(&slots.of[turn % 2][row][source]);
-    amax = Lanes::largest(amax);
+  // The largest amax of a row in the cluster, once for each tile. One lane of the warp sends each row's.
+  KJ_FN float exchange(int row, float amax, bool sends) {
+    static_assert(kTileColumns<K> * K::kClusterN == kScaledColumns && K::kClusterM == 1 && K::kSplit <= 4);
+    const u32 barrier = shared_address(&slots.full[turn % 2]);
+    const auto& of_row = slots.of[turn % 2][row];
+    if (sends) {
 #pragma unroll
-    for (u32 first = 0; first < Cluster<K>::kBlocks; first += Lanes::kCount) {
-      const u32 rank = first + Lanes::place();
-      if (rank < Cluster<K>::kBlocks) send_to_peer(in_peer(slot, rank), amax, in_peer(barrier(), rank));
+      for (u32 rank = 0; rank < Cluster<K>::kBlocks; ++rank)
+        send_to_peer(in_peer(shared_address(&of_row[source()]), rank), amax, in_peer(barrier, rank));
     }
-  }
-
-  // After a tile's last send.
-  KJ_FN void wait() {
     // Where K is split, this is the block's first warp that stores.
-    if (threadIdx.x == 32 * Cluster<K>::part()) arrive_expecting(barrier(), sizeof slots.of[0]);
-    wait_barrier(barrier(), turn / 2 % 2);
+    if (threadIdx.x == 32 * Cluster<K>::part()) arrive_expecting(barrier, sizeof slots.of[0]);
+    wait_barrier(barrier, turn / 2 % 2);
     ++turn;
+#pragma unroll
+    for (const float other : of_row) amax = fmaxf(amax, other);
+    return amax;
   }
 
-  KJ_FN float of(int row) const {
-    float amax = 0;
-#pragma unroll
-    for (u32 first = 0; first < kSources; first += Lanes::kCount)
-      amax = fmaxf(amax, slots.of[(turn - 1) % 2][row][(first + Lanes::place()) % kSources]);
-    return Lanes::largest(amax);
-  }
+  // Of the warps that hold parts of one run.
+  KJ_FN static bool is_first_source() { return !K::kSharesRuns || source() == 0; }
 
  private:
-  using Lanes = RowLanes<K>;
   using Slots = typename WgmmaShared<K>::Maxima;
-  static constexpr u32 kSources = Slots::kSources, kWarps = kSources / K::kClusterN;
 
-  KJ_FN u32 barrier() const { return shared_address(&slots.full[turn % 2]); }
+  KJ_FN static u32 source() {
+    constexpr u32 kWarps = greater<u32>(Slots::kSources / K::kClusterN, 1);
+    return Cluster<K>::column() * kWarps + threadIdx.x / 32 % kWarps;
+  }
 
   const Slots& slots;
   u32 turn = 0;

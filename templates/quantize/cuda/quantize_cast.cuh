@@ -23,6 +23,14 @@ struct Caster {
   KJ_FN explicit Caster(float factor)
       : factor(factor), inverse(K::kRule == Rule::divisor ? 1.0f / factor : 0) {}
 
+  // For the whole warp.
+  KJ_FN Caster of_lane(u32 lane) const {
+    Caster other = *this;
+    other.factor = __shfl_sync(kAllLanes, factor, lane);
+    if (K::kRule == Rule::divisor) other.inverse = __shfl_sync(kAllLanes, inverse, lane);
+    return other;
+  }
+
   // With a correctly rounded reciprocal, one correction by the exact remainder gives the IEEE quotient
   // (Markstein), unless a step overflows or the remainder underflows. Within this range of scales that
   // happens only to quotients that narrow to zero.
