@@ -60,65 +60,58 @@ class TileOrder {
   static constexpr int kRows = K::kTileM * K::kClusterM, kCols = kTileColumns<K> * K::kClusterN;
   // The tiles in flight then form about a square.
   static constexpr u32 kBand = (K::kTileM * K::kTileN > 128 * 128 ? 2048 : 1024) / kRows;
+  static constexpr bool kStacked = K::kGroups == Groups::stacked;
 
-  // Past 32 groups whose tiles all come before `index`. Sums are far quicker than running totals.
-  KJ_FN bool skips(u32 rows, u32 all_rows, u32 across, u32 index) {
-    constexpr u32 kMost = 1 << 26;  // So that 32 cannot overflow.
-    const u32 more_rows = __reduce_add_sync(kAllLanes, min(rows, kMost));
-    const u32 tiles_end = tile_ + __reduce_add_sync(kAllLanes, (rows + kRows - 1) / kRows * across);
-    const bool clipped = K::kGroups == Groups::stacked && (more_rows >= kMost || row_ + more_rows > all_rows);
-    if (clipped || tiles_end > index) return false;
-    row_ += more_rows, tile_ = tiles_end;
+  KJ_FN static u32 tiles_of(u32 rows, u32 across) { return (rows + kRows - 1) / kRows * across; }
+
+  // Leaves `index` relative to the group, and the group's first row in tile.m.
+  KJ_FN bool find_group(const K& k, u32 across, u32& index, Tile& tile) {
+    // Each tile has a row. With few tokens this spares the last search, which the next kernel waits for.
+    if (kStacked && index >= k.a().shape[1] * across) return false;
+    u32 owner;
+    while ((owner = __popc(__ballot_sync(kAllLanes, tiles_end_ <= index))) == 32) {
+      if (next_group_ >= k.b().shape[0]) return false;
+      move_window(k, across, index);
+    }
+    tile.batch = next_group_ - 32 + owner;
+    tile.m_end = __shfl_sync(kAllLanes, kStacked ? rows_end_ : rows_, owner);
+    if (kStacked) tile.m = __shfl_sync(kAllLanes, rows_end_ - rows_, owner);
+    index -= __shfl_sync(kAllLanes, tiles_end_ - tiles_of(rows_, across), owner);
     return true;
   }
 
-  KJ_FN static u32 rows_in_lane(const K& k, u32 first_group) {
-    const u32 group = first_group + threadIdx.x % 32;
-    return group < k.b().shape[0] ? rows_of_group(k, group) : 0;
-  }
-
-  // The loads are in flight together: behind the weights, each takes over a microsecond.
-  KJ_FN void skip_ahead(const K& k, u32 across, u32 index) {
-    constexpr int kAhead = 8;
-    const u32 groups = k.b().shape[0];
-    u32 rows[kAhead];
+  // By 32 groups, and by up to seven times as many again whose tiles all come before `index`. The loads are
+  // in flight together, since behind the weights each takes over a microsecond.
+  KJ_FN void move_window(const K& k, u32 across, u32 index) {
+    constexpr int kWindows = 8;
+    constexpr u32 kMostRows = 1 << 26;  // So that 32 cannot overflow.
+    const u32 groups = k.b().shape[0], all_rows = k.a().shape[1];
+    u32 rows[kWindows];
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) rows[i] = 32 * i < groups ? rows_in_lane(k, group_ + 32 * i) : 0;
+    for (int i = 0; i < kWindows; ++i) {
+      const u32 group = next_group_ + 32 * i + threadIdx.x % 32;
+      rows[i] = 32 * i < groups && group < groups ? rows_of_group(k, group) : 0;
+    }
     pin(rows);
+    u32 row = __shfl_sync(kAllLanes, rows_end_, 31), tiles = __shfl_sync(kAllLanes, tiles_end_, 31);
+    rows_ = rows[0], next_group_ += 32;
+    bool skips = true;
 #pragma unroll
-    for (int i = 0; i < kAhead && 32 * i < groups; ++i, group_ += 32) {
-      if (!skips(rows[i], k.a().shape[1], across, index)) return;
+    for (int i = 1; i < kWindows && 32 * i < groups; ++i) {  // Sums are far quicker than running totals.
+      const u32 more_rows = kStacked ? __reduce_add_sync(kAllLanes, min(rows[i - 1], kMostRows)) : 0;
+      const u32 more_tiles = __reduce_add_sync(kAllLanes, tiles_of(rows[i - 1], across));
+      skips &= (more_rows < kMostRows) & (row + more_rows <= all_rows) & (tiles + more_tiles <= index);
+      if (skips) row += more_rows, tiles += more_tiles, rows_ = rows[i], next_group_ += 32;
     }
+    if constexpr (kStacked) {  // Groups end where `a` does.
+      rows_end_ = min(row + running_total(rows_, all_rows), all_rows);
+      const u32 before = __shfl_up_sync(kAllLanes, rows_end_, 1);
+      rows_ = rows_end_ - (threadIdx.x % 32 == 0 ? row : before);
+    }
+    tiles_end_ = tiles + running_total(tiles_of(rows_, across));
   }
 
-  // Each lane looks at one group. Indices only grow, so the search resumes at the 32 groups where it ended.
-  // Leaves `index` relative to the group, and the group's first row in tile.m.
-  KJ_FN bool find_group(const K& k, u32 across, u32& index, Tile& tile) {
-    const u32 lane = threadIdx.x % 32, all_rows = k.a().shape[1];
-    const u32 groups = k.b().shape[0];
-    for (; group_ < groups; group_ += 32) {
-      if (groups > 32) skip_ahead(k, across, index);
-      u32 start = 0, end = rows_in_lane(k, group_);
-      if constexpr (K::kGroups == Groups::stacked) {
-        end = min(row_ + running_total(end, all_rows), all_rows);
-        start = __shfl_up_sync(kAllLanes, end, 1);
-        if (lane == 0) start = row_;
-      }
-      const u32 tiles = (end - start + kRows - 1) / kRows * across;
-      const u32 tiles_end = tile_ + running_total(tiles);
-      const u32 owner = __popc(__ballot_sync(kAllLanes, tiles_end <= index));
-      if (owner < 32) {
-        tile.batch = group_ + owner;
-        tile.m = __shfl_sync(kAllLanes, start, owner);
-        tile.m_end = __shfl_sync(kAllLanes, end, owner);
-        index -= __shfl_sync(kAllLanes, tiles_end - tiles, owner);
-        return true;
-      }
-      row_ = __shfl_sync(kAllLanes, end, 31);
-      tile_ = __shfl_sync(kAllLanes, tiles_end, 31);
-    }
-    return false;
-  }
-
-  u32 group_ = 0, row_ = 0, tile_ = 0;  // Where the current 32 groups begin.
+  // The window is the 32 groups before next_group_, one in each lane. Indices only grow, so most tiles are
+  // found in the window of the tile before.
+  u32 next_group_ = 0, rows_ = 0, rows_end_ = 0, tiles_end_ = 0;
 };
