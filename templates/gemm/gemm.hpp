@@ -63,7 +63,8 @@ struct Factor {
 // The rows that a group's entry asks for. Whatever the entry holds, they fit in `a`.
 template <class K>
 KJ_FN int rows_of_group(const K& k, i64 group) {
-  return clamp<i64>(*k.counts().at(group), 0, k.a().shape[1]);
+  auto count = *k.counts().at(group);
+  return clamp<decltype(count)>(count, 0, k.a().shape[1]);
 }
 
 struct Steps {

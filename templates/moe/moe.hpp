@@ -14,7 +14,6 @@ KJ_FN int choices(const K& k) {
 // An index of the weights, or -1. Whatever `ids` and `expert_map` hold, nothing is read out of bounds.
 template <class K>
 KJ_FN int expert_of(const K& k, u32 choice) {
-  if (choice >= choices(k)) return -1;
   i64 id = *k.ids().at(choice / K::kTopK, choice % K::kTopK);
   if constexpr (K::kHasMap) id = u64(id) < u64(k.expert_map().shape[0]) ? *k.expert_map().at(id) : -1;
   return u64(id) < K::kExperts ? id : -1;

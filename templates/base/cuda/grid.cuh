@@ -42,6 +42,10 @@ KJ_FN void pin(u32 (&registers)[kCount]) {
 
 constexpr u32 kAllLanes = 0xffffffff;
 
+// Through a shuffle, so that the compiler knows it to be the same in all lanes. Code that branches on it then
+// keeps its uniform registers, and needs no second copy for a warp that has diverged.
+KJ_FN u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
 // Transposes two by two words, between the lanes that differ in `bit`.
 KJ_FN void trade(u32& low, u32& high, int bit) {
   const bool upper = threadIdx.x & bit;

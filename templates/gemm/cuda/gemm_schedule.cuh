@@ -90,7 +90,8 @@ class TileOrder {
 #pragma unroll
     for (int i = 0; i < kWindows; ++i) {
       const u32 group = next_group_ + 32 * i + threadIdx.x % 32;
-      rows[i] = 32 * i < groups && group < groups ? rows_of_group(k, group) : 0;
+      const u32 nearest = 32 * i < groups ? rows_of_group(k, min(group, groups - 1)) : 0;
+      rows[i] = group < groups ? nearest : 0;
     }
     pin(rows);
     u32 row = __shfl_sync(kAllLanes, rows_end_, 31), tiles = __shfl_sync(kAllLanes, tiles_end_, 31);

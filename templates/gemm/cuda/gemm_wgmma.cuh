@@ -226,8 +226,7 @@ template <class K>
 KJ_FN void gemm_wgmma(const K& k) {
   auto& shared = shared_as<WgmmaShared<K>, K::kSharedBytes>();
   constexpr bool kMulticast = Cluster<K>::kTiles > 1, kSplitAlone = K::kSplit > 1 && !kMulticast;
-  // Through a shuffle, so that the compiler knows it to be the same in all lanes.
-  const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const u32 warp = warp_index();
   if (warp == K::kThreads / 32 - 1 && elected()) {
     if (k.a().shape[2] != 0) prefetch_maps<K, Factor<K, true>>(k), prefetch_maps<K, Factor<K, false>>(k);
     if constexpr (K::kPanels > 0) prefetch_map(k.out_map);
@@ -255,9 +254,10 @@ KJ_FN void gemm_wgmma(const K& k) {
   if (warp >= 4 * shared.kWarpgroups) {
     if constexpr (K::kMoveRegisters) shrink_registers<40>();
     // The left operand, the right one, or dealing. A fourth warp may help with the tokens.
-    const u32 job = GatheredRows<K>::share(warp) == 1 ? K::kSwap : warp % 4;
-    if (job == 0) Producer<K, Left<K>>(k, shared).run();
-    if (job == 1) Producer<K, Right<K>>(k, shared).run();
+    const bool helps = K::kGatherWarps == 2 && warp % 4 == 3;
+    const u32 job = helps ? K::kSwap : warp % 4;
+    if (job == 0) Producer<K, Left<K>>(k, shared, helps).run();
+    if (job == 1) Producer<K, Right<K>>(k, shared, helps).run();
     if constexpr (K::kDeals) {
       if (job == 2) TileQueue<K>(k, shared).deal();
     }

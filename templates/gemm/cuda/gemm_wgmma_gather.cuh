@@ -13,10 +13,7 @@ class GatheredRows {
   static constexpr int kRows = A::kTile / K::kGatherWarps, kHeld = ceil_div(kRows, 32);
 
  public:
-  // A producer's. The second is the block's last warp.
-  KJ_FN static u32 share(u32 warp = threadIdx.x / 32) { return K::kGatherWarps == 2 && warp % 4 == 3; }
-
-  KJ_FN GatheredRows(const K& k, const Tile& tile) {
+  KJ_FN GatheredRows(const K& k, const Tile& tile, u32 share) : share(share) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       sources[i] = A::source(k, tile.row<A>(in_tile(32 * i + threadIdx.x % 32)));
@@ -48,9 +45,8 @@ class GatheredRows {
   }
 
  private:
-  KJ_FN static u32 in_tile(u32 own_row) {
-    return (own_row / 8 * K::kGatherWarps + share()) * 8 + own_row % 8;
-  }
+  KJ_FN u32 in_tile(u32 own_row) const { return (own_row / 8 * K::kGatherWarps + share) * 8 + own_row % 8; }
 
+  const u32 share;
   u32 sources[kHeld];  // Of its own rows lane, lane + 32, and so on.
 };

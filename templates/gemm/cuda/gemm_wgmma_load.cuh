@@ -55,7 +55,8 @@ KJ_FN void prefetch_maps(const K& k) {
 template <class K, class Side>
 class Producer {
  public:
-  KJ_FN Producer(const K& k, WgmmaShared<K>& shared) : k(k), shared(shared), queue(k, shared) {}
+  KJ_FN Producer(const K& k, WgmmaShared<K>& shared, u32 share)
+      : k(k), shared(shared), share(share), queue(k, shared) {}
 
   KJ_FN void run() {
     wait_for_groups<K>();
@@ -67,7 +68,7 @@ class Producer {
       // Constant weights stream in while the previous kernel finishes.
       if (first && !(Side::kIsB && K::kConstantWeights)) wait_for_predecessor();
       if (first && kSignals && !signal_late) let_successor_start(k);
-      if (!Side::kIsB && GatheredRows<K>::share() == 0) queue.ask_for_next();
+      if (!Side::kIsB && share == 0) queue.ask_for_next();
       if constexpr (Side::kPacked) {
         load_packed(tile);
       } else if constexpr (Side::kGathered) {
@@ -147,7 +148,7 @@ class Producer {
   }
 
   KJ_FN void gather(const Tile& tile) {
-    const GatheredRows<K> rows(k, tile);
+    const GatheredRows<K> rows(k, tile, share);
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
@@ -193,6 +194,7 @@ class Producer {
 
   const K& k;
   WgmmaShared<K>& shared;
+  const u32 share;  // 1 in the second warp of a gather.
   TileQueue<K> queue;
   Ring<K::kStages> ring;
 };

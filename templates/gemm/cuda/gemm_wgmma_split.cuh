@@ -12,7 +12,7 @@ template <class K>
 class SplitSum {
  public:
   KJ_FN explicit SplitSum(WgmmaShared<K>& shared)
-      : warp(__shfl_sync(kAllLanes, threadIdx.x / 32, 0)),
+      : warp(warp_index()),
         barrier(shared_address(&shared.handshake[warp])),
         inbox(shared.inbox[warp / K::kSplit]) {}
 

@@ -100,7 +100,7 @@ class PanelStore {
   }
 
   KJ_FN void send(int first) const {
-    const u32 warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    const u32 warp = warp_index();
     const u8* mine = shared.panels + warp / kWarps * K::kPanels * kBytes;
     const u32 panels = shared_address(mine);
     const int count = lesser(K::kPanels, kCount - first);

@@ -104,7 +104,7 @@ template <class K>
 KJ_FN void kv_write(const K& k) {
   extern __shared__ uint4 shared[];
   constexpr int kWarps = K::kThreads / 32;
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);  // Shows the compiler that it is uniform.
+  const int warp = warp_index();
   u8* memory = reinterpret_cast<u8*>(shared) + warp * K::kWarpBytes;
 
   wait_for_predecessor();  // No signal. Attention may read the caches before its own wait.
