@@ -156,6 +156,20 @@ TEST_P(GemmKernel, StackedGroupsOfAnySize) {
   check(spec, {.counts = only_last});
 }
 
+// More than the 256 that one round of the search for a tile's group looks at.
+TEST_P(GemmKernel, HundredsOfGroups) {
+  constexpr int kGroups = 601;
+  std::vector<double> lone_rows(kGroups);  // A tile for each row is the most that there can be.
+  for (const int group : {31, 32, 255, 256, 257, 580, kGroups - 1}) lone_rows[group] = 1;
+  GemmSpec stacked = gemm_of({"M", 144}, {kGroups, 72, 144});
+  check(stacked, {{{"M", 7}}, lone_rows});
+  for (const int rows : {700, 4000}) check(stacked, {{{"M", rows}}, uneven_counts(kGroups, 8)});
+
+  GemmSpec masked = gemm_of({kGroups, 3, 144}, {kGroups, 72, 144});
+  masked.row_counts = {i32};
+  check(masked, {.counts = lone_rows});
+}
+
 TEST_P(GemmKernel, StackedGroupsWithBlockScales) {
   check(gemm_of({400, kK}, {4, kN, kK}, per_block(1), per_block(128)), {.counts = {131, 0, 7, 250}});
   check(gemm_of({30, kK}, {4, kN, kK}, per_block(1, 128, "gemm"), per_block(128, 128, "gemm")),
