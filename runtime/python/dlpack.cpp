@@ -11,7 +11,7 @@
 namespace jit::python {
 namespace {
 
-// It describes a tensor without calling Python.
+// DLPack's C exchange API, which describes a tensor without calling Python. Null if the type has none.
 const DLPackExchangeAPI* exchange_api(nb::handle type) {
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;

@@ -11,7 +11,8 @@ KJ_FN int choices(const K& k) {
   return k.ids().shape[0] * K::kTopK;
 }
 
-// An index of the weights, or -1. Whatever `ids` and `expert_map` hold, nothing is read out of bounds.
+// An index of the weights, or -1, whatever `ids` and `expert_map` hold. The choice must exist: a test for
+// that would keep the loads of several choices from being in flight together.
 template <class K>
 KJ_FN int expert_of(const K& k, u32 choice) {
   i64 id = *k.ids().at(choice / K::kTopK, choice % K::kTopK);

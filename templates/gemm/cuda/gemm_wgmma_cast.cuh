@@ -18,7 +18,8 @@ KJ_FN Pack<T> gather_eight(Pack<T> codes) {
   return codes;
 }
 
-// A run of columns in one row of a tile. `columns` of it lie within the output.
+// A run of columns in one row of a tile. `columns` counts from `first` to the output's edge, if the row
+// exists.
 struct RunPlace {
   int row, first, columns;
 };
