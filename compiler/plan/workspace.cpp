@@ -5,12 +5,16 @@ namespace jit {
 size_t Workspace::offset(size_t place, std::span<const i64> dims) const {
   constexpr i64 kAlign = 256;  // If the workspace has this, no row straddles more lines than it must.
   auto end = static_cast<i64>(scratch_bytes);
-  for (const Operand& temporary : std::span(temporaries).first(place)) {
-    i64 bytes = size_of(temporary.dtype);
-    for (const Extent& extent : temporary.shape) bytes = saturating_product(bytes, extent.evaluate(dims));
+  i64 last_start = end;
+  for (const auto& [tensor, inside] : std::span(temporaries).first(place)) {
+    if (inside) continue;
+    i64 bytes = size_of(tensor.dtype);
+    for (const Extent& extent : tensor.shape) bytes = saturating_product(bytes, extent.evaluate(dims));
+    last_start = end;
     end += round_up(bytes, kAlign);
   }
-  return end;
+  const auto inside = place < temporaries.size() ? temporaries[place].inside : std::nullopt;
+  return inside ? last_start + *inside : end;
 }
 
 std::optional<size_t> Workspace::most_bytes(std::span<const Dim> dims) const {

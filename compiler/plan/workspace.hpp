@@ -7,11 +7,17 @@
 
 namespace jit {
 
+// Kernels see it as a further operand. SpecReader::temporary makes that.
+struct Temporary {
+  Operand tensor;
+  // With this it takes no room, but begins this many bytes into the last temporary that does.
+  std::optional<i64> inside = {};
+};
+
 // What the launches of an op keep in the caller's workspace.
 struct Workspace {
   size_t scratch_bytes = 0;  // At its start, where kernels reach them as `workspace`. A multiple of 16.
-  // They follow. Kernels see them as further operands; SpecReader::temporary makes them.
-  std::vector<Operand> temporaries;
+  std::vector<Temporary> temporaries;  // They follow.
 
   // Of the temporary at `place`. One past the last gives the size of the whole.
   size_t offset(size_t place, std::span<const i64> dims) const;

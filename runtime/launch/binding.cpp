@@ -188,8 +188,8 @@ void Binding::write(std::byte* to) const {
     throw InputError(fmt::format("the workspace is {} bytes at {}: this kernel needs {} bytes, aligned to 16",
                                  options_.workspace_bytes, options_.workspace, needed));
   }
-  for (const Operand& temporary : workspace_.temporaries) {
-    const void* pointer = data(temporary.index);
+  for (const Temporary& temporary : workspace_.temporaries) {
+    const void* pointer = data(temporary.tensor.index);
     to = static_cast<std::byte*>(mempcpy(to, static_cast<const void*>(&pointer), sizeof pointer));
   }
   to = static_cast<std::byte*>(mempcpy(to, &workspace, sizeof workspace));

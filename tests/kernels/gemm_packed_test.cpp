@@ -223,25 +223,27 @@ TEST_P(Packed, Fp8OutputIsTheQuantizedResult) {
 }
 
 TEST_P(Packed, ALayerOfExperts) {
-  MoeCase layer({5, 160, 96, 2}, "vllm_group");
-  layer.spec.w1_scale = layer.spec.w2_scale = per_tensor();
-  layer.spec.w1_bias = layer.spec.w2_bias = {bf16};
-  FourBit w1(kMxfp4, layer.spec.w1.shape), w2(kInt4WithZeros, layer.spec.w2.shape);
-  for (double& scale : w1.scales) scale -= 4;
-  for (double& scale : w2.scales) scale /= 64;
-  MoeSpec spec = layer.spec;
-  spec.w1 = spec.w2 = {};
-  spec.w1_scale = spec.w2_scale = {};
-  spec.w1_packing = w1.packing();
-  spec.w2_packing = w2.packing();
-  for (const int tokens : {1, 300}) {
-    std::vector<double> ids(2 * size_t(tokens));
-    for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<double>((i * 3 + i / 7) % 5);
-    const HostTensors inputs = layer.inputs(ids);
-    const HostTensors got = tools::run_spec(
-        runtime(), spec, w2.packed_in(w1.packed_in(inputs, "w1", runtime()), "w2", runtime()));
-    reference::expect_moe(layer.spec, layer.recipe, w2.widened_in(w1.widened_in(inputs, "w1"), "w2"),
-                          got.at("out"));
+  for (const auto& [inner, preset] : {std::pair{96, "vllm_group"}, {1056, "vllm_group"}, {1056, "static"}}) {
+    MoeCase layer({5, 160, inner, 2}, preset);
+    layer.spec.w1_scale = layer.spec.w2_scale = per_tensor();
+    layer.spec.w1_bias = layer.spec.w2_bias = {bf16};
+    FourBit w1(kMxfp4, layer.spec.w1.shape), w2(kInt4WithZeros, layer.spec.w2.shape);
+    for (double& scale : w1.scales) scale -= 4;
+    for (double& scale : w2.scales) scale /= 64;
+    MoeSpec spec = layer.spec;
+    spec.w1 = spec.w2 = {};
+    spec.w1_scale = spec.w2_scale = {};
+    spec.w1_packing = w1.packing();
+    spec.w2_packing = w2.packing();
+    for (const int tokens : {1, 300}) {
+      std::vector<double> ids(2 * size_t(tokens));
+      for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<double>((i * 3 + i / 7) % 5);
+      const HostTensors inputs = layer.inputs(ids);
+      const HostTensors got = tools::run_spec(
+          runtime(), spec, w2.packed_in(w1.packed_in(inputs, "w1", runtime()), "w2", runtime()));
+      reference::expect_moe(layer.spec, layer.recipe, w2.widened_in(w1.widened_in(inputs, "w1"), "w2"),
+                            got.at("out"));
+    }
   }
 }
 

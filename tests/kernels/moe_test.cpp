@@ -1,5 +1,6 @@
 #include <regex>
 
+#include "compiler/ops/pack4/packing.hpp"
 #include "compiler/plan/planner.hpp"
 #include "tests/kernels/moe_case.hpp"
 #include "tests/support/compiles.hpp"
@@ -46,6 +47,24 @@ TEST_P(Moe, EachKindOfScale) {
     layer.spec.w2_scale = {"row"};
     layer.spec.fast_accum = true;
     check(layer, spread(3 * 11, 5));
+  }
+}
+
+// y lies within what held the first result, or reaches past it. The last expert is too wide for this.
+TEST_P(Moe, WideExpertsAreQuantizedInPlace) {
+  for (const char* preset : {"fbgemm_row", "te_current"}) {
+    for (const MoeCase::Sizes sizes : {MoeCase::Sizes{3, 64, 5008, 2}, {3, 272, 336, 2}, {2, 101, 299, 2}})
+      check(MoeCase(sizes, preset), spread(2 * 150, 4));
+  }
+  for (const int inner : {16384, 16400}) check(MoeCase({2, 32, inner, 1}, "fbgemm_row", f32), spread(3, 2));
+}
+
+TEST_P(Moe, RunsOfOtherLengths) {
+  for (const std::int64_t run : {64, 256}) {
+    MoeCase layer({3, 256, 2304, 2}, "vllm_group");
+    layer.spec.recipe.block = std::array<std::int64_t, 2>{1, run};
+    layer.recipe.block = {1, run};
+    check(layer, spread(2 * 70, 3));
   }
 }
 
@@ -97,14 +116,23 @@ TEST_P(Moe, TheOrderOfTheSortChangesNoBit) {
 
 KJ_TEST_ON_EACH_TARGET(Moe);
 
-const MoeCase::Sizes kQwen = {128, 2048, 768, 8}, kDeepSeek = {256, 7168, 256, 8};
+const MoeCase::Sizes kQwen = {128, 2048, 768, 8}, kDeepSeek = {256, 7168, 256, 8},
+                     kMixtral = {8, 4096, 14336, 2};
 
 TEST(MoeSpec, TemporariesStayNearTheRoutedRows) {
-  for (const auto& sizes : {kQwen, kDeepSeek}) {
-    const Spec spec = MoeCase(sizes, "vllm_group").spec;
-    for (const std::int64_t tokens : {1, 8192}) {
-      const size_t bytes = spec.parsed().op->workspace(Target::sm_90a).bytes({&tokens, 1});
-      EXPECT_LE(bytes, 1.25 * tokens * sizes.top_k * (3 * sizes.hidden + sizes.inner));
+  for (const auto& sizes : {kQwen, kDeepSeek, kMixtral}) {
+    std::vector<MoeSpec> specs;
+    for (const char* preset : {"vllm_group", "fbgemm_row", "te_current", "static"})
+      specs.push_back(MoeCase(sizes, preset).spec);
+    MoeSpec& packed = specs.emplace_back(specs[0]);
+    packed.w1_packing = PackingSpec{"mxfp4", kPackingVersion, packed.w1.shape};
+    packed.w1 = {};
+    packed.w1_scale = {};
+    for (const Spec spec : specs) {
+      for (const std::int64_t tokens : {1, 8192}) {
+        const size_t bytes = spec.parsed().op->workspace(Target::sm_90a).bytes({&tokens, 1});
+        EXPECT_LE(bytes, 1.25 * tokens * sizes.top_k * (3 * sizes.hidden + sizes.inner)) << spec.canonical();
+      }
     }
   }
 }

@@ -60,13 +60,14 @@ class Backend final : public LlvmBackend {
   std::string compile(const std::string& source, const std::vector<SourceFile>& headers,
                       const std::vector<std::string>& flags) const override {
     // Flags of the front end (cc1), where -O3 alone does not vectorize. There is no -ffreestanding, which
-    // would make sqrtf and memcpy opaque calls.
+    // would make sqrtf and memcpy opaque calls. Aliasing is relaxed for a quantize in place.
     std::vector<const char*> arguments = {kMainFile,
                                           "-std=c++20",
                                           "-O3",
                                           "-vectorize-loops",
                                           "-vectorize-slp",
                                           "-fno-rtti",
+                                          "-relaxed-aliasing",
                                           "-nostdsysteminc",
                                           "-nobuiltininc",
                                           "-I/",

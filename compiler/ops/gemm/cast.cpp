@@ -22,15 +22,16 @@ Launch count_rows_launch(const Gemm& op, Target target) {
 
 void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
   Quantize& cast = op.cast.emplace(std::move(output));
-  cast.x = spec.temporary("result", dtype, cast.outputs[0].q.shape);
+  if (!cast.in_place) cast.x = spec.temporary("result", dtype, cast.outputs[0].q.shape);
   cast.row_counts =
       op.groups == Gemm::Groups::stacked ? spec.temporary("total_rows", DType::i64, {}) : op.counts;
-
-  const ScaleGrid& grid = cast.recipe.grid;
-  const bool in_runs =
-      grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == Gemm::kScaledColumns;
-  op.may_cast = in_runs || !cast.recipe.scales_by_amax();
   op.out = (op.casts_itself() ? cast.outputs[0].q : cast.x).with_rank(3);
+}
+
+bool Gemm::tile_may_cast(const Recipe& recipe) {
+  const ScaleGrid& grid = recipe.grid;
+  const bool in_runs = grid.block == ScaleGrid::Block::tile && grid.rows == 1 && grid.cols == kScaledColumns;
+  return in_runs || !recipe.scales_by_amax();
 }
 
 bool Gemm::casts_later(Target target) const {
@@ -43,8 +44,9 @@ int Gemm::cast_columns() const {
 
 Workspace Gemm::workspace(Target target) const {
   if (!casts_later(target)) return {};
-  Workspace space{cast->workspace_bytes(), {cast->x}};
-  if (groups == Groups::stacked) space.temporaries.push_back(*cast->row_counts);
+  Workspace space{cast->workspace_bytes()};
+  if (!cast->in_place) space.temporaries.push_back({cast->x});
+  if (groups == Groups::stacked) space.temporaries.push_back({*cast->row_counts});
   return space;
 }
 

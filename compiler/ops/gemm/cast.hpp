@@ -6,8 +6,9 @@
 // Otherwise it leaves that in the workspace, and the launches of a quantize follow.
 namespace jit {
 
-// Sets `out` and the members that go with `cast`, whose input is the result rounded to `dtype`. It declares
-// temporaries that not every target needs, so no other may follow.
+// Sets `out` and the members that go with `cast`, whose input is the result rounded to `dtype`. A cast
+// in place brings its own input. This declares temporaries that not every target needs, so no other may
+// follow.
 void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype);
 
 // The GEMM's launch, with those that its recipe needs before and after it. `casts` says whether it writes

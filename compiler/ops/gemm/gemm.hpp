@@ -44,7 +44,6 @@ struct Gemm final : Op, GemmFlags {
   Operand out;  // With a recipe: FP8 if `casts_itself`, else cast->x.
   // With a recipe: from the rounded result, in the workspace, to the output. See cast.hpp.
   std::optional<Quantize> cast;
-  bool may_cast = false;  // The recipe lets a tile cast its own result.
   std::optional<Operand> bias;
   Groups groups = Groups::none;
   std::optional<Operand> counts;     // group_sizes or row_counts.
@@ -64,9 +63,12 @@ struct Gemm final : Op, GemmFlags {
   i64 row_scale() const;
 
   bool uses_wgmma(Target target) const;
+  // Whether a tile can hold all that one of the recipe's scales depends on.
+  static bool tile_may_cast(const Recipe& recipe);
   // Whether all wgmma tiles cast. Packed weights need swapped tiles for any number of rows, and only narrow
   // ones can.
-  bool casts_itself() const { return may_cast && !b.packed; }
+  bool casts_itself(const Recipe& recipe) const { return tile_may_cast(recipe) && !b.packed; }
+  bool casts_itself() const { return cast && casts_itself(cast->recipe); }
   // Whether a quantize follows the GEMM kernel in any plan.
   bool casts_later(Target target) const;
   // The columns of the output that are cast together. A tile holds a multiple of them, or a cluster does.

@@ -39,7 +39,7 @@ int GemmTile::gather_warps(const Gemm& op) const {
 
 // A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
 bool GemmTile::casts(const Gemm& op) const {
-  if (!op.may_cast || (swap && right > 32)) return false;
+  if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || (swap && right > 32)) return false;
   const bool in_runs = op.cast_columns() == Gemm::kScaledColumns;
   const int width = columns(op);
   if (in_runs && width < Gemm::kScaledColumns) return teams == 1 && (width == 32 || width == 64);

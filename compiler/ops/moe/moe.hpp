@@ -19,7 +19,7 @@ struct Moe final : Op {
   Quantize tokens;               // Of x, which the dispatch kernel does.
   std::optional<Quantize> scan;  // Finds the amax of x, if all tokens share a scale.
   Gemm up, down;
-  std::vector<Operand> temporaries;  // But for those of up's cast, which come last.
+  std::vector<Temporary> temporaries;  // But for those of up's cast, which come last.
   std::vector<Dim> dims;
 
   i64 experts() const { return counts.extent(0).constant().value(); }

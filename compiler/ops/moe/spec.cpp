@@ -102,7 +102,7 @@ class Wiring {
   Wiring(SpecReader& spec, Moe& op, const Recipe& recipe) : spec_(spec), op_(op), recipe_(recipe) {}
 
   Operand temporary(const std::string& name, DType dtype, const Shape& shape) {
-    return op_.temporaries.emplace_back(spec_.temporary(name, dtype, shape));
+    return op_.temporaries.emplace_back(spec_.temporary(name, dtype, shape)).tensor;
   }
 
   // At a pitch that TMA and cp.async take.
@@ -112,8 +112,38 @@ class Wiring {
     return result;
   }
 
-  // The quantize whose result `gemm` multiplies.
-  Quantize feed(Gemm& gemm, const std::string& name, const std::optional<Operand>& static_scale) {
+  // Columns of the last matrix, whose rows are `pitch` bytes apart, from its byte `offset` on.
+  Operand overlay(const std::string& name, DType dtype, i64 width, i64 offset, i64 pitch) {
+    Operand result = spec_.temporary(name, dtype, {op_.choices(), width});
+    result.strides[0] = pitch / size_of(dtype);
+    return op_.temporaries.emplace_back(result, offset).tensor;
+  }
+
+  // Makes h and y, and returns the quantize into h. Where the first GEMM cannot do that itself, a choice has
+  // one row, which holds first that GEMM's result, and then h and y side by side.
+  Quantize routed_rows(const std::optional<Operand>& h_scale) {
+    const DType dtype = op_.x.dtype;
+    const i64 size = size_of(dtype), hidden = op_.x.extent(1).constant().value(),
+              inner = op_.down.k().constant().value();
+    if (op_.up.casts_itself(recipe_) || inner * size > Quantize::kLongestHeldRow) {
+      Quantize cast = feed(op_.down, matrix("h", recipe_.format, op_.choices(), inner), h_scale);
+      op_.down.out = matrix("y", dtype, op_.choices(), hidden).with_rank(3);
+      return cast;
+    }
+    constexpr i64 kLine = 128;
+    const i64 y_offset = round_up(inner, kLine);
+    const i64 pitch = round_up(std::max(inner * size, y_offset + hidden * size), kLine);
+    Operand result = matrix("routed_rows", dtype, op_.choices(), pitch / size);
+    result.shape[1] = inner;
+    op_.down.out = overlay("y", dtype, hidden, y_offset, pitch).with_rank(3);
+    Quantize cast = feed(op_.down, overlay("h", recipe_.format, inner, 0, pitch), h_scale);
+    cast.x = result;
+    cast.in_place = true;
+    return cast;
+  }
+
+  // The quantize into `q`, which `gemm` multiplies.
+  Quantize feed(Gemm& gemm, const Operand& q, const std::optional<Operand>& static_scale) {
     Quantize cast;
     cast.recipe = recipe_;
     // These scales stay in the workspace, so they take the layout that loads fastest.
@@ -121,10 +151,8 @@ class Wiring {
     if (grid.block == Block::tile)
       grid.layout = gemm.sources ? ScaleGrid::Layout::plain : ScaleGrid::Layout::gemm;
     cast.dims = gemm.dims = op_.dims;
-    const Operand q =
-        matrix(name, recipe_.format, gemm.sources ? op_.rows() : op_.choices(), gemm.b.codes.extent(2));
     const Operand scale =
-        static_scale ? *static_scale : temporary(name + "_scale", DType::f32, grid.shape_for(q.shape));
+        static_scale ? *static_scale : temporary(q.name + "_scale", DType::f32, grid.shape_for(q.shape));
     cast.outputs = {{q, scale}};
     gemm.a = {as_input(q).with_rank(3), grid.view(as_input(scale), 3), grid};
     gemm.a.codes.shape[1] = op_.choices();
@@ -158,7 +186,8 @@ std::unique_ptr<Op> read_moe(SpecReader& spec) {
   op->places = wiring.temporary("places", DType::i32, op->ids.shape);
   op->sources = wiring.temporary("sources", DType::i32, {op->choices()});
   op->up.sources = as_input(op->sources);
-  op->tokens = wiring.feed(op->up, "tokens", x_scale);
+  op->tokens =
+      wiring.feed(op->up, wiring.matrix("tokens", recipe.format, op->rows(), op->x.extent(1)), x_scale);
   op->tokens.x = op->x;
   if (recipe.grid.block == Block::tensor && recipe.scales_by_amax()) {
     Quantize& scan = op->scan.emplace();
@@ -168,8 +197,7 @@ std::unique_ptr<Op> read_moe(SpecReader& spec) {
     scan.amax->access = Access::write;
     op->tokens.amax = as_input(*scan.amax);
   }
-  Quantize hidden = wiring.feed(op->down, "h", h_scale);
-  op->down.out = wiring.matrix("y", op->x.dtype, op->choices(), op->x.extent(1)).with_rank(3);
+  Quantize hidden = wiring.routed_rows(h_scale);
   read_flags(spec, op->up);
   read_flags(spec, op->down);
   // The first GEMM lets its successor start only when all earlier kernels have ended.

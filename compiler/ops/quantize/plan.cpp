@@ -76,9 +76,10 @@ class Planner {
     return candidates;
   }
 
-  // Under a norm, the lanes that share a scale within a row; 0 if the row has one.
+  bool holds_rows() const { return op_.norm || op_.in_place; }
+  // The lanes that share a scale within a held row; 0 if the row has one.
   int run_lanes() const {
-    return op_.norm && grid_.block == Block::tile ? static_cast<int>(grid_.cols / kPack) : 0;
+    return holds_rows() && grid_.block == Block::tile ? static_cast<int>(grid_.cols / kPack) : 0;
   }
   bool loads_more() const { return op_.prologue.gated || !op_.prologue.inputs.empty(); }
   bool per_tensor() const { return grid_.block == Block::tensor; }
@@ -114,9 +115,13 @@ class Planner {
 
   Regions blocks_of(bool turned) const {
     const Extent cols = padded(turned).extent(-1);
-    if (grid_.block == Block::row || op_.norm) return {1, cols, padded(turned).extent(-2), 1};
-    if (grid_.block == Block::tile) return tiling(turned, grid_.rows, grid_.cols);
-    // With one scale for the tensor, these are just pieces of work.
+    if (grid_.block == Block::row || holds_rows()) return {1, cols, padded(turned).extent(-2), 1};
+    return grid_.block == Block::tile ? tiling(turned, grid_.rows, grid_.cols) : pieces(turned);
+  }
+
+  // With one scale for the tensor, regions are just pieces of work.
+  Regions pieces(bool turned) const {
+    const Extent cols = padded(turned).extent(-1);
     const i64 longest = cpu_ ? 4096 : 512;
     const size_t run = std::clamp<i64>(cols.constant().value_or(longest), kPack, longest);
     return tiling(turned, 1, static_cast<i64>(std::bit_ceil(run)));
@@ -202,8 +207,9 @@ class Planner {
     return launch;
   }
 
-  Launch spread_over(std::string_view kernel, bool turned, const Spread& spread) const {
-    Launch launch = begin(kernel, turned, blocks_of(turned));
+  Launch spread_over(std::string_view kernel, bool turned, const Regions& regions,
+                     const Spread& spread) const {
+    Launch launch = begin(kernel, turned, regions);
     launch.threads = spread.threads;
     launch.work = ceil_div(launch.work, spread.threads / spread.group);
     launch.constant("kGroup", spread.group);
@@ -212,19 +218,26 @@ class Planner {
   }
 
   Launch amax_launch() const {
-    const i64 packs = blocks_of(column_major()).cols.constant().value() / kPack;
+    const Regions regions = pieces(column_major());
+    const i64 packs = regions.cols.constant().value() / kPack;
     const int held = static_cast<int>(std::min<i64>(packs, 4));
     const Spread spread{static_cast<int>(packs) / held, held, 512};
-    Launch launch = spread_over("quantize_amax", column_major(), cpu_ ? Spread() : spread);
+    Launch launch = spread_over("quantize_amax", column_major(), regions, cpu_ ? Spread() : spread);
     launch.work = kPartials;
     return launch;
   }
 
   Launch blocks_launch(const Output& output, const Spread& spread) const {
-    Launch launch = spread_over(op_.norm ? "quantize_norm" : "quantize_blocks", output.transposed, spread);
+    Launch launch = spread_over(holds_rows() ? "quantize_rows" : "quantize_blocks", output.transposed,
+                                blocks_of(output.transposed), spread);
     launch.constant("kStoreWidth", store_width(output.q));
     launch.view("q", output.q.with_rank(4));
     if (!per_tensor()) launch.view("scale", grid_.view(output.scale, 4));
+    if (holds_rows()) {
+      launch.constant("kRunLanes", run_lanes());
+      launch.constant("kHasNorm", op_.norm.has_value());
+      launch.constant("kInPlace", op_.in_place);
+    }
     if (op_.norm) add_norm(launch, *op_.norm);
     return launch;
   }
@@ -233,7 +246,6 @@ class Planner {
     launch.type("Weight", norm.weight.dtype);
     launch.constant("kEps", norm.eps);
     launch.constant("kOnePlus", norm.one_plus);
-    launch.constant("kRunLanes", run_lanes());
     launch.constant("kWeightWidth", norm.weight.vector_width(op_.dims));
     launch.view("weight", norm.weight);
     launch.constant("kHasResidual", norm.residual.has_value());

@@ -23,8 +23,8 @@ struct Quantize final : Op {
     std::optional<Operand> residual;
   };
 
-  // The most bytes of a row that a norm holds in registers.
-  static constexpr i64 kLongestNormRow = 65536;
+  // The most bytes of a row that fit registers, as a norm and `in_place` need.
+  static constexpr i64 kLongestHeldRow = 65536;
 
   Recipe recipe;
   Operand x;  // Under a gated prologue, its gate half.
@@ -37,6 +37,7 @@ struct Quantize final : Op {
   std::optional<Operand> multiplier;
   std::optional<Operand> amax;  // The tensor's: either given, or reported.
   std::vector<Dim> dims;
+  bool in_place = false;  // Each row of q begins where that of x does. For contiguous rows in the workspace.
 
   bool reports_amax() const { return amax && amax->access == Access::write; }
 

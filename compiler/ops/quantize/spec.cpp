@@ -64,7 +64,7 @@ Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
     node.fail(
         R"(this needs the block "row" or [1, C] with C a power of two from 8 to 256, or a scale for the tensor that is static, delayed or from a given amax)");
   }
-  const i64 longest = Quantize::kLongestNormRow / size_of(op.x.dtype);
+  const i64 longest = Quantize::kLongestHeldRow / size_of(op.x.dtype);
   if (op.outputs[0].q.extent(-1).constant().value_or(longest + 1) > longest)
     node.fail(fmt::format("this needs rows of a fixed length, at most {} with padding", longest));
 

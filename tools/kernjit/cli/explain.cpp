@@ -156,8 +156,9 @@ int ExplainCommand::operator()(Options options) const {
                  {"target", name_of(loader.target())},
                  {"workspace_bytes", most_bytes ? Json(*most_bytes) : Json()},
                  {"temporaries", Json::array()}};
-  for (const Operand& temporary : workspace.temporaries)
-    report["temporaries"].push_back(describe(temporary, parsed.parsed().dims));
+  for (const Temporary& temporary : workspace.temporaries) {
+    if (!temporary.inside) report["temporaries"].push_back(describe(temporary.tensor, parsed.parsed().dims));
+  }
   for (const Operand& operand : parsed.parsed().operands)
     report["operands"].push_back(describe(operand, parsed.parsed().dims));
   report["variants"] = described;

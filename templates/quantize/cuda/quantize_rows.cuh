@@ -41,10 +41,10 @@ KJ_FN void normalize(const K& k, BlockShare<K>& share) {
   });
 }
 
-// RMSNorm and quantization from one read. A region is a row. Its scale is the tensor's, its own, or one for
-// each run of K::kRunLanes packs, which neighbouring lanes hold.
+// Holds a whole row in registers, for RMSNorm or to quantize in place. Its scale is the tensor's, its own, or
+// one for each run of K::kRunLanes packs, which neighbouring lanes hold.
 template <class K>
-KJ_FN void quantize_norm(const K& k) {
+KJ_FN void quantize_rows(const K& k) {
   begin_after_predecessor(k);
   Scaling scaling{};
   if constexpr (K::kPerTensor) scaling = tensor_scaling(k);
@@ -55,7 +55,8 @@ KJ_FN void quantize_norm(const K& k) {
     BlockShare<K> share(k, item);
     const Region& row = share.block;
     share.load(0);
-    normalize(k, share);
+    if constexpr (K::kHasNorm) normalize(k, share);
+    if constexpr (K::kInPlace) __syncthreads();  // A thread's codes overwrite what another one loads.
     if constexpr (K::kRunLanes == 0) {
       if constexpr (K::kReportsAmax) amax = fmaxf(amax, share.held_amax());
       if constexpr (!K::kPerTensor) scaling = share.store_scaling(share.held_amax());
