@@ -40,6 +40,13 @@ double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
          c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
 }
 
+// `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
+// cluster that shares runs does worse than that if it also splits K or fills only half of each SM.
+double price_in_a_model(const Gemm& op, const GemmTile& tile) {
+  if (!tile.shares_runs(op) || op.groups != Gemm::Groups::none) return 1;
+  return 1 + (tile.split > 1 ? 0.01 : 0) + (tile.resident > 1 ? 0.005 : 0);
+}
+
 int later_launches(const Gemm& op, const GemmTile& tile) {
   return !op.cast || tile.casts(op) ? 0 : op.groups == Gemm::Groups::stacked ? 2 : 1;
 }
@@ -92,6 +99,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
     : tile_(tile),
       costs_(&costs),
       weight_bytes_(bytes_of_a_weight(op)),
+      price_in_a_model_(price_in_a_model(op, tile)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
               later_launches(op, tile) * costs.launch),
       epilogue_(epilogue_of(op, tile, costs) + inputs_of(op, tile, costs)),
@@ -172,7 +180,7 @@ double TileModel::cost(const GemmProblem& problem) const {
   // second block than the model knows, so they pay no price.
   const bool waits_for_stragglers = !tile_.deals_tiles() && widening_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
-  return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
+  return microseconds(problem) * price_in_a_model_ * (waits_for_stragglers ? kStragglerPrice : 1);
 }
 
 double TileModel::at_least(const GemmProblem& problem) const {

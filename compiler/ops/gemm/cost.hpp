@@ -13,7 +13,7 @@ class TileModel {
 
   const GemmTile& tile() const { return tile_; }
   double microseconds(const GemmProblem& problem) const;
-  // What the planner minimizes: that time, and a price for being slow on a shared GPU.
+  // What the planner minimizes: that time, and prices for being slow on a shared GPU or after another layer.
   double cost(const GemmProblem& problem) const;
   // A bound on both, which is far cheaper.
   double at_least(const GemmProblem& problem) const;
@@ -32,6 +32,7 @@ class TileModel {
   GemmTile tile_;
   const GemmCosts* costs_;
   double weight_bytes_;
+  double price_in_a_model_;
   double launch_, epilogue_, between_tiles_;
   double tensor_, reads_, stall_, widening_, gather_, least_step_;  // Of one step on an SM.
   double steps_;                                                    // Of one block.
