@@ -146,6 +146,22 @@ TEST_P(GemmPlans, DeferredStores) {
   check_plans(spec, {WITH(tile.defer && tile.swap), WITH(tile.defer && !tile.swap)});
 }
 
+// K is barely longer than the ring, and the last rows leave the second warpgroup with none.
+TEST_P(GemmPlans, TheFirstWarpgroupLeads) {
+  for (const std::int64_t k : {512, 528, 784}) {
+    GemmSpec spec = gemm_of({kMany, k}, {kN, k});
+    spec.fast_accum = spec.batch_invariant = true;
+    const Spec parsed = spec;
+    const auto with_lead =
+        [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
+      return [&op, feature](const GemmTile& tile) { return tile.lead_steps(op) > 0 && feature(tile); };
+    };
+    check_plans(spec, {with_lead(WITH(tile.stages == 3)), with_lead(WITH(tile.swap && tile.cluster_n > 1)),
+                       with_lead(WITH(!tile.swap && tile.cluster_m > 1)), with_lead(WITH(tile.defer)),
+                       with_lead(WITH(tile.slabs > 1))});
+  }
+}
+
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
   GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());
   spec.bias = {f32};

@@ -197,6 +197,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
+  launch.constant("kLeadSteps", tile.lead_steps(op));
   launch.constant("kMoveRegisters", tile.moves_registers(op));
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanelWarps", tile.panel_warps());

@@ -37,6 +37,14 @@ int GemmTile::gather_warps(const Gemm& op) const {
   return op.sources && deals_tiles() && m() >= 48 && m() % 16 == 0 ? 2 : 1;
 }
 
+// A lead pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
+int GemmTile::lead_steps(const Gemm& op) const {
+  if (warpgroups != 2 || slabs * right < 96 || !op.fast_accum) return 0;
+  const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
+  if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
+  return static_cast<int>(std::min<i64>(3, (steps - 1) / 2));  // It begins after the deferred stores.
+}
+
 // A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
 bool GemmTile::casts(const Gemm& op) const {
   if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || (swap && right > 32)) return false;

@@ -36,6 +36,8 @@ struct GemmTile {
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
   int gather_warps(const Gemm& op) const;
+  // The last steps of a tile, which its first warpgroup takes ahead of its second.
+  int lead_steps(const Gemm& op) const;
 
   // Whether it writes the FP8 output of a recipe.
   bool casts(const Gemm& op) const;

@@ -12,7 +12,8 @@
 // completes when every warp that reads it has arrived, in all the blocks that a multicast writes to.
 //
 // A team of warpgroups shares a tile. Two teams take tiles in turn, so that one's epilogue hides behind the
-// other's mainloop.
+// other's mainloop. Within a team, the first warpgroup can take the tile's last K::kLeadSteps ahead of the
+// second, which hides part of each one's epilogue in the same way.
 
 template <class K>
 class Consumer {
@@ -37,7 +38,7 @@ class Consumer {
       }
       if constexpr (K::kSplit > 1) split.invite();
       if (turn < K::kTeams) wait_for_predecessor();
-      if (kMayPass && tile.m + first_left(0) >= tile.m_end) {
+      if (passes(tile, warpgroup)) {
         pass();
         continue;
       }
@@ -73,7 +74,6 @@ class Consumer {
 
  private:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
-  static constexpr bool kMayPass = K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 && !K::kSharesRuns;
 
   KJ_FN u32 team() const { return K::kTeams == 1 ? 0 : warpgroup; }
 
@@ -111,6 +111,11 @@ class Consumer {
   }
 
   // The last tile of a matrix or a group often leaves a warpgroup with no rows.
+  KJ_FN static bool passes(const Tile& tile, int warpgroup) {
+    constexpr bool kMayPass = K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 && !K::kSharesRuns;
+    return kMayPass && tile.m + warpgroup * K::kSlabs * 64 >= tile.m_end;
+  }
+
   KJ_FN void pass() {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -119,14 +124,23 @@ class Consumer {
     }
   }
 
-  // One step stays in flight while the next is issued.
+  // One step stays in flight while the next is issued. For a lead, the ring is shorter than a tile: so the
+  // first warpgroup cannot signal twice before the second has waited.
   KJ_FN void sum_in_tensor_cores(const Tile& tile, const OuterTerms<K>& terms, Sums<K>& sums) {
     sums.clear();  // Or the ptxas of CUDA 12.8 serializes the instructions.
 #pragma unroll
     for (auto& slab : sums.value) pin(slab);
+    const bool staggers = K::kLeadSteps > 0 && !passes(tile, 1);
+    const int yield_step = staggers && warpgroup == 1 ? steps - K::kLeadSteps : -1;
     u32 previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
+      const bool yields = K::kLeadSteps > 0 && step == yield_step;
+      if (yields) {
+        wait_for_mma<0>();
+        release(previous);
+        sync_threads(kTurnBarrier, 256);
+      }
       wait_barrier(full_barrier(), ring.phase);
       begin_mma();
 #pragma unroll
@@ -134,12 +148,13 @@ class Consumer {
         multiply(sums.value[slab], stage_descriptor(), 0, slab, 0, step > 0);
       commit_mma();
       wait_for_mma<1>();
-      if (step > 0) release(previous);
+      if (step > 0 && !yields) release(previous);
       previous = ring.stage;
       if constexpr (K::kDeferStore) {
         if (step == steps / 2) panels.send_deferred();
       }
     }
+    if (staggers && warpgroup == 0) signal_threads(kTurnBarrier, 256);
     end_turn(tile, terms, sums);
     wait_for_mma<0>();
 #pragma unroll
