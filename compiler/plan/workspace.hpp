@@ -7,7 +7,7 @@
 
 namespace jit {
 
-// Kernels see it as a further operand. SpecReader::temporary makes that.
+// A tensor in the workspace, from SpecReader::temporary. Kernels see it as a further operand.
 struct Temporary {
   Operand tensor;
   // With this it takes no room, but begins this many bytes into the last temporary that does.

@@ -42,7 +42,8 @@ int GemmTile::lead_steps(const Gemm& op) const {
   if (warpgroups != 2 || slabs * right < 96 || !op.fast_accum) return 0;
   const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
   if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
-  return static_cast<int>(std::min<i64>(3, (steps - 1) / 2));  // It begins after the deferred stores.
+  // The ring must hold the lead. Deferred stores, which leave at step steps / 2, must not wait for it.
+  return static_cast<int>(std::min<i64>({3, stages, (steps - 1) / 2}));
 }
 
 // A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.

@@ -112,7 +112,7 @@ class Wiring {
     return result;
   }
 
-  // Columns of the last matrix, whose rows are `pitch` bytes apart, from its byte `offset` on.
+  // Lies within the last matrix, whose rows are `pitch` bytes apart: `offset` bytes into each row.
   Operand overlay(const std::string& name, DType dtype, i64 width, i64 offset, i64 pitch) {
     Operand result = spec_.temporary(name, dtype, {op_.choices(), width});
     result.strides[0] = pitch / size_of(dtype);
