@@ -41,11 +41,10 @@ double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
 }
 
 // `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
-// cluster that shares runs does worse than that if it also splits K or fills only half of each SM.
-// The model rates such plans nearly alike, so a small price breaks the tie.
+// cluster that shares runs does worse than that if it also splits K. The model rates it nearly as its unsplit
+// twin, so a small price breaks the tie.
 double price_in_a_model(const Gemm& op, const GemmTile& tile) {
-  if (!tile.shares_runs(op) || op.groups != Gemm::Groups::none) return 1;
-  return 1 + (tile.split > 1 ? 0.01 : 0) + (tile.resident > 1 ? 0.005 : 0);
+  return tile.shares_runs(op) && tile.split > 1 && op.groups == Gemm::Groups::none ? 1.01 : 1;
 }
 
 int later_launches(const Gemm& op, const GemmTile& tile) {
