@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "compiler/emit/mma.hpp"
+
 namespace jit {
 namespace {
 
@@ -14,39 +16,6 @@ std::string view(const Operand& operand) {
       fmt::format("{}{}", operand.access == Access::read ? "const " : "", name_of(operand.dtype));
   return fmt::format("View<{0}, {1}>{{({0}*)data[{2}], {{{3}}}, {{{4}}}}}", element, operand.rank(),
                      operand.index, text(operand.shape, {}), text(operand.strides, {}));
-}
-
-std::string mma_sync(std::string_view name, std::string_view types) {
-  return fmt::format(R"(KJ_FN static void {}(float* d, const u32* left, const u32* right) {{
-    asm("mma.sync.aligned.m16n8k32.row.col.f32.{}.f32 {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
-  }})",
-                     name, types);
-}
-
-std::string wgmma(std::string_view name, std::string_view types, const member::Mma& mma) {
-  const int count = mma.wgmma_columns / 2;
-  std::vector<std::string> places;
-  std::vector<std::string> registers;
-  for (int i = 0; i < count; ++i) {
-    places.push_back(fmt::format("%{}", i));
-    registers.push_back(fmt::format(R"("+f"(d[{}]))", i));
-  }
-  const bool held = mma.left_in_registers;
-  const int right = count + (held ? 4 : 1);
-  const std::string left = held
-                               ? fmt::format("{{%{}, %{}, %{}, %{}}}", count, count + 1, count + 2, count + 3)
-                               : fmt::format("%{}", count);
-  return fmt::format(R"(KJ_FN static void {}(float* d, {} left, u64 right, bool add) {{
-    asm volatile("{{.reg .pred p; setp.ne.b32 p, %{}, 0; wgmma.mma_async.sync.aligned.m64n{}k32.f32.{} "
-                 "{{{}}}, {}, %{}, p, 1, 1;}}"
-                 : {}
-                 : {}, "l"(right), "r"(int(add)));
-  }})",
-                     name, held ? "const u32*" : "u64", right + 1, mma.wgmma_columns, types,
-                     fmt::join(places, ", "), left, right, fmt::join(registers, ", "),
-                     held ? R"("r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))" : R"("l"(left))");
 }
 
 struct NodeCode {
@@ -90,10 +59,7 @@ struct Declaration {
         part.type, declarations(part.members, true), name, has_dims ? "dim" : "nullptr");
   }
 
-  std::string operator()(const member::Mma& mma) const {
-    const std::string types = fmt::format("{}.{}", name_of(mma.left), name_of(mma.right));
-    return mma.wgmma_columns == 0 ? mma_sync(name, types) : wgmma(name, types, mma);
-  }
+  std::string operator()(const member::Mma& mma) const { return mma_function(name, mma); }
 
   // From the tree alone: no character of the user's text gets here.
   std::string operator()(const Expression& expression) const {

@@ -25,10 +25,12 @@ struct Part {
 };
 
 // A function that wraps one instruction of the tensor cores, whose list of registers C++ cannot compute.
+// Its operands have 8 or 16 bits, and it takes 32 bytes of their rows.
 struct Mma {
   DType left{}, right{};
   int wgmma_columns = 0;           // With none, it is mma.sync.
   bool left_in_registers = false;  // As mma.sync always has it.
+  bool right_transposed = false;   // Its rows are summed over. Only for wgmma with 16 bits.
 };
 
 // A formula's inputs as the kernel sees them. A function visits each, with the width of its aligned runs.

@@ -21,6 +21,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kFirst, class First, class Second>
+struct Selection {
+  using Type = First;
+};
+template <class First, class Second>
+struct Selection<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Select = typename Selection<kFirst, First, Second>::Type;
+
 template <class T>
 KJ_FN constexpr T lesser(T a, T b) {
   return b < a ? b : a;

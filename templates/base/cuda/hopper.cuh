@@ -213,22 +213,3 @@ KJ_FN void store_transposed(u32 address, const u32* words) {
 KJ_FN void store_pair(u32 address, const u32* words) {
   asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words[0]), "r"(words[1]) : "memory");
 }
-
-// Warpgroup MMA. The instruction itself is generated, for its register list.
-
-// Only its low word varies. The high one says: rows of 128 bytes, swizzled, in groups of eight that lie 1024
-// bytes apart.
-KJ_FN u32 descriptor_address(u32 address) { return (address & 0x3ffff) >> 4; }
-KJ_FN u64 tile_descriptor(u32 low) {
-  u64 descriptor;
-  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(low));
-  return descriptor;
-}
-
-KJ_FN void begin_mma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-KJ_FN void commit_mma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-template <int kPending>
-KJ_FN void wait_for_mma() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}

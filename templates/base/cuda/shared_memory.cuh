@@ -31,6 +31,22 @@ KJ_FN void copy_async(u32 to, const void* from, u32 wanted = kBytes) {
   }
 }
 
+// Four matrices of 8 rows by 16 bytes. Each lane names one of their rows. Transposing moves pairs of bytes.
+template <bool kTranspose = false>
+KJ_FN void load_matrices(u32 (&to)[4], u32 row) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
 // Named barriers. Number 0 is that of __syncthreads.
 KJ_FN void sync_threads(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -41,12 +41,8 @@ KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
   }
 }
 
-// Four matrices of 8 rows by 16 bytes. Each lane names one of their rows.
-KJ_FN void load_matrices(u32 (&to)[4], const u8* tile, int row, int col) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(tile) + swizzled<kDepth>(row * kDepth + col))
-               : "memory");
+KJ_FN u32 address_in(const u8* tile, int row, int col) {
+  return shared_address(tile) + swizzled<kDepth>(row * kDepth + col);
 }
 
 template <class K>
@@ -57,13 +53,13 @@ KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& par
     u32 lefts[K::kSlabs][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * K::kSlabs; ++i) {
-      load_matrices(lefts[i / 2][i % 2], left, i / 2 * 64 + threadIdx.x / 32 * 16 + lane % 16,
-                    col + i % 2 * 32 + lane / 16 * 16);
+      load_matrices(lefts[i / 2][i % 2], address_in(left, i / 2 * 64 + threadIdx.x / 32 * 16 + lane % 16,
+                                                    col + i % 2 * 32 + lane / 16 * 16));
     }
 #pragma unroll
     for (int row = 0; row < Right<K>::kTile; row += 8) {
       u32 rights[4];
-      load_matrices(rights, right, row + lane % 8, col + lane / 8 * 16);
+      load_matrices(rights, address_in(right, row + lane % 8, col + lane / 8 * 16));
 #pragma unroll
       for (int i = 0; i < 2 * K::kSlabs; ++i)
         K::mma(&partial.value[i / 2][row / 2], lefts[i / 2][i % 2], &rights[i % 2 * 2]);

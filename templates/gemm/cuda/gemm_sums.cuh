@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/cuda/shared_memory.cuh"
+#include "base/cuda/wgmma.cuh"
 #include "gemm/cuda/gemm_schedule.cuh"
 
 // The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8.
@@ -10,7 +10,7 @@ using Left = Factor<K, K::kSwap>;
 template <class K>
 using Right = Factor<K, !K::kSwap>;
 
-// A warpgroup's accumulators. wgmma and mma.sync lay them out alike.
+// A warpgroup's accumulators.
 template <class K>
 struct Sums {
   static constexpr int kCount = Right<K>::kTile / 2;
@@ -21,10 +21,9 @@ struct Sums {
   // Within the tile, for value[slab][i].
   KJ_FN static int left(int slab, int i) {
     const u32 warpgroup = threadIdx.x / 128 % (Left<K>::kTile / 64 / K::kSlabs);
-    return (warpgroup * K::kSlabs + slab) * 64 + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 +
-           i / 2 % 2 * 8;
+    return (warpgroup * K::kSlabs + slab) * 64 + fragment_row(i);
   }
-  KJ_FN static int right(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+  KJ_FN static int right(int i) { return fragment_column(i); }
 
   template <class Visit>
   KJ_FN void for_each(Visit visit) {
@@ -83,6 +82,14 @@ struct StepScales {
   static constexpr bool kRowsAlike = Lefts::kSpan % 16 == 0 && Lefts::kKinds == 1;
   float left[K::kSlabs][2];
   float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
+
+  // Where neither side has block scales.
+  KJ_FN StepScales() {
+#pragma unroll
+    for (auto& rows : left) rows[0] = rows[1] = 1;
+#pragma unroll
+    for (float& scale : right) scale = 1;
+  }
 
   KJ_FN StepScales(const Tile& tile, const Lefts& staged_lefts, const Rights& staged_rights) {
     const float* lefts = staged_lefts.value + Lefts::shift(tile);

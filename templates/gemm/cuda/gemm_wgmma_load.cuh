@@ -56,7 +56,7 @@ template <class K, class Side>
 class Producer {
  public:
   KJ_FN Producer(const K& k, WgmmaShared<K>& shared, u32 share)
-      : k(k), shared(shared), share(share), queue(k, shared) {}
+      : k(k), shared(shared), share(share), queue(k, shared), ring(shared.ring) {}
 
   KJ_FN void run() {
     wait_for_groups<K>();
@@ -80,7 +80,7 @@ class Producer {
     }
     // If no block has a tile, the successor must still come after the predecessor.
     if (K::kEarlyCounts && kSignals && first) wait_for_predecessor();
-    if (Cluster<K>::kTiles > 1 && Side::kIsB) wait_for_releases();
+    if (Cluster<K>::kTiles > 1 && Side::kIsB) ring.wait_for_releases();
     if constexpr (Side::kBlockScaled || Side::kGathered) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
@@ -103,7 +103,7 @@ class Producer {
   }
 
   KJ_FN u32 stage_address() const {
-    auto& stage = shared.stages[ring.stage];
+    auto& stage = ring.stage_of(shared.stages);
     return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right);
   }
 
@@ -127,20 +127,12 @@ class Producer {
     return Side::kIsB && streams ? kEvictFirst : kEvictNormal;
   }
 
-  // No block may leave while a peer's signal is on its way to it. A barrier of the cluster can overtake
-  // those.
-  KJ_FN void wait_for_releases() {
-#pragma unroll 1
-    for (int i = 0; i < K::kStages; ++i, ring.advance())
-      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
-  }
-
   KJ_FN void load_packed(const Tile& tile) {
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
-      const u32 full = shared_address(&shared.full[ring.stage]);
-      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      const u32 full = ring.full();
+      ring.acquire();
       if (!elected()) continue;
       arrive_expecting(full, PackedRuns<K>::bytes(tile));
       PackedRuns<K>::load(k, tile, step, stage_address(), full, policy(tile));
@@ -152,11 +144,11 @@ class Producer {
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
-      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      ring.acquire();
       rows.copy_codes(k, step, stage_address());
       if constexpr (Side::kBlockScaled)
-        rows.copy_scales(k, tile, step, shared.template scales<Side>(ring.stage));
-      arrive_after_copies(shared_address(&shared.full[ring.stage]));
+        rows.copy_scales(k, tile, step, ring.stage_of(shared.template scales<Side>()));
+      arrive_after_copies(ring.full());
     }
   }
 
@@ -169,10 +161,9 @@ class Producer {
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
-      const u32 full = shared_address(&shared.full[ring.stage]);
-      auto& scales = shared.template scales<Side>(ring.stage);
-      // This passes at once on the first lap.
-      wait_barrier(shared_address(&shared.empty[ring.stage]), ring.phase ^ 1);
+      const u32 full = ring.full();
+      auto& scales = ring.stage_of(shared.template scales<Side>());
+      ring.acquire();
       if (elected()) {
         arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
         if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
@@ -196,5 +187,5 @@ class Producer {
   WgmmaShared<K>& shared;
   const u32 share;  // 1 in the second warp of a gather.
   TileQueue<K> queue;
-  Ring<K::kStages> ring;
+  RingProducer<K::kStages> ring;
 };

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/cuda/hopper.cuh"
+#include "base/cuda/ring.cuh"
 #include "gemm/cuda/gemm_epilogue.cuh"
 
 constexpr u32 kTickets = 8;  // See gemm_wgmma_queue.cuh.
@@ -31,33 +31,19 @@ struct WgmmaShared {
   StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
   StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
   typename OuterTerms<K>::Exchange exchange[kWarpgroups];
-  u64 full[K::kStages], empty[K::kStages];
+  RingBarriers<K::kStages> ring;
   union {
     u64 handshake[4 * kWarpgroups];  // If K is split.
     u32 tickets[kTickets];           // If it is not.
   };
 
   template <class Side>
-  KJ_FN auto& scales(u32 stage) {
+  KJ_FN auto& scales() {
     if constexpr (kSame<Side, Left<K>>) {
-      return left_scales[stage];
+      return left_scales;
     } else {
-      return right_scales[stage];
+      return right_scales;
     }
-  }
-};
-
-// A position in the ring of stages. Producers and consumers each keep one, across tiles.
-template <int kStages>
-struct Ring {
-  u32 stage = 0, phase = 0;
-
-  KJ_FN void advance() {
-    if (++stage == kStages) stage = 0, phase ^= 1;
-  }
-  KJ_FN void skip(u32 steps) {
-    phase ^= (stage + steps) / kStages % 2;
-    stage = (stage + steps) % kStages;
   }
 };
 

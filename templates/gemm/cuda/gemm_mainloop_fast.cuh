@@ -1,0 +1,59 @@
+#pragma once
+
+#include "gemm/cuda/gemm_mainloop.cuh"
+
+// The main loop of fast_accum: the sums stay in the tensor cores, and one step is in flight while the next is
+// issued. The first of two warpgroups can take a tile's last steps ahead of the second, which hides part of
+// each one's epilogue behind the other's products.
+template <class K>
+class FastMainloop : public Mainloop<K> {
+  using Base = Mainloop<K>;
+  using Base::ring;
+  static constexpr int kLeadSteps = K::kLeadSteps;
+  static constexpr bool kDeferStore = K::kDeferStore;  // Then it calls hooks.halfway().
+  static_assert(!Base::kThreadsRead && K::kParts == 1 && K::kPieces == 1, "those need promotion");
+  static_assert(kLeadSteps == 0 || (K::kTeamWarpgroups == 2 && K::kTeams == 1 && K::kSplit == 1));
+  static_assert(kLeadSteps <= K::kStages, "the ring must hold the lead");
+  static_assert(!kDeferStore || (K::kPanels > 0 && K::kTeams == 1 && K::kSplit == 1 && !K::kDividesK));
+
+ public:
+  using Base::Base;
+
+  // With a lead, the ring is shorter than a tile: so the first warpgroup cannot signal twice before the
+  // second has waited.
+  KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
+    sums.clear();  // Or the ptxas of CUDA 12.8 serializes the instructions.
+#pragma unroll
+    for (auto& slab : sums.value) pin(slab);
+    const bool staggers = kLeadSteps > 0 && !Base::has_no_rows(tile, 1);
+    const int yield_step = staggers && this->warpgroup == 1 ? steps - kLeadSteps : -1;
+    typename Base::Stage previous;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const bool yields = kLeadSteps > 0 && step == yield_step;
+      if (yields) {
+        wait_for_mma<0>();
+        ring.release(previous);
+        sync_threads(kTurnBarrier, 256);
+      }
+      ring.wait();
+      begin_mma();
+#pragma unroll
+      for (int slab = 0; slab < K::kSlabs; ++slab)
+        this->multiply(sums.value[slab], ring.stage().descriptor(this->shared.stages), 0, slab, 0, step > 0);
+      commit_mma();
+      wait_for_mma<1>();
+      if (step > 0 && !yields) ring.release(previous);
+      previous = ring.stage();
+      if constexpr (kDeferStore) {
+        if (step == steps / 2) hooks.halfway();
+      }
+    }
+    if (staggers && this->warpgroup == 0) signal_threads(kTurnBarrier, 256);
+    hooks.issued();
+    wait_for_mma<0>();
+#pragma unroll
+    for (auto& slab : sums.value) pin(slab);
+    if (steps > 0) ring.release(previous);
+  }
+};

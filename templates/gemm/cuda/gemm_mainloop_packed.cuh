@@ -1,0 +1,200 @@
+#pragma once
+
+#include "gemm/cuda/gemm_mainloop.cuh"
+#include "gemm/cuda/gemm_wgmma_packed.cuh"
+
+// The main loop for 4-bit weights. They are always the left operand, which wgmma can take from registers. A
+// stage holds them as they were packed, and each consumer thread widens its own.
+
+// One warpgroup's products over one tile.
+template <class K>
+class PackedProduct {
+  static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1 && K::kClusterM == 1);
+  static_assert(kChunks % K::kParts == 0 && kChunks % K::kStepScales == 0);
+  static_assert(K::kLeadSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+
+ public:
+  KJ_FN explicit PackedProduct(const Tile& tile) : tile(tile) {
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        own[slab][i] = Row(PackedRuns<K>::row_in_stage(tile, Sums<K>::left(slab, 2 * i)), threadIdx.x % 4);
+        const u32 top = Sums<K>::left(slab, 0) / 64 * 64;
+        watched[slab][i] = Row(PackedRuns<K>::row_in_stage(tile, top + 32 * i + threadIdx.x % 32));
+      }
+    }
+  }
+
+  // Asks for a step's codes from its stage, which must be full. Nothing here waits for them.
+  KJ_FN void read(const u8* units) {
+#pragma unroll
+    for (int slab = 0; slab < K::kSlabs; ++slab) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Row& row = own[slab][i];
+        Held& to = held[slab][i];
+        to.codes = row.words(units);
+        if constexpr (kMxfp4)
+          to.exponents = row.exponents(units), to.watched = watched[slab][i].exponents(units);
+        if constexpr (!kMxfp4) to.factors = row.scales(units);
+        if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
+      }
+    }
+  }
+
+  // The step that was read last. `read_next` runs under its last wgmma, which hides the wait for shared
+  // memory.
+  KJ_FN void add_step(Sums<K>& sums, const WgmmaShared<K>& shared, typename Mainloop<K>::Stage stage,
+                      auto read_next) {
+    tokens = descriptor_address(shared_address(stage.of(shared.stages).right));
+#pragma unroll
+    for (int part = 0; part < K::kParts; ++part) {
+      const StepScales<K> scales = scales_in(shared, stage, tile, part);
+#pragma unroll
+      for (int slab = 0; slab < K::kSlabs; ++slab) {
+        const int first = part * kPartChunks;
+        const auto meanwhile = [&] {
+          if (part == K::kParts - 1 && slab == K::kSlabs - 1) read_next();
+        };
+        if constexpr (kMxfp4) {
+          const auto left = widened<kPartChunks>(slab, first);  // Ahead of the branch, whose wait it hides.
+          if (__builtin_expect(scales_fold(slab), 1)) {
+            multiply(left, first, meanwhile);
+            scales.promote(sums, slab, partial);
+          } else {
+            add_unfolded(sums, scales, slab, first, stage.of(shared.stages).left);
+            meanwhile();
+          }
+        } else {
+          add_int4(sums, scales, slab, first, meanwhile);
+        }
+      }
+    }
+  }
+
+ private:
+  using Row = PackedRow<K>;
+  static constexpr bool kMxfp4 = K::kPacking == Packing::mxfp4;
+  static constexpr int kPartChunks = kChunks / K::kParts, kSliceChunks = kChunks / K::kStepScales;
+
+  struct Held {
+    typename Row::Words codes;
+    u32 exponents, watched;
+    typename Row::Scales factors;
+    typename Row::Zeros zeros;
+  };
+
+  // wgmma's left operand for some chunks.
+  template <int kCount>
+  struct Operand {
+    u32 of[kCount][4];
+
+    KJ_FN void set(int chunk, int row, Widened bytes) {
+      of[chunk][row] = bytes.low, of[chunk][2 + row] = bytes.high;
+    }
+  };
+
+  // Each warp looks at all 64 rows, since the four must run the same instructions.
+  KJ_FN bool scales_fold(int slab) const {
+    return __all_sync(kAllLanes,
+                      Mxfp4::all_fold(held[slab][0].watched) & Mxfp4::all_fold(held[slab][1].watched));
+  }
+
+  template <int kCount>
+  KJ_FN Operand<kCount> widened(int slab, int first) const {
+    Operand<kCount> left;
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) {
+      const Held& row = held[slab][i % 2];
+      const int chunk = first + i / 2;
+      const u32 word = row.codes.of[chunk];
+      left.set(
+          i / 2, i % 2,
+          kMxfp4 ? Mxfp4::widen(word, look_up_bytes(row.exponents, 0, 0x4440 + chunk))
+                 : Int4::widen(word, K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : Int4::kDefaultZero));
+    }
+#pragma unroll
+    for (auto& chunk : left.of) pin(chunk);
+    return left;
+  }
+
+  // `left` must not come from an earlier round of a loop: ptxas would then reuse its registers under wgmma.
+  template <int kCount>
+  KJ_FN void multiply(const Operand<kCount>& left, int first, auto meanwhile) {
+    pin(partial);
+    begin_mma();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      K::mma(partial, left.of[i], tile_descriptor(tokens + 2 * (first + i)), i > 0);
+    commit_mma();
+    meanwhile();
+    wait_for_mma<0>();
+    pin(partial);
+  }
+
+  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int slab, int first, auto meanwhile) {
+    constexpr int kCount = lesser(kSliceChunks, kPartChunks);
+#pragma unroll
+    for (int begin = first; begin < first + kPartChunks; begin += kCount) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        scales.left[slab][i] = widen(held[slab][i].factors.of[begin / kSliceChunks]);
+      multiply(widened<kCount>(slab, begin), begin, [&] {
+        if (begin + kCount == first + kPartChunks) meanwhile();
+      });
+      scales.promote(sums, slab, partial);
+    }
+  }
+
+  // Rare, so it is a loop, which compiles sooner.
+  KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int slab, int first, const u8* weights) {
+#pragma unroll 1
+    for (int chunk = first; chunk < first + kPartChunks; ++chunk) {
+      Operand<1> left;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        scales.left[slab][i] = Mxfp4::factor(own[slab][i].scales(weights).of[chunk]);
+        left.set(0, i, Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne));
+      }
+      pin(left.of[0]);
+      multiply(left, chunk, [] {});
+      scales.promote(sums, slab, partial);
+    }
+  }
+
+  const Tile& tile;
+  Row own[K::kSlabs][2], watched[K::kSlabs][2];
+  Held held[K::kSlabs][2];
+  u32 tokens;  // The descriptor of this step's.
+  float partial[Sums<K>::kCount];
+};
+
+template <class K>
+class PackedMainloop : public Mainloop<K> {
+  using Base = Mainloop<K>;
+  using Base::ring, Base::shared;
+
+ public:
+  using Base::Base;
+
+  KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
+    sums.clear();
+    PackedProduct<K> product(tile);
+    const auto read = [&] {
+      ring.wait();
+      product.read(ring.stage().of(shared.stages).left);
+    };
+    if (steps > 0) read();
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      const auto stage = ring.stage();
+      ring.advance();
+      product.add_step(sums, shared, stage, [&] {
+        if (left > 1) read();
+      });
+      ring.release(stage);
+    }
+    hooks.issued();
+  }
+};

@@ -1,0 +1,68 @@
+#pragma once
+
+#include "gemm/cuda/gemm_mainloop.cuh"
+
+// The default main loop. The tensor cores sum one part of a step, which is then scaled and added in float32.
+//
+// A part is summed in units of one piece of one slab. The tensor cores idle while a warpgroup promotes a
+// unit, unless they have another's to run, or its own next one in a second set of partials. No unit stays in
+// flight round the loop: ptxas would serialize them all.
+template <class K>
+class PromotingMainloop : public Mainloop<K> {
+  using Base = Mainloop<K>;
+  using Base::kPiece, Base::ring, Base::shared;
+  static constexpr int kParts = K::kParts, kPieces = K::kPieces, kSets = K::kPartialSets;
+  static constexpr int kUnits = K::kSlabs * kPieces;
+  static_assert(kParts == 1 || kParts == 2);
+  static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
+  static_assert(K::kLeadSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+
+ public:
+  using Base::Base;
+
+  KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
+    sums.clear();
+    bool landed = false;
+    u32 descriptor = ring.stage().descriptor(shared.stages);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (__builtin_expect(!landed, 0)) ring.wait();
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) sum_part(tile, sums, part, descriptor, landed);
+    }
+    hooks.issued();
+  }
+
+ private:
+  // Under a step's last unit, the next step is prepared.
+  KJ_FN void sum_part(const Tile& tile, Sums<K>& sums, int part, u32& descriptor, bool& landed) {
+    const auto stage = ring.stage();
+    const int last = part == kParts - 1 ? kUnits - 1 : -1;
+    // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
+    const StepScales<K> scales = scales_in(shared, stage, tile, part);
+    asm volatile("" ::: "memory");
+    const auto start = [&](int unit) {
+      pin(partials[unit % kSets]);
+      begin_mma();
+      this->multiply(partials[unit % kSets], descriptor, part, unit / kPieces, unit % kPieces, false);
+      commit_mma();
+      if (unit != last) return;
+      ring.advance();
+      landed = ring.has_landed();
+      descriptor = ring.stage().descriptor(shared.stages);
+      asm volatile("" : "+r"(descriptor));  // Or it is worked out only at the top of the loop.
+    };
+#pragma unroll
+    for (int unit = 0; unit < kSets; ++unit) start(unit);
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      unit + 1 < kUnits ? wait_for_mma<kSets - 1>() : wait_for_mma<0>();
+      pin(partials[unit % kSets]);
+      if (unit == last) ring.release(stage);
+      scales.promote(sums, unit / kPieces, partials[unit % kSets], unit % kPieces * kPiece / 2);
+      if (unit + kSets < kUnits) start(unit + kSets);
+    }
+  }
+
+  float partials[kSets][kPiece / 2];
+};
