@@ -98,12 +98,30 @@ class RingConsumer : public RingPosition<kStages> {
   KJ_FN void wait() const { wait_barrier(full(), this->phase); }
   KJ_FN bool has_landed() const { return has_completed(full(), this->phase); }
 
+  // A stage from which this thread's loads have all returned.
+  class Finished {
+    friend RingConsumer;
+    u32 index = 0;
+  };
+
+  // After the last load from the stage. An arrival does not wait for loads: they can queue behind the warp's
+  // global ones until TMA has filled the stage again. The fence does wait, so it is best placed under a
+  // wgmma.
+  KJ_FN Finished finish(Stage stage) const {
+    if constexpr (kReaders == Readers::threads) fence_async_proxy();
+    Finished finished;
+    finished.index = stage.index;
+    return finished;
+  }
+
   // For a whole warp, once wait_for_mma has covered the instructions that read the stage.
-  KJ_FN void release(Stage stage) const {
+  KJ_FN void release(Finished stage) const {
+    random_delay();
     const u32 empty = shared_address(&this->barriers.empty[stage.index]), lane = threadIdx.x % 32;
     if (kPeers == 1 && lane == 0) arrive(empty);
     if (kPeers > 1 && lane < kPeers) arrive_in_peer(empty, first_peer + lane);
   }
+  KJ_FN void release(Stage stage) const { release(finish(stage)); }
 
  private:
   KJ_FN u32 full() const { return shared_address(&this->barriers.full[this->index]); }

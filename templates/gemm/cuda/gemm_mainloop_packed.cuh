@@ -190,10 +190,12 @@ class PackedMainloop : public Mainloop<K> {
     for (int left = steps; left > 0; --left) {
       const auto stage = ring.stage();
       ring.advance();
+      typename Base::Ring::Finished finished;
       product.add_step(sums, shared, stage, [&] {
+        finished = ring.finish(stage);
         if (left > 1) read();
       });
-      ring.release(stage);
+      ring.release(finished);
     }
     hooks.issued();
   }

@@ -41,12 +41,14 @@ class PromotingMainloop : public Mainloop<K> {
     // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
     const StepScales<K> scales = scales_in(shared, stage, tile, part);
     asm volatile("" ::: "memory");
+    typename Base::Ring::Finished finished;
     const auto start = [&](int unit) {
       pin(partials[unit % kSets]);
       begin_mma();
       this->multiply(partials[unit % kSets], descriptor, part, unit / kPieces, unit % kPieces, false);
       commit_mma();
       if (unit != last) return;
+      finished = ring.finish(stage);
       ring.advance();
       landed = ring.has_landed();
       descriptor = ring.stage().descriptor(shared.stages);
@@ -58,7 +60,7 @@ class PromotingMainloop : public Mainloop<K> {
     for (int unit = 0; unit < kUnits; ++unit) {
       unit + 1 < kUnits ? wait_for_mma<kSets - 1>() : wait_for_mma<0>();
       pin(partials[unit % kSets]);
-      if (unit == last) ring.release(stage);
+      if (unit == last) ring.release(finished);
       scales.promote(sums, unit / kPieces, partials[unit % kSets], unit % kPieces * kPiece / 2);
       if (unit + kSets < kUnits) start(unit + kSets);
     }
