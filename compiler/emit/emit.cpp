@@ -46,7 +46,8 @@ std::string arguments_struct(const Spec::Parsed& spec, Target target, const Laun
   const size_t pointers = spec.operands.size() + spec.op->workspace(target).temporaries.size();
   std::string text = fmt::format("\nstruct Launch{} {{\n", number);
   for (const TensorMap& map : launch.maps) text += fmt::format("  TensorMap {};\n", map.name);
-  if (launch.has_counter) text += "  u64* counter;\n";
+  if (launch.has_counter)
+    text += fmt::format("  void* counters;\n  static constexpr int kCounterPairs = {};\n", kCounterPairs);
   text += fmt::format("  void* data[{}];\n  void* workspace;\n  i64 overlap;\n", pointers);
   if (!spec.dims.empty()) text += fmt::format("  i64 dim[{}];\n", spec.dims.size());
   text += fmt::format("\n  static constexpr int kThreads = {};\n", launch.threads);

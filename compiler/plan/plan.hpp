@@ -36,8 +36,8 @@ struct Launch {
   int blocks_per_sm = 0;    // That registers must leave room for; 0 leaves it to the compiler.
   bool persistent = false;  // Launch no more than `blocks_per_sm` on each SM.
   int shared_bytes = 0;     // Dynamic.
-  // Its struct has a `counter` in device memory, by which blocks hand out the items as they become free. That
-  // is null where each has one item at most. See Context::counter_for.
+  // Its struct has `counters`, the table of a LaunchCounter, by which blocks take the items as they become
+  // free. That is null where each has one item at most.
   bool has_counter = false;
 
   std::vector<TensorMap> maps;

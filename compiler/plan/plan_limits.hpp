@@ -8,4 +8,8 @@ namespace jit {
 inline constexpr size_t kMaxTensorMaps = 5;
 inline constexpr int kMaxMapRank = 5;
 
+// The table of templates/base/cuda/counter.cuh, which each CUDA context has.
+inline constexpr int kCounterPairs = 1 << 15;
+inline constexpr size_t kCounterPairBytes = 32;
+
 }  // namespace jit

@@ -2,14 +2,15 @@
 
 #include <map>
 #include <memory>
+#include <mutex>
 
+#include "compiler/plan/plan_limits.hpp"
 #include "runtime/launch/driver.hpp"
 
 namespace jit::cuda {
 namespace {
 
-constexpr size_t kCounters = 1 << 17;
-constexpr size_t kCounterBytes = 8;
+constexpr size_t kTableBytes = kCounterPairs * kCounterPairBytes;
 constexpr int kFirstWithGreenContexts = 12040;
 
 int sms_of(CUcontext context) {
@@ -27,10 +28,10 @@ Context::Context(CUcontext context) {
   KJ_CUDA(cuCtxPushCurrent, context);
   const std::shared_ptr<CUcontext> pushed(&context, KJ_DRIVER(cuCtxPopCurrent));
   sms_ = sms_of(context);
-  KJ_CUDA(cuMemAlloc, &counters_, kCounters * kCounterBytes);
+  KJ_CUDA(cuMemAlloc, &counters_, kTableBytes);
   CUstream stream = nullptr;  // Of our own, since the caller's may be capturing.
   KJ_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  KJ_CUDA(cuMemsetD8Async, counters_, 0, kCounters * kCounterBytes, stream);
+  KJ_CUDA(cuMemsetD8Async, counters_, 0, kTableBytes, stream);
   KJ_CUDA(cuStreamSynchronize, stream);
   KJ_CUDA(cuStreamDestroy, stream);
 }
@@ -49,23 +50,6 @@ Context& Context::of(CUstream stream) {
     last = {id, &all.try_emplace(id, context).first->second};
   }
   return *last.second;
-}
-
-// A stream runs its launches in order, so they share a counter. A captured launch may be replayed on any
-// stream, at any time, and keeps one to itself.
-CUdeviceptr Context::counter_for(CUstream stream) {
-  CUstreamCaptureStatus status{};
-  unsigned long long id = 0;
-  KJ_CUDA(cuStreamIsCapturing, stream, &status);
-  const bool captured = status != CU_STREAM_CAPTURE_STATUS_NONE;
-  if (!captured) KJ_CUDA(cuStreamGetId, stream, &id);
-
-  const std::scoped_lock lock(mutex_);
-  if (const auto found = by_stream_.find(id); !captured && found != by_stream_.end()) return found->second;
-  if (taken_ == kCounters) return 0;
-  const CUdeviceptr counter = counters_ + kCounterBytes * taken_++;
-  if (!captured) by_stream_.emplace(id, counter);
-  return counter;
 }
 
 }  // namespace jit::cuda

@@ -111,8 +111,8 @@ class CudaModule final : public Module {
           arguments[kMaxTensorMaps + ceil_div(sizeof(CUdeviceptr) + Binding::kMaxBytes, sizeof(CUtensorMap))];
       void* rest = arguments + launch.maps.size();
       if (launch.has_counter) {
-        const CUdeviceptr counter = context != nullptr && work > items ? context->counter_for(stream) : 0;
-        rest = mempcpy(rest, &counter, sizeof counter);
+        const CUdeviceptr counters = context != nullptr && work > items ? context->counters() : 0;
+        rest = mempcpy(rest, &counters, sizeof counters);
       }
       binding.write(static_cast<std::byte*>(rest));
       for (size_t map = 0; map < launch.maps.size(); ++map) encode(launch.maps[map], binding, arguments[map]);

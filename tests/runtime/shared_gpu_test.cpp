@@ -1,8 +1,12 @@
+#include <regex>
+
 #include <gtest/gtest.h>
 
+#include "compiler/backend/backends.hpp"
 #include "compiler/plan/planner.hpp"
 #include "runtime/launch/context.hpp"
 #include "runtime/launch/driver.hpp"
+#include "runtime/launch/module.hpp"
 #include "runtime/loading/loader.hpp"
 #include "tests/support/targets.hpp"
 #include "tools/kernjit/bench/holder.hpp"
@@ -89,6 +93,54 @@ TEST_F(SharedGpu, StreamsAndGraphsRunAtOnce) {
       run(other.stream(), 1);
     } else {
       KJ_CUDA(cuGraphLaunch, graph, other.stream());
+    }
+    EXPECT_TRUE(take_output(workload) == want) << round;
+  }
+}
+
+// K17. They have the same arguments. With a table of one pair, their counters also collide.
+TEST_F(SharedGpu, CopiesOfAGraphRunAtOnce) {
+  const Spec& spec = kernel_->spec();
+  const tools::Workload workload(*gpu_, spec, {{"M", kManyTiles}});
+  const std::string want = output_alone(workload);
+  const tools::Gpu other;
+  const LaunchOptions side_by_side{.max_sms = all_sms() / 3};
+  const std::vector<Argument> arguments = workload.arguments(0);
+  const Binding binding(spec.parsed(), workload.workspace_layout(), arguments, side_by_side);
+  const Target target = cuda::target_of(cuda::current_device());
+  const Plan plan = plan_for(spec, target, {kManyTiles, kManyTiles});
+  for (const char* pairs : {"$&", "kCounterPairs = 1"}) {
+    Source source = emit(spec, plan, target);
+    source.text = std::regex_replace(source.text, std::regex("kCounterPairs = \\d+"), pairs);
+    const auto module = load_cuda_module(plan, source, Nvrtc::get().compile(source).code);
+    CUgraph graphs[2] = {};
+    KJ_CUDA(cuStreamBeginCapture, gpu_->stream(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+    module->launch(binding, gpu_->stream(), side_by_side);
+    KJ_CUDA(cuStreamEndCapture, gpu_->stream(), &graphs[0]);
+    KJ_CUDA(cuGraphClone, &graphs[1], graphs[0]);
+    CUgraphExec copies[3] = {};
+    for (int i = 0; i < 3; ++i) KJ_CUDA(cuGraphInstantiateWithFlags, &copies[i], graphs[i / 2], 0);
+    for (int round = 0; round < 20; ++round) {
+      KJ_CUDA(cuGraphLaunch, copies[0], gpu_->stream());
+      KJ_CUDA(cuGraphLaunch, copies[1 + round % 2], other.stream());
+      EXPECT_TRUE(take_output(workload) == want) << round;
+      KJ_CUDA(cuGraphLaunch, copies[round % 3], gpu_->stream());
+      EXPECT_TRUE(take_output(workload) == want) << "alone, after round " << round;
+    }
+  }
+}
+
+// K17. The kernel between them lets the second start, and ends, while the first still runs.
+TEST_F(SharedGpu, GemmsRoundAKernelThatNeverWaits) {
+  const tools::Workload workload(*gpu_, kernel_->spec(), {{"M", kManyTiles}});
+  const std::string want = output_alone(workload, 2);
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{1, 1, 1, 32, 1, 1, 0, gpu_->stream(), &overlap, 1};
+  for (int round = 0; round < 20; ++round) {
+    for (const size_t set : {0, 1}) {
+      kernel_->launch(workload.arguments(set), gpu_->stream(), {.max_sms = all_sms() / 3});
+      KJ_CUDA(cuLaunchKernelEx, &config, gpu_->function("nothing"), nullptr, nullptr);
     }
     EXPECT_TRUE(take_output(workload) == want) << round;
   }

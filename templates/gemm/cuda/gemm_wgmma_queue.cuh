@@ -1,10 +1,11 @@
 #pragma once
 
+#include "base/cuda/counter.cuh"
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
 
 // Hands out the tiles, so that a cluster that starts late, because other work held its SMs, leaves its share
 // to the rest. A cluster's first tile is that of its own index. For each further one, its dealer warp draws a
-// ticket from a counter in global memory, and posts it to every block. Without a counter, clusters step
+// ticket from the launch's counter, and posts it to every block. Without a counter, clusters step
 // through the tiles by their number. A tile's bits do not depend on who computes it.
 template <class K>
 class TileQueue {
@@ -23,34 +24,34 @@ class TileQueue {
     return order.find(k, index, tile);
   }
 
-  // For one producer, as it begins a tile. The previous kernel must have finished.
+  // For one producer, as it begins a tile.
   KJ_FN void ask_for_next() const {
     if (has_dealer()) signal_threads(kDealBarrier, 64);
   }
 
-  // The dealer's whole job. The counter's high word counts the clusters that are done, and the last one
-  // zeroes it for the next launch.
+  // The dealer's whole job.
   KJ_FN void deal() {
     if (!has_dealer()) return;
-    wait_for_groups<K>();
     const u32 lane = threadIdx.x % 32;
+    LaunchCounter<K::kCounterPairs> counter;
+    if (lane == 0) counter.join(k.counters);
+    __syncwarp();
+    wait_for_groups<K>();
     for (Tile tile; next(tile);) {
       sync_threads(kDealBarrier, 64);
-      const u32 drawn = __shfl_sync(kAllLanes, lane == 0 ? u32(atomicAdd(k.counter, 1ULL)) : 0, 0);
+      const u32 drawn = __shfl_sync(kAllLanes, lane == 0 ? counter.draw() : 0, 0);
       if (lane < Cluster<K>::kBlocks)
         post_word<(Cluster<K>::kBlocks > 1)>(slot(), lane, Cluster<K>::count() + drawn);
       __syncwarp();
     }
-    if (K::kEarlyCounts) wait_for_predecessor();  // Without a tile, no producer has asked.
-    if (lane == 0 && atomicAdd(k.counter, 1ULL << 32) >> 32 == Cluster<K>::count() - 1)
-      atomicExch(k.counter, 0ULL);
+    if (lane == 0) counter.leave(Cluster<K>::count());
   }
 
  private:
   // Nothing but the ring of stages keeps a ticket from being overwritten before every warp has read it. So
   // the ring may hold four tiles at most.
   KJ_FN bool by_ticket() const {
-    if constexpr (K::kDeals) return k.counter != nullptr && 4 * Cluster<K>::steps(k) >= K::kStages;
+    if constexpr (K::kDeals) return k.counters != nullptr && 4 * Cluster<K>::steps(k) >= K::kStages;
     return false;
   }
   KJ_FN bool has_dealer() const { return by_ticket() && Cluster<K>::rank() == 0; }
