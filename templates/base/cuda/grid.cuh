@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/cuda/delay.cuh"
 #include "base/formats.hpp"
 
 // Programmatic dependent launch. A kernel may start while its predecessor on the stream still runs, so it
@@ -9,6 +10,7 @@ KJ_FN void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  random_delay();
 }
 
 // Another library's successor may read weights, scales or a KV cache before its own wait. So a kernel that

@@ -61,6 +61,7 @@ KJ_FN void post_word(u32 address, u32 rank, u32 word) {
 }
 
 KJ_FN u32 load_posted(u32 address) {
+  random_delay();
   u32 word;
   asm volatile("ld.relaxed.cluster.shared::cta.u32 %0, [%1];" : "=r"(word) : "r"(address));
   return word;
@@ -84,6 +85,7 @@ KJ_FN void wait_barrier(u32 barrier, u32 parity) {
           barrier),
       "r"(parity)
       : "memory");
+  random_delay();
 }
 
 // Never blocks.
@@ -105,6 +107,7 @@ KJ_FN void arrive_in_peer(u32 barrier, u32 rank) {
 }
 
 KJ_FN void arrive_expecting(u32 barrier, u32 bytes) {
+  random_delay();
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/base.hpp"
+#include "base/cuda/delay.cuh"
 
 // The launch's dynamic shared memory. Swizzled tiles need this alignment.
 template <class Layout, int kBytes>
@@ -49,9 +49,12 @@ KJ_FN void load_matrices(u32 (&to)[4], u32 row) {
 
 // Named barriers. Number 0 is that of __syncthreads.
 KJ_FN void sync_threads(u32 barrier, u32 threads) {
+  random_delay();
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  random_delay();
 }
 KJ_FN void sync_warpgroup() { sync_threads(1 + threadIdx.x / 128, 128); }
 KJ_FN void signal_threads(u32 barrier, u32 threads) {
+  random_delay();
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
