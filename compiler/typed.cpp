@@ -74,5 +74,6 @@ MoeSpec::operator Spec() const { return parse("moe", Writer::of(*this)); }
 RouteSpec::operator Spec() const { return parse("route", Writer::of(*this)); }
 KvWriteSpec::operator Spec() const { return parse("kv_write", Writer::of(*this)); }
 KvGatherSpec::operator Spec() const { return parse("kv_gather", Writer::of(*this)); }
+AttentionSpec::operator Spec() const { return parse("attention", Writer::of(*this)); }
 
 }  // namespace jit

@@ -106,8 +106,8 @@ struct Declaration {
 
   std::string operator()(const member::Inputs& inputs) const {
     std::string body;
-    for (size_t slot = Formula::kFirstInput; const auto& [operand, width] : inputs)
-      body += fmt::format("    visit({}, {}, Width<{}>());\n", slot++, view(operand), width);
+    for (const auto& [operand, width, slot] : inputs)
+      body += fmt::format("    visit({}, {}, Width<{}>());\n", slot, view(operand), width);
     return fmt::format("KJ_FN void {}(auto visit) const {{\n{}  }}", name, body);
   }
 };

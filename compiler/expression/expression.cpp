@@ -43,4 +43,11 @@ bool Expression::uses(size_t slot) const {
   });
 }
 
+void Expression::divide_exactly() {
+  for (auto& node : nodes) {
+    auto* call = std::get_if<Call>(&node);
+    if (call != nullptr && call->function->symbol == kExactDivision.symbol) call->function = &kExactDivision;
+  }
+}
+
 }  // namespace jit

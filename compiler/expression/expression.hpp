@@ -29,6 +29,9 @@ struct Expression {
   // With single spaces and no spare brackets. It parses to the same tree.
   std::string text(const Words& names) const;
   bool uses(size_t slot) const;
+  // A GPU's quick division may give 2.9999998 for 144 / 48. This makes whole quotients exact, at some cost.
+  // `parse` does it to an expression that has `floor`.
+  void divide_exactly();
 };
 
 }  // namespace jit

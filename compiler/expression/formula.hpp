@@ -10,7 +10,7 @@ class SpecReader;
 // An op's epilogue or prologue: an expression, and the further operands that it reads.
 struct Formula {
   // The slots of its names. Kernels fill them by number; see templates/base/functions.hpp.
-  static constexpr size_t kOwn = 0, kGate = 1, kUp = 2, kFirstInput = 3, kMostInputs = 8;
+  static constexpr size_t kOwn = 0, kGate = 1, kUp = 2, kFirstInput = 3;
 
   enum class Default : std::uint8_t { identity, swiglu };
 

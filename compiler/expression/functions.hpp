@@ -44,6 +44,10 @@ inline constexpr Function kFunctions[] = {
     {"silu", 1},
     {"gelu", 1},
     {"gelu_tanh", 1},
+    {"floor", 1},
 };
+
+// What "/" becomes in Expression::divide_exactly.
+inline constexpr Function kExactDivision = {"divide_exactly", 2, "/", 3};
 
 }  // namespace jit

@@ -31,6 +31,7 @@ class Parser {
   Expression parse() && {
     operation(kComparison);
     if (at_ < text_.size()) expected("an operator or the end");
+    if (floors_) result_.divide_exactly();
     return std::move(result_);
   }
 
@@ -151,12 +152,14 @@ class Parser {
       fail(at, fmt::format("{} takes {} argument{}, not {}", name, function->arity,
                            function->arity == 1 ? "" : "s", arguments.size()));
     }
+    floors_ |= name == "floor";
     return call(at, *function, std::move(arguments));
   }
 
   std::string_view text_;
   const Words& names_;
   size_t at_ = 0, depth_ = 0, operations_ = 0;
+  bool floors_ = false;
   Expression result_;
 };
 

@@ -20,6 +20,7 @@ std::unique_ptr<Op> read_delayed_update(SpecReader& spec);
 std::unique_ptr<Op> read_moe(SpecReader& spec);
 std::unique_ptr<Op> read_route(SpecReader& spec);
 std::unique_ptr<Op> read_pack4(SpecReader& spec);
+std::unique_ptr<Op> read_attention(SpecReader& spec);
 
 struct OpReader {
   std::string_view name;
@@ -38,6 +39,7 @@ inline constexpr OpReader kOps[] = {
     {"moe", MoeSpec::kKeys, read_moe},
     {"route", RouteSpec::kKeys, read_route},
     {"pack4", Pack4Spec::kKeys, read_pack4},
+    {"attention", AttentionSpec::kKeys, read_attention},
 };
 
 }  // namespace jit

@@ -35,6 +35,7 @@ struct Mma {
 struct Input {
   Operand view;
   int width = 1;
+  size_t slot = 0;  // Launch::inputs numbers them.
 };
 using Inputs = std::vector<Input>;
 

@@ -9,11 +9,16 @@ std::string template_file(std::string_view family, std::string_view kernel, Targ
                                : fmt::format("{}/cuda/{}.cuh", family, kernel);
 }
 
-void Launch::formula(const Formula& formula, member::Inputs inputs) {
+void Launch::formula(const Formula& formula, member::Inputs given) {
   constant("kGated", formula.gated);
-  constant("kValues", Formula::kFirstInput + inputs.size());
   add("evaluate", formula.expression);
-  add("for_each_input", std::move(inputs));
+  inputs(Formula::kFirstInput, std::move(given));
+}
+
+void Launch::inputs(size_t first_slot, member::Inputs given) {
+  constant("kValues", first_slot + given.size());
+  for (size_t slot = first_slot; member::Input & input : given) input.slot = slot++;
+  add("for_each_input", std::move(given));
 }
 
 void Launch::add(std::string name, Member::Value value) {

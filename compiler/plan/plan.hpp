@@ -52,8 +52,9 @@ struct Launch {
   void type(std::string name, DType dtype) { add(std::move(name), dtype); }
   void extent(std::string name, const Extent& value) { add(std::move(name), value); }
   void view(std::string name, const Operand& operand) { add(std::move(name), operand); }
-  // As templates/base/functions.hpp describes it.
-  void formula(const Formula& formula, member::Inputs inputs);
+  // As templates/base/functions.hpp describes them.
+  void formula(const Formula& formula, member::Inputs given);
+  void inputs(size_t first_slot, member::Inputs given);
   void add(std::string name, Member::Value value);
 };
 

@@ -6,7 +6,7 @@
 // 2^-10 of its value or 2^-14, whichever is larger, and gives NaN for NaN.
 //
 // A launch with an expression has these members:
-//   evaluate(values)       of K::kValues floats: the op's own value, gate, up, and then the inputs
+//   evaluate(values)       of K::kValues floats: the op's own, such as y, gate and up, and then the inputs
 //   for_each_input(visit)  calls visit(slot, view, Width<w>()); runs of w elements of a row are aligned
 
 template <int kWidth>
@@ -42,6 +42,7 @@ KJ_UNARY(reciprocal, "rcp.approx.ftz", 1 / a)
 KJ_UNARY(sqrt, "sqrt.approx", __builtin_sqrtf(a))
 KJ_UNARY(rsqrt, "rsqrt.approx", 1 / __builtin_sqrtf(a))
 KJ_UNARY(tanh, "tanh.approx", __builtin_tanhf(a))
+KJ_UNARY(floor, "cvt.rmi.f32", __builtin_floorf(a))
 KJ_BINARY(divide, "div.full", a / b)
 KJ_BINARY(min, "min.NaN", a < b || a != a ? a : b)
 KJ_BINARY(max, "max.NaN", a > b || a != a ? a : b)
@@ -63,6 +64,12 @@ KJ_FN float not_equal(float a, float b) { return a != b; }
 KJ_FN float clamp(float a, float low, float high) { return min(max(a, low), high); }
 KJ_FN float where(float condition, float a, float b) { return condition != 0 ? a : b; }
 KJ_FN float relu(float a) { return max(a, 0); }
+
+// One step of Newton's method on the quick quotient, unless an infinity or a zero spoils that step.
+KJ_FN float divide_exactly(float a, float b) {
+  const float quick = divide(a, b), refined = fused(fused(-quick, b, a), reciprocal(b), quick);
+  return abs(refined) <= kLargest<f32> ? refined : quick;
+}
 
 constexpr float kLog2E = 0x1.715476p0f;
 

@@ -53,6 +53,7 @@ const std::vector<Operation>& operations() {
       {"clamp({0}, {1}, {2})", 3, OF(smaller(larger(a, b), c))},
       {"where({0}, {1}, {2})", 3, OF(a != 0 ? b : c)},
       {"relu({0})", 1, OF(larger(a, 0))},
+      {"floor({0})", 1, OF(std::floor(a))},
       {"exp({0})", 1, OF(std::exp(a)), true},
       {"log({0})", 1, OF(std::log(a)), true},
       {"sqrt({0})", 1, OF(std::sqrt(a)), true},

@@ -271,6 +271,32 @@ struct KvGatherSpec {
   operator Spec() const;
 };
 
+struct AttentionSpec {
+  TensorSpec q;
+  KvCacheSpec k_cache;
+  std::optional<KvCacheSpec> v_cache = {};
+  std::optional<KvScaleSpec> k_scale = {}, v_scale = {};
+  bool shuffle = false;
+  std::optional<std::int64_t> v_channels = {};
+  TensorSpec block_table;
+  std::optional<TensorSpec> seq_lens = {}, q_starts = {};
+  std::optional<float> softmax_scale = {};
+  std::optional<bool> causal = {};
+  std::optional<std::int64_t> window = {};
+  std::optional<TensorSpec> sinks = {};
+  std::optional<std::string> score = {}, mask = {};
+  InputSpecs inputs = {};
+  bool return_lse = false, batch_invariant = false;
+  std::optional<RecipeSpec> recipe = {};
+  std::optional<TensorSpec> out = {}, lse = {}, out_scale = {}, scale_ub = {}, multiplier = {}, amax = {};
+  DimSpecs dims = {};
+
+  KERNJIT_KEYS(q, k_cache, v_cache, k_scale, v_scale, shuffle, v_channels, block_table, seq_lens, q_starts,
+               softmax_scale, causal, window, sinks, score, mask, inputs, return_lse, batch_invariant, recipe,
+               out, lse, out_scale, scale_ub, multiplier, amax, dims);
+  operator Spec() const;
+};
+
 }  // namespace jit
 
 #undef KERNJIT_KEYS

@@ -7,9 +7,6 @@
 namespace jit {
 namespace {
 
-constexpr i64 kFewRows = 64;
-constexpr i64 kManyRows = 16384;
-
 Launch count_rows_launch(const Gemm& op, Target target) {
   Launch launch{.file = template_file("gemm", "gemm_count_rows", target)};
   launch.view("a", op.a.codes);
@@ -59,10 +56,7 @@ Plan with_cast(const Gemm& op, Target target, Launch product, bool casts, bool f
     return plan;
   }
   if (op.groups == Gemm::Groups::stacked) plan.launches.push_back(count_rows_launch(op, target));
-  // A plan follows from its name alone, so the tile stands for the number of rows.
-  const i64 rows = op.cast->rows().constant().value_or(few_rows ? kFewRows : kManyRows);
-  const Plan cast = std::ranges::min(op.cast->candidates(target, {rows, rows}), {}, &Candidate::cost).build();
-  std::ranges::copy(cast.launches, std::back_inserter(plan.launches));
+  std::ranges::copy(op.cast->cast_launches(target, few_rows), std::back_inserter(plan.launches));
   return plan;
 }
 

@@ -51,9 +51,7 @@ void read_cast_output(SpecReader& spec, Gemm& op, const Shape& shape) {
 }
 
 void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
-  for (const char* key : {"out_scale", "scale_ub", "multiplier", "amax"}) {
-    if (spec[key]) spec[key].fail(R"(this needs a "recipe")");
-  }
+  Quantize::refuse_cast_keys(spec);
   const Access access = op.accumulate ? Access::update : Access::write;
   op.out = spec.operand("out", {.dtypes = kFloatTypes, .shape = shape, .access = access}).with_rank(3);
   op.dims = spec.dims();

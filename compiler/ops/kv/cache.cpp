@@ -159,4 +159,20 @@ void KvCache::describe(Launch& part) const {
   part.view("scale", scales);
 }
 
+BlockTable BlockTable::read(SpecReader& spec) {
+  BlockTable table;
+  table.blocks = spec.operand("block_table", {.dtypes = kIndexTypes,
+                                              .default_dtype = DType::i32,
+                                              .min_rank = 2,
+                                              .max_rank = 2,
+                                              .element_aligned = true});
+  table.lengths = spec.operand("seq_lens", table.list_rule(table.sequences()));
+  return table;
+}
+
+OperandRule BlockTable::list_rule(const Extent& count) const {
+  return {
+      .dtypes = kIndexTypes, .default_dtype = blocks.dtype, .shape = Shape{count}, .element_aligned = true};
+}
+
 }  // namespace jit

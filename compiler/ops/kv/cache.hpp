@@ -8,7 +8,7 @@
 
 namespace jit {
 
-// The K or the V cache with its scales, as kv_write and kv_gather both see it.
+// The K or the V cache with its scales, as every op that writes or reads it sees it.
 struct KvCache {
   enum class Order : std::uint8_t { plain, shuffled_k, shuffled_v };
   enum class ScalePer : std::uint8_t { tensor, head, token_head };
@@ -31,6 +31,17 @@ struct KvCache {
   i64 padding_slot = -1;
   std::optional<Operand> scale;  // Of an FP8 cache.
   ScalePer scale_per{};
+};
+
+// Which blocks of a cache hold each sequence, and how many tokens it has.
+struct BlockTable {
+  static BlockTable read(SpecReader& spec);
+
+  const Extent& sequences() const { return blocks.extent(0); }
+  // For a further list of `count` indices, which takes the table's dtype by default.
+  OperandRule list_rule(const Extent& count) const;
+
+  Operand blocks, lengths;
 };
 
 inline constexpr int kMostHeads = 1 << 16;

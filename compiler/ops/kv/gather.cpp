@@ -64,34 +64,28 @@ struct KvGather final : Op {
 
 // `rows` is the shape of k without its heads and channels.
 void read_lookup(SpecReader& spec, const Shape& rows, KvGather& op) {
-  OperandRule rule{
-      .dtypes = kIndexTypes, .default_dtype = DType::i64, .shape = rows, .element_aligned = true};
   if (!spec["block_table"]) {
     for (const char* key : {"seq_lens", "seq_starts"}) {
       if (spec[key]) spec[key].fail("this needs block_table");
     }
     if (rows.size() != 1) spec["k"]["shape"].fail("with slots, k is [tokens, heads, D]");
     op.lookup = "slots";
-    op.indices = {spec.operand("slots", rule)};
+    op.indices = {spec.operand(
+        "slots",
+        {.dtypes = kIndexTypes, .default_dtype = DType::i64, .shape = rows, .element_aligned = true})};
     return;
   }
   if (spec["slots"]) spec["slots"].fail("give either slots or block_table");
-  const Operand table = spec.operand("block_table", {.dtypes = kIndexTypes,
-                                                     .default_dtype = DType::i32,
-                                                     .min_rank = 2,
-                                                     .max_rank = 2,
-                                                     .element_aligned = true});
-  rule.default_dtype = table.dtype;
-  rule.shape = {table.extent(0)};
-  op.indices = {table, spec.operand("seq_lens", rule)};
+  const BlockTable table = BlockTable::read(spec);
+  op.indices = {table.blocks, table.lengths};
   if (rows.size() == 1) {
     op.lookup = "packed_sequences";
-    op.indices.push_back(spec.operand("seq_starts", rule));
+    op.indices.push_back(spec.operand("seq_starts", table.list_rule(table.sequences())));
     return;
   }
   op.lookup = "padded_sequences";
   if (spec["seq_starts"]) spec["seq_starts"].fail("this needs a packed k, [tokens, heads, D]");
-  if (rows[0] != table.extent(0)) spec["k"]["shape"].fail("it must have the sequences of block_table");
+  if (rows[0] != table.sequences()) spec["k"]["shape"].fail("it must have the sequences of block_table");
 }
 
 }  // namespace

@@ -359,6 +359,11 @@ Launch Quantize::reset_launch(Target target, bool stores_scale) const {
   return launch;
 }
 
+std::vector<Launch> Quantize::cast_launches(Target target, bool few_rows) const {
+  const i64 count = rows().constant().value_or(few_rows ? 64 : 16384);
+  return std::ranges::min(candidates(target, {count, count}), {}, &Candidate::cost).build().launches;
+}
+
 Extent Quantize::rows() const { return product(std::span(x.shape).first(x.rank() - 1)); }
 
 std::vector<i64> Quantize::row_limits(Target target) const {

@@ -44,6 +44,11 @@ struct Quantize final : Op {
   // For an op whose result leaves as FP8: reads "recipe", `q`, its scale and the scalars that the rule takes.
   // The caller then sets `x` and `dims`.
   static Quantize read_cast(SpecReader& spec, const std::string& q, const Shape& shape);
+  // For such an op without a recipe.
+  static void refuse_cast_keys(const SpecReader& spec);
+  // The launches that follow that op's own. A plan follows from its name alone, so the op says whether the
+  // rows are few, and not how many they are.
+  std::vector<Launch> cast_launches(Target target, bool few_rows) const;
   // For a kernel that casts by itself: what templates/base/scale_rule.hpp needs, and the launch that must
   // precede it if it reports its amax.
   void describe_scaling(Launch& launch) const;

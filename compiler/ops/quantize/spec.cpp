@@ -95,6 +95,12 @@ Quantize Quantize::read_cast(SpecReader& spec, const std::string& q, const Shape
   return op;
 }
 
+void Quantize::refuse_cast_keys(const SpecReader& spec) {
+  for (const char* key : {"out_scale", "scale_ub", "multiplier", "amax"}) {
+    if (spec[key]) spec[key].fail(R"(this needs a "recipe")");
+  }
+}
+
 std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   auto op = std::make_unique<Quantize>();
   op->x = read_x(spec);
