@@ -1,5 +1,6 @@
 """Functions on PyTorch tensors. Importing this registers the custom ops `torch.ops.kernjit.*`."""
 
+from ._attention import attention
 from ._gemm import gemm
 from ._kv import kv_gather, kv_write
 from ._moe import moe, route
@@ -10,6 +11,7 @@ __all__ = [
     "Packed4",
     "Quantized",
     "amax",
+    "attention",
     "dequantize",
     "gemm",
     "kv_gather",

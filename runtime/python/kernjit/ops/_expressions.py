@@ -1,4 +1,4 @@
-"""Epilogues and prologues: their inputs as arguments of a custom op, and as operands of a spec."""
+"""Expressions: their inputs as arguments of a custom op, and as operands of a spec."""
 
 from collections.abc import Mapping, Sequence
 
@@ -30,9 +30,9 @@ def add_inputs(tensors: Tensors, names: Sequence[str], inputs: Sequence[Tensor |
         tensors[name] = tensor
 
 
-def describe_inputs(builder: SpecBuilder, names: Sequence[str], tokens: int | None) -> None:
-    """`tokens` is the result's number of rows, if that is bound at launch. Inputs with as many follow it."""
+def describe_inputs(builder: SpecBuilder, names: Sequence[str], tokens: int | None, dim: str = "M") -> None:
+    """`tokens` is the result's number of rows, if that is bound to `dim`. Inputs with as many follow it."""
     for name in names:
         shape = builder.tensors[name].shape
         by_token = len(shape) > 1 and shape[-2] == tokens
-        builder.data(name, -2 if by_token else None, within="inputs")
+        builder.data(name, -2 if by_token else None, dim, within="inputs")

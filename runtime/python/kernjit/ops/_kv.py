@@ -24,7 +24,7 @@ def _is_per_token(scale: Tensor, cache: Tensor | None) -> bool:
     return cache is not None and cache.dim() != _SHUFFLED_RANK and scale.shape == cache.shape[:-1]
 
 
-def _describe_caches(builder: SpecBuilder, tensors: Tensors) -> None:
+def describe_caches(builder: SpecBuilder, tensors: Tensors) -> None:
     builder.spec["shuffle"] = tensors["k_cache"].dim() == _SHUFFLED_RANK
     for cache, scale in ("k_cache", "k_scale"), ("v_cache", "v_scale"):
         if tensors[cache] is not None:
@@ -34,13 +34,27 @@ def _describe_caches(builder: SpecBuilder, tensors: Tensors) -> None:
             continue
         if _is_per_token(tensors[scale], tensors[cache]):
             per = "token_head"
-            if builder.spec["op"] == "kv_gather":  # kv_write stores these, so a copy would not do.
+            if builder.spec["op"] != "kv_write":  # kv_write stores these, so a copy would not do.
                 _scales.widen(builder, scale)
         else:
             per = "head" if tensors[scale].numel() > 1 else "tensor"
             _scales.as_vector(builder, scale)
         builder.small(scale)
         builder.spec[scale]["per"] = per
+
+
+def describe_table(builder: SpecBuilder) -> None:
+    builder.small("block_table", "seq_lens")
+    if (table := builder.tensors["block_table"]) is not None:
+        names = zip(("sequences", "columns"), table.shape, strict=False)
+        builder.spec["block_table"]["shape"] = [builder.name(name, extent) for name, extent in names]
+
+
+def token_shape(cache: Tensor, keys: bool) -> tuple[int, ...]:
+    """The heads and channels of the K or the V cache."""
+    if cache.dim() != _SHUFFLED_RANK:
+        return tuple(cache.shape[-2:])
+    return cache.shape[1], cache.shape[2] * cache.shape[4] if keys else cache.shape[3]
 
 
 def _projection_pitch(q: Tensor | None, k: Tensor, v: Tensor | None) -> int | None:
@@ -71,7 +85,7 @@ def _describe_write(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.data(name, 0)
     builder.data("cos_sin", 0, "P")
     builder.small("slots", "positions", "q_weight", "k_weight")
-    _describe_caches(builder, tensors)
+    describe_caches(builder, tensors)
     return builder
 
 
@@ -171,19 +185,14 @@ def _describe_gather(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.data(name, -3)
         if tensors[name].dim() == 4:
             builder.spec[name]["shape"][0] = builder.name("sequences", len(tensors[name]))
-    _describe_caches(builder, tensors)
-    builder.small("slots", "block_table", "seq_lens", "seq_starts")
-    if (table := tensors["block_table"]) is not None:
-        names = zip(("sequences", "columns"), table.shape, strict=False)
-        builder.spec["block_table"]["shape"] = [builder.name(name, extent) for name, extent in names]
+    describe_caches(builder, tensors)
+    describe_table(builder)
+    builder.small("slots", "seq_starts")
     return builder
 
 
 def _gathered(cache: Tensor, keys: bool, rows: list[int], dtype: torch.dtype) -> Tensor:
-    token = tuple(cache.shape[-2:])
-    if cache.dim() == _SHUFFLED_RANK:
-        token = (cache.shape[1], cache.shape[2] * cache.shape[4] if keys else cache.shape[3])
-    return torch.empty((*rows, *token), dtype=dtype, device=cache.device)
+    return torch.empty((*rows, *token_shape(cache, keys)), dtype=dtype, device=cache.device)
 
 
 def _kv_gather(
