@@ -39,6 +39,12 @@ def new_cache(device):
     return torch.zeros(2, 2, 16, 2, 32, dtype=E4M3, device=device)
 
 
+def attend(x, **keys):
+    cache = x.repeat(2, 2).view(3, 16, 2, 64)
+    table = torch.arange(3, device=x.device).repeat(6, 1)
+    return kernjit.attention(x.view(6, 4, 64), cache, -cache, table, table.sum(1) * 7, **keys)
+
+
 def small_moe(x, **keys):
     w1, w2 = quantize(x.expand(3, 6, 256)), quantize(x.view(3, 256, 2).repeat(1, 1, 3))
     return kernjit.moe(
@@ -80,6 +86,9 @@ CALLS = {
     "moe": small_moe,
     "moe into out": lambda x: small_moe(x, out=x.clone()),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),
+    "attention": lambda x: attend(x, score="s * t", inputs={"t": x[0, :4]}, return_lse=True),
+    "attention into out": lambda x: attend(x, out=x.new_ones(6, 4, 64), return_lse=True),
+    "attention to fp8": lambda x: attend(x, recipe="te_delayed", multiplier=x.new_ones(1).float()),
     "linear": lambda x: nn.Linear(256, 32, device=x.device).requires_grad_(False)(x),
 }
 

@@ -56,44 +56,46 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     return builder
 
 
-def _attention(options: str, *arguments: Tensor | None, out: Tensor | None = None) -> list[Tensor]:
+def _attention(
+    options: str, *arguments: Tensor | None, out: Tensor | None = None, lse: Tensor | None = None
+) -> list[Tensor]:
     """Takes _READ and then the inputs. Gives those of _OUTPUTS that it allocated."""
-    given: Tensors = dict(zip(_READ, arguments, strict=False), out=out)
+    given: Tensors = dict(zip(_READ, arguments, strict=False), out=out, lse=lse)
     if len(arguments) > len(_READ):
         add_inputs(given, decoded(options)["inputs"], arguments[len(_READ) :])
     tensors = run(_describe, options, given.copy())
-    return [tensors[name] for name in _OUTPUTS if given.get(name) is None and name in tensors]
+    return [tensors[name] for name in _OUTPUTS if given.get(name) is None and tensors.get(name) is not None]
 
 
-def _attention_out(options: str, out: Tensor, *arguments: Tensor | None) -> list[Tensor]:
-    rest = _attention(options, *arguments, out=out)
+def _attention_out(options: str, out: Tensor, lse: Tensor | None, *arguments: Tensor | None) -> None:
+    _attention(options, *arguments, out=out, lse=lse)
     mark_written(out)
-    return rest
 
 
-def _fake_lse(options: str, q: Tensor) -> list[Tensor]:
-    return [q.new_empty(q.shape[:2], dtype=torch.float32)] if decoded(options)["return_lse"] else []
+def _new_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
 def _fake(options: str, q: Tensor, _k_cache: Tensor, v_cache: Tensor | None, *_: Any) -> list[Tensor]:
     keys = decoded(options)
     rows, heads, channels = q.shape
     channels = (keys["v_channels"] or channels) if v_cache is None else token_shape(v_cache, keys=False)[1]
+    lse = [_new_lse(q)] if keys["return_lse"] else []
     if keys["recipe"] is None:
-        return [q.new_empty((rows, heads, channels)), *_fake_lse(options, q)]
+        return [q.new_empty((rows, heads, channels)), *lse]
     query = ShapeQuery("quantize", {"recipe": keys["recipe"]}, "recipe")
     query.spec["x"] = {"dtype": "f32", "shape": query.sizes([rows, heads * channels])}
     cast = query.new_outputs(q)
-    return [*(cast[name] for name in ("q", "scale", "amax") if name in cast), *_fake_lse(options, q)]
+    return [*(cast[name] for name in ("q", "scale", "amax") if name in cast), *lse]
 
 
-_SCHEMA = ", ".join(f"Tensor? {name}" for name in _READ) + f", {INPUTS_SCHEMA}) -> Tensor[]"
-_attention_op = CustomOp("attention", f"(str options, {_SCHEMA}", _attention, _fake)
+_SCHEMA = ", ".join([*(f"Tensor? {name}" for name in _READ), INPUTS_SCHEMA])
+_attention_op = CustomOp("attention", f"(str options, {_SCHEMA}) -> Tensor[]", _attention, _fake)
+# PyTorch cannot compile an op that both writes an argument and returns a list.
 _attention_out_op = CustomOp(
     "attention_out",
-    f"(str options, Tensor(a!) out, {_SCHEMA}",
+    f"(str options, Tensor(a!) out, Tensor(b!)? lse, {_SCHEMA}) -> ()",
     _attention_out,
-    lambda options, _out, q, *_: _fake_lse(options, q),
     writes_views=True,
 )
 
@@ -157,7 +159,9 @@ def attention(
     if out is None:
         outputs = dispatch(_attention, _attention_op, options, *read)
     else:
-        outputs = [out, *dispatch(_attention_out, _attention_out_op, options, out, *read)]
+        lse = _new_lse(q) if return_lse else None
+        dispatch(_attention_out, _attention_out_op, options, out, lse, *read)
+        outputs = [out] if lse is None else [out, lse]
     result: Tensor | Quantized = outputs[0]
     if recipe is not None:
         scale = outputs[1] if out_scale is None else out_scale
