@@ -81,7 +81,8 @@ std::int64_t KvCase::scale_index(const std::string& part, std::int64_t slot, int
 }
 
 std::string KvCase::cache_keys() const {
-  std::string keys = fmt::format(R"("shuffle": {}, "padding_slot": {})", shuffle, padding_slot);
+  std::string keys = fmt::format(R"("shuffle": {})", shuffle);
+  if (padding_slot != -1) keys += fmt::format(R"(, "padding_slot": {})", padding_slot);
   for (const std::string& part : cached_parts()) {
     const Extents shape = cache_shape(part);
     keys +=

@@ -63,7 +63,7 @@ struct KvCase {
   std::int64_t cache_index(const std::string& part, std::int64_t slot, int head, int channel) const;
   std::int64_t scale_index(const std::string& part, std::int64_t slot, int head) const;
 
-  // The keys that kv_write and kv_gather share.
+  // The keys that the ops on a cache share.
   std::string cache_keys() const;
   std::string write_spec() const;
   // Outputs are among them, poisoned. Some slots are padding, of each kind.
