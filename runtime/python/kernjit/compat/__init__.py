@@ -25,6 +25,7 @@ from ._fbgemm import (
     quantize_fp8_row,
     triton_quantize_fp8_row,
 )
+from ._flash_attn import flash_attn_with_kvcache
 from ._flashinfer import bmm_fp8
 from ._mslk import (
     dequantize_fp8_block,
@@ -55,6 +56,7 @@ __all__ = [
     "f8f8bf16_rowwise_batched",
     "f8f8bf16_rowwise_grouped_stacked",
     "f8f8bf16_tensorwise",
+    "flash_attn_with_kvcache",
     "fp8_gemm_nn",
     "fp8_gemm_nt",
     "fp8_gemm_tn",
