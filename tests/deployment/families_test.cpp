@@ -182,6 +182,37 @@ TEST(ModelFamilies, Qwen35ListsOnlyTheLayersThatItHas) {
   EXPECT_TRUE(is_refused(layers("window"), kRowwise, R"(layer_types[0] is "window")"));
 }
 
+// What each attention spec has after its operands.
+std::string attention_of(const std::string& config) {
+  std::string found;
+  for (const std::string& spec : kernels_of(config, kRowwise).specs) {
+    constexpr std::string_view kLastOperand = R"("q_starts":{},)";
+    if (const size_t at = spec.find(kLastOperand); at != std::string::npos)
+      found += '{' + spec.substr(0, spec.find(R"("dims")")).substr(at + kLastOperand.size()) + '}';
+  }
+  return found;
+}
+
+TEST(ModelFamilies, AttentionComesOnceForEachKindOfLayer) {
+  const std::pair<std::string, const char*> cases[] = {
+      {by_default("llama", R"("sliding_window": 9)"), "{}"},
+      {by_default("mistral"), R"({"window":4096,})"},
+      {by_default("mistral", R"("sliding_window": null)"), "{}"},
+      {by_default("qwen3", R"("sliding_window": 9)"), "{}"},
+      {by_default("qwen3", R"("sliding_window": 9, "use_sliding_window": true)"), R"({"window":9,}{})"},
+      {by_default("gemma3", R"("query_pre_attn_scalar": 64)"),
+       R"({"softmax_scale":0.125,"window":4096,}{"softmax_scale":0.125,})"},
+      {by_default("gpt_oss"), R"({"sinks":{},"window":128,}{"sinks":{},})"},
+      {by_default("llama4"), R"j({"mask":"floor(q_pos / 8192) == floor(kv_pos / 8192)",}{})j"},
+      {by_default("glm4_moe_lite"), R"({"v_channels":512,"softmax_scale":0.0625,})"},
+      {by_default("deepseek_v32"), ""},
+      {by_default("qwen3_5", R"("layer_types": ["linear_attention"])"), ""}};
+  for (const auto& [config, expected] : cases) EXPECT_EQ(attention_of(config), expected) << config;
+  EXPECT_TRUE(
+      has(attention_of(by_default("deepseek_v3", R"("rope_scaling": {"factor": 40, "mscale_all_dim": 1})")),
+          R"("softmax_scale":0.135233)"));
+}
+
 TEST(ModelFamilies, TheExpertsEpilogueFollowsTheConfig) {
   EXPECT_TRUE(has(text_of(small("mixtral", R"("hidden_act": "gelu")"), kFusedMoe), R"j("gelu(gate) * up")j"));
   EXPECT_TRUE(

@@ -34,7 +34,7 @@ bool lists(const std::string& config, const Serving& serving, std::string_view s
 
 TEST(FusedManifest, ADenseLayerKeepsOnePlainQuantize) {
   EXPECT_EQ(steps_of(kLlama70b, kFused),
-            "quantize+norm quantize+norm+residual gemm kv_write quantize gemm gemm+epilogue gemm");
+            "quantize+norm quantize+norm+residual gemm kv_write attention quantize gemm gemm+epilogue gemm");
   EXPECT_TRUE(lists(kLlama70b, kFused, R"({"op": "quantize", "x": {"dtype": "bf16", "shape": ["T", 8192]},
       "recipe": "vllm_group", "norm": {}, "residual": {}})"));
   EXPECT_TRUE(lists(kLlama70b, kFused, R"({"op": "gemm", "a": {"dtype": "e4m3", "shape": ["T", 8192]},
@@ -58,17 +58,18 @@ TEST(FusedManifest, TheOutputKeepsTheCheckpointsBound) {
 
 TEST(FusedManifest, ANormStaysApartIfItIsNeededIn16Bits) {
   EXPECT_EQ(steps_of(kQwen3Moe, kFused),
-            "quantize+norm quantize+norm+residual gemm kv_write quantize gemm quantize gemm+epilogue gemm");
+            "quantize+norm quantize+norm+residual gemm kv_write attention quantize gemm quantize "
+            "gemm+epilogue gemm");
   EXPECT_TRUE(
       steps_of(R"({"model_type": "deepseek_v32", "text_config": {}})", kFused).starts_with("quantize gemm "));
   // Its first layer has linear attention.
   EXPECT_EQ(steps_of(R"({"model_type": "qwen3_5", "text_config": {}})", kFused),
-            "quantize+norm+residual gemm kv_write quantize gemm gemm gemm+epilogue gemm");
+            "quantize+norm+residual gemm kv_write attention quantize gemm gemm gemm+epilogue gemm");
 }
 
 TEST(FusedManifest, ANormStaysApartIfTheRecipeCannotTakeIt) {
   const Serving serving{.recipe = "tensor", .fused_layers = true};
-  EXPECT_EQ(steps_of(kLlama70b, serving), "quantize gemm kv_write gemm gemm+epilogue gemm");
+  EXPECT_EQ(steps_of(kLlama70b, serving), "quantize gemm kv_write attention gemm gemm+epilogue gemm");
   EXPECT_TRUE(has(notes_of(kLlama70b, serving), "are not fused"));
 }
 

@@ -105,8 +105,10 @@ SERVE = """
         x = zeros(tokens + 1, 256)[1:]
         q, k, v = (part.view(tokens, -1, 64) for part in linear(x, 384).split([256, 64, 64], dim=1))
         index = torch.arange(tokens, device=device)
-        kernjit.kv_write(k, v, *cache.unbind(1), index, q=q, k_scale=one, v_scale=one, q_weight=zeros(64),
-                         k_weight=zeros(64), norm={"eps": 1e-5}, cos_sin=zeros(99, 64), positions=index)
+        q = kernjit.kv_write(k, v, *cache.unbind(1), index, q=q, k_scale=one, v_scale=one, q_weight=zeros(64),
+                             k_weight=zeros(64), norm={"eps": 1e-5}, cos_sin=zeros(99, 64), positions=index)
+        starts = torch.tensor([0, tokens], dtype=torch.int32, device=device)
+        kernjit.attention(q, *cache.unbind(1), starts[None, :1], starts[1:], starts, one, one)
         linear(x, 256), linear(x, 512)
     print(kernjit.counters(device).compiles, kernjit.counters(device).hits > 0)
 """

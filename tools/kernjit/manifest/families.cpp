@@ -9,6 +9,7 @@ namespace jit::tools {
 namespace {
 
 using Bias = AttentionKind::Bias;
+using Window = AttentionKind::Window;
 
 constexpr std::string_view kQwenSizes =
     R"({"hidden_size": 4096, "intermediate_size": 22016, "num_attention_heads": 32})";
@@ -34,6 +35,7 @@ constexpr std::string_view kMixtralCount = "num_experts, num_local_experts";
 
 constexpr std::string_view kDenseKeys =
     "first_k_dense_replace, moe_layer_freq, decoder_sparse_step, mlp_only_layers";
+constexpr std::string_view kQwenWindow = "use_sliding_window";
 constexpr std::string_view kSwiglu = "silu(gate) * up";
 
 constexpr ExpertsKind kGlm4Experts = {
@@ -48,7 +50,7 @@ constexpr ModelFamily kFamilies[] = {
      .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32})"},
     {.types = "llama4, llama4_text",
      .defaults = R"({"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "use_qk_norm": true,
-                     "num_hidden_layers": 48, "no_rope_layer_interval": 4})",
+                     "num_hidden_layers": 48, "no_rope_layer_interval": 4, "attention_chunk_size": 8192})",
      .default_sizes = R"({"hidden_size": 5120, "intermediate_size": 8192, "intermediate_size_mlp": 16384,
                           "num_attention_heads": 40, "num_local_experts": 16, "num_experts_per_tok": 1})",
      .fixed = R"({"scoring_func": "sigmoid"})",
@@ -65,33 +67,34 @@ constexpr ModelFamily kFamilies[] = {
          "under use_qk_norm, the model's norm follows RoPE and has no weights: give kv_write weights of 1 "
          "and a cos_sin table with no attention factor"},
     {.types = "mistral",
-     .defaults = R"({"num_key_value_heads": 8})",
-     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})"},
+     .defaults = R"({"num_key_value_heads": 8, "sliding_window": 4096})",
+     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})",
+     .attention = {.window = Window::every_layer}},
     {.types = "mixtral",
      .defaults = R"({"num_key_value_heads": 8, "rms_norm_eps": 1e-5})",
      .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
                           "num_local_experts": 8, "num_experts_per_tok": 2})",
      .fixed = R"({"norm_topk_prob": true})",
-     .attention = {.bias = Bias::none},
+     .attention = {.bias = Bias::none, .window = Window::every_layer},
      .experts = {.count_keys = kMixtralCount, .width_key = "intermediate_size"}},
     {.types = "phi3",
      .defaults = R"({"rms_norm_eps": 1e-5})",
      .default_sizes = R"({"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32})",
      .fixed = R"({"mlp_bias": false})",
-     .attention = {.bias = Bias::none}},
+     .attention = {.bias = Bias::none, .window = Window::every_layer}},
     {.types = "qwen2",
-     .defaults = R"({"num_key_value_heads": 32})",
+     .defaults = R"({"num_key_value_heads": 32, "sliding_window": 4096})",
      .default_sizes = kQwenSizes,
-     .attention = {.bias = Bias::qkv}},
+     .attention = {.bias = Bias::qkv, .window = Window::some_layers, .window_key = kQwenWindow}},
     {.types = "qwen3",
-     .defaults = R"({"num_key_value_heads": 32, "head_dim": 128})",
+     .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096})",
      .default_sizes = kQwenSizes,
-     .attention = {.norm = Norm::plain}},
+     .attention = {.norm = Norm::plain, .window = Window::some_layers, .window_key = kQwenWindow}},
     {.types = "qwen3_moe",
-     .defaults = R"({"num_key_value_heads": 4})",
+     .defaults = R"({"num_key_value_heads": 4, "sliding_window": 4096})",
      .default_sizes = R"({"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 32,
                           "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8})",
-     .attention = {.norm = Norm::plain},
+     .attention = {.norm = Norm::plain, .window = Window::every_layer, .window_key = kQwenWindow},
      .experts = {.count_keys = kQwenCount, .dense_keys = kDenseKeys, .epilogue = kSwiglu}},
     {.types = "qwen3_vl, qwen3_vl_text",
      .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "mrope_section": [24, 20, 20]})",
@@ -128,10 +131,13 @@ constexpr ModelFamily kFamilies[] = {
      .not_covered = "the shared expert's gate"},
     {.types = "gemma3, gemma3_text",
      .defaults = R"({"hidden_size": 2304, "intermediate_size": 9216, "num_attention_heads": 8,
-                     "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"})",
+                     "num_key_value_heads": 4, "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh",
+                     "sliding_window": 4096, "query_pre_attn_scalar": 256})",
      .activation_key = "hidden_activation",
      .layer_norm = Norm::one_plus,
-     .attention = {.norm = Norm::one_plus}},
+     .attention = {.norm = Norm::one_plus,
+                   .window = Window::some_layers,
+                   .scale_key = "query_pre_attn_scalar"}},
     {.types = "deepseek_v3, kimi_k2, kimi_k25",
      .defaults = R"({"first_k_dense_replace": 3, "n_shared_experts": 1, "q_lora_rank": 1536,
                      "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8, "topk_group": 4,
@@ -194,11 +200,12 @@ constexpr ModelFamily kFamilies[] = {
      .experts = {.count_keys = kMixtralCount, .width_key = "intermediate_size"},
      .not_covered = "the norms of q and k, which span all heads and must run in place before kv_write"},
     {.types = "gpt_oss",
-     .defaults =
-         R"({"num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true})",
+     .defaults = R"({"num_key_value_heads": 8, "head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": true,
+                     "sliding_window": 128})",
      .default_sizes = R"({"hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 64,
                           "num_local_experts": 128, "num_experts_per_tok": 4})",
      .fixed = R"({"norm_topk_prob": true})",
+     .attention = {.window = Window::some_layers, .sinks = true},
      .experts = {.count_keys = kMixtralCount,
                  .width_key = "intermediate_size",
                  .epilogue = "min(gate, 7) * sigmoid(1.702 * min(gate, 7)) * (clamp(up, -7, 7) + 1)",

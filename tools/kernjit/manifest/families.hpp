@@ -12,17 +12,22 @@ enum class Norm : std::uint8_t { none, plain, one_plus };
 
 struct AttentionKind {
   enum class Bias : std::uint8_t { as_configured, none, qkv, qkv_as_configured };
+  enum class Window : std::uint8_t { none, every_layer, some_layers };
 
   Bias bias = Bias::as_configured;
   Norm norm = Norm::none;            // Of each head of q and k.
   std::string_view norm_key = {};    // A flag without which there is no such norm.
   std::string_view rotary_key = {};  // Of a number of channels, where no partial_rotary_factor is given.
   bool adjacent_pairs = false;       // In RoPE, as in GPT-J.
-  bool bare_layers = false;          // Some layers have neither RoPE nor the norm.
+  bool bare_layers = false;          // Some layers have neither RoPE nor the norm. The rest attend in chunks.
   bool gated = false;                // Each head of q is followed by as many channels of an output gate.
   bool latent = false;               // MLA.
   bool indexer = false;              // DeepSeek's sparse attention.
   bool linear_layers = false;        // Some layers have a gated delta net in its place.
+  Window window = Window::none;      // Where sliding_window applies, if it is given.
+  std::string_view window_key = {};  // A flag without which it does not.
+  std::string_view scale_key = {};   // Of what stands for the head size in the softmax's scale.
+  bool sinks = false;
 };
 
 struct ExpertsKind {

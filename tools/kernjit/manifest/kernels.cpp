@@ -7,6 +7,7 @@
 #include <jit/error.hpp>
 #include <jit/spec.hpp>
 
+#include "tools/kernjit/manifest/attention.hpp"
 #include "tools/kernjit/manifest/notes.hpp"
 #include "tools/kernjit/manifest/writer.hpp"
 
@@ -103,6 +104,7 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
     }
     if (&linear != &layers.linears.front()) continue;
     for (const Rope& rope : layers.heads.ropes) add(writer.kv_write(layers.heads, rope), 1);
+    for (const Json& keys : attention_keys(config)) add(writer.attention(layers.heads, keys), 1);
   }
   if (layers.experts && serving.fused_moe) {
     add(writer.route(*layers.experts), 1);

@@ -104,7 +104,7 @@ class Splitter {
     const i64 rotary = config_.size("qk_rope_head_dim");
     const i64 value = config_.size("v_head_dim");
     const bool bias = config_.flag("attention_bias");  // Of the projections from and to the hidden state.
-    layers_.heads = {.kv = 1, .dim = kv_rank + rotary, .ropes = ropes_of(config_, rotary)};
+    layers_.heads = {.q = heads, .kv = 1, .dim = kv_rank + rotary, .ropes = ropes_of(config_, rotary)};
 
     // Whole on every rank.
     add({.name = "qkv_a_proj",

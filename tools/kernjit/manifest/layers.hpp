@@ -33,7 +33,7 @@ struct Linear {
   bool gated = false;  // Its rows are gate and then up.
 };
 
-// One rank's attention. Under MLA there is one head, and RoPE turns its last channels.
+// One rank's attention. Under MLA there is one KV head, and RoPE turns its last channels.
 struct Heads {
   i64 q = 0, kv = 0, dim = 0;
   i64 q_pitch = 0;  // From one head of q to the next, in qkv_proj's output.

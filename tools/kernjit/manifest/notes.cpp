@@ -5,13 +5,15 @@ namespace jit::tools {
 std::vector<std::string> notes_on(const Config& config, const Serving& serving) {
   const ModelFamily& family = config.family();
   std::string left = serving.fused_layers
-                         ? "attention, the norms whose result is needed in 16 bits, the embedding and lm_head"
-                         : "attention, the norms between layers, activations, the embedding and lm_head";
+                         ? "the norms whose result is needed in 16 bits, the embedding and lm_head"
+                         : "the norms between layers, activations, the embedding and lm_head";
   if (family.has_experts())
     left +=
         serving.fused_moe ? "; the router's projection" : "; the router, and the sorting of tokens by expert";
   if (family.attention.latent) left += "; the norm and RoPE of MLA's queries";
-  if (family.attention.indexer) left += "; the indexer's weights_proj, norm, RoPE, cache and scores";
+  if (family.attention.indexer)
+    left +=
+        "; the indexer's weights_proj, norm, RoPE, cache and scores, and attention to the keys that it picks";
   if (family.attention.gated) left += "; attention's output gate";
   if (family.attention.linear_layers)
     left += "; linear attention's in_proj_a, in_proj_b, convolution, recurrence and gated norm";

@@ -213,6 +213,17 @@ Json Writer::kv_write(const Heads& heads, const Rope& rope) const {
   return spec;
 }
 
+Json Writer::attention(const Heads& heads, const Json& keys) const {
+  Json spec = {{"op", "attention"},
+               {"q", {{"dtype", dtype_}, {"shape", {"M", heads.q, heads.dim}}}},
+               {"k_cache", cache(heads)}};
+  if (!config_.family().attention.latent) spec["v_cache"] = cache(heads);
+  spec["block_table"] = {{"dtype", "i32"}, {"shape", Json::array({"sequences", "columns"})}};
+  spec["q_starts"] = Json::object();
+  spec.update(keys);
+  return spec;
+}
+
 Json Writer::eps() const {
   const Node eps = config_["rms_norm_eps"];
   return json_of(given(eps) ? eps.magnitude() : 1e-6F);
@@ -240,7 +251,9 @@ std::string_view Writer::epilogue(bool of_experts) const {
 }
 
 Json Writer::cache(const Heads& heads) const {
-  return {{"dtype", kv_dtype_}, {"shape", {"blocks", kv_block_, heads.kv, heads.dim}}};
+  Json keys = {{"dtype", kv_dtype_}, {"shape", {"blocks", kv_block_, heads.kv, heads.dim}}};
+  if (!config_.family().attention.latent) keys["layout"] = kv_layout_;
+  return keys;
 }
 
 // q, k and v are views of qkv_proj's output.
@@ -250,13 +263,11 @@ Json Writer::paged_caches(const Heads& heads, const Rope& rope) const {
             {"shape", {"M", count, heads.dim}},
             {"strides", {heads.q * heads.q_pitch + 2 * heads.kv * heads.dim, pitch, 1}}};
   };
-  Json paged = cache(heads);
-  paged["layout"] = kv_layout_;
   Json members = {{"q", view(heads.q, heads.q_pitch)},
                   {"k", view(heads.kv, heads.dim)},
                   {"v", view(heads.kv, heads.dim)},
-                  {"k_cache", paged},
-                  {"v_cache", paged}};
+                  {"k_cache", cache(heads)},
+                  {"v_cache", cache(heads)}};
   if (rope.channels == 0) return members;
   members["rope"] = rope_of(rope);
   const AttentionKind& kind = config_.family().attention;

@@ -26,6 +26,8 @@ class Writer {
   Json route(const Experts& experts) const;
   Json moe(const Experts& experts, const Scaling& scaling, bool summed_bias) const;
   Json kv_write(const Heads& heads, const Rope& rope) const;
+  // From the q that kv_write gives, for batches that mix decode and prefill. `keys` are from attention_keys.
+  Json attention(const Heads& heads, const Json& keys) const;
 
  private:
   // Replaces the FP8 weights `name` of a spec, if the scaling has them in 4 bits.
