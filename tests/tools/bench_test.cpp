@@ -110,6 +110,23 @@ TEST(Bench, TheEpilogueSuiteStandsApartAndHasTheOperandsThatItChecks) {
   }
 }
 
+TEST(Bench, TheAttentionSuiteKeepsItsFixedRowsAndDrawsTheRest) {
+  const std::vector<std::string> first = specs_of(manifest_of({"--suite", "attention", "--seed", "7"}));
+  const std::vector<std::string> second = specs_of(manifest_of({"--suite", "attention", "--seed", "8"}));
+  ASSERT_EQ(first.size(), 2 * (11 + 20 + 4));
+  ASSERT_EQ(second.size(), first.size());
+  for (size_t i = 0; i < first.size(); ++i)
+    EXPECT_EQ(first[i] != second[i], i % 35 >= 11 && i % 35 < 31) << i;
+}
+
+TEST(Bench, EachGroupOfASuiteHasItsOwnMean) {
+  const auto row = [](const char* group, double us) {
+    return tools::Row{.suite = "attention", .group = group, .ours = {us}, .rival = {4}, .serial_us = us};
+  };
+  const std::string text = tools::summary({row("one", 2), row("one", 8), row("two", 5)});
+  for (const char* line : {"attention, one: 1.000", "attention, two: 0.800"}) EXPECT_TRUE(holds(text, line));
+}
+
 TEST(Bench, TheHelperKernelsCompile) {
   EXPECT_FALSE(holds(Nvrtc::get().compile(tools::helper_source(Target::sm_90a)).log, "warning"));
 }
@@ -145,6 +162,18 @@ TEST(Workloads, GatherFullSequencesFromBlocksOfTheCache) {
   const std::string packed = gather(R"(["T", 2, 64])", R"(, "seq_starts": {"strides": [2]})");
   EXPECT_EQ(drawn(packed, "seq_lens"), std::vector<i64>(16, 1024));
   EXPECT_EQ(drawn(packed, "seq_starts").at(2 * 15), 15 * 1024);
+}
+
+TEST(Workloads, AttentionFillsItsTableAndSharesOutItsRows) {
+  const std::string decode = R"({"op": "attention", "q": {"dtype": "bf16", "shape": ["T", 8, 64]},
+      "k_cache": {"dtype": "e4m3", "shape": ["blocks", 16, 2, 64]}, "v_channels": 32,
+      "block_table": {"shape": ["S", "C"]})";
+  const std::string mixed = decode + R"(, "q_starts": {}})";
+  EXPECT_EQ(drawn(mixed, "seq_lens"), std::vector<i64>(16, 4096));
+  EXPECT_EQ(drawn(mixed, "q_starts").at(16), 16384);
+  const std::vector<i64> table = drawn(mixed, "block_table");
+  EXPECT_EQ(std::set(table.begin(), table.end()).size(), 16 * 4096 / 16);
+  EXPECT_EQ(drawn(decode + R"(, "dims": {"T": [1, 40]}})", "seq_lens"), std::vector<i64>(40, 4096));
 }
 
 TEST(Workloads, SlotsStayWithinASmallCache) {
@@ -189,6 +218,14 @@ TEST_F(GpuBench, TimesListedShapesAndWritesEachReport) {
 
 TEST_F(GpuBench, EachEpiloguePassesItsCheck) {
   EXPECT_TRUE(holds(output_of(Program(), {"bench", "--suite", "epilogue"}), "4096x7168x8192 swiglu to fp8"));
+}
+
+TEST_F(GpuBench, AttentionIsTuned) {
+  const Program kernjit;
+  write_file(kernjit / "spec.json", R"({"op": "attention", "q": {"dtype": "bf16", "shape": [4, 8, 128]},
+      "k_cache": {"dtype": "e4m3", "shape": ["blocks", 16, 2, 128]}, "v_cache": {"shape": ["blocks", 16, 2, 128]},
+      "block_table": {"shape": ["S", "C"]}, "q_starts": {}, "recipe": "vllm_group", "return_lse": true})");
+  EXPECT_TRUE(holds(output_of(kernjit, {"tune", "spec.json", "--out", "tuning.json"}), "us planned"));
 }
 
 TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {

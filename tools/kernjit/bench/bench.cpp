@@ -15,8 +15,8 @@ namespace {
 
 std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
-  for (const auto& family : {quantize_suites(), gemm_suites(seed), kv_suites(), mlp_suites(),
-                             epilogue_suites(), moe_suites(seed), packed_suites(seed)})
+  for (const auto& family : {quantize_suites(), gemm_suites(seed), kv_suites(), attention_suites(seed),
+                             mlp_suites(), epilogue_suites(), moe_suites(seed), packed_suites(seed)})
     std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }
@@ -102,7 +102,8 @@ int BenchCommand::operator()(const Options& options) const {
     std::fflush(stdout);
   };
   for (const Suite& suite : selection.suites) {
-    for (const Case& which : suite.cases) {
+    for (Case which : suite.cases) {
+      if (which.rival_streams) which.rival_us += static_cast<double>(which.bytes) / copy_speed / 1e6;
       try {
         add(measure(runtime, gpu, suite.name, which));
       } catch (const Error& error) {

@@ -40,8 +40,10 @@ class Drawer {
       scatter(values, shape("k_cache")[0] * block_size());
     } else if (name_ == "block_table") {
       scatter(values, shape("k_cache")[0]);
-    } else if (name_ == "seq_starts") {
+    } else if (name_ == "seq_starts" || name_ == "q_starts") {
       for (size_t sequence = 0; sequence < values.size(); ++sequence) values[sequence] = start_of(sequence);
+    } else if (name_ == "seq_lens" && all_.front().name == "q") {
+      std::ranges::fill(values, shape("block_table")[1] * block_size());
     } else if (name_ == "seq_lens") {
       for (size_t sequence = 0; sequence < values.size(); ++sequence) {
         const i64 rows = shape("k").size() == 4 ? shape("k")[1] : start_of(sequence + 1) - start_of(sequence);
@@ -66,9 +68,9 @@ class Drawer {
     return cache.size() == 3 ? 1 : cache[cache.size() == 4 ? 1 : 3];
   }
 
-  // Packed sequences share the rows evenly.
+  // Packed sequences share the rows evenly: those of the first operand, k or q.
   i64 start_of(size_t sequence) const {
-    return shape("k")[0] * static_cast<i64>(sequence) / shape("block_table")[0];
+    return all_.front().shape[0] * static_cast<i64>(sequence) / std::max<i64>(shape("block_table")[0], 1);
   }
 
   // Distinct for as long as there are enough below `limit`.

@@ -31,6 +31,7 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
   const i64 bytes = which.bytes != 0 ? which.bytes : workload.bytes();
   Row row{.suite = suite,
           .shape = which.shape,
+          .group = which.group,
           .tokens = which.tokens,
           .flops = which.flops,
           .bytes = static_cast<double>(bytes)};

@@ -12,6 +12,7 @@
 #include <jit/error.hpp>
 
 #include "runtime/launch/parallel.hpp"
+#include "tools/kernjit/bench/e4m3.hpp"
 #include "tools/kernjit/bench/random_weights.hpp"
 
 namespace jit::tools {
@@ -65,11 +66,7 @@ class Matrix {
   Matrix(const ReadOperand& read, const std::string& name, i64 expert, i64 rows, i64 depth)
       : codes_(read(name, expert * rows * depth, rows * depth)),
         scales_(read_row(read, name + "_scale", DType::f32, expert, rows / kBlock * depth / kBlock)) {
-    for (int code = 0; code < 256; ++code) {
-      const int exponent = code >> 3 & 15;
-      const double size = std::ldexp((exponent == 0 ? 0 : 8) + (code & 7), std::max(exponent, 1) - 10);
-      e4m3_[code] = code < 128 ? size : -size;
-    }
+    for (int code = 0; code < 256; ++code) e4m3_[code] = from_e4m3(code);
   }
 
   Values times(const Values& vector) const {

@@ -1,7 +1,6 @@
 #include "tools/kernjit/bench/referee.hpp"
 
-#include "compiler/ops/gemm/gemm.hpp"
-#include "compiler/spec/parsed.hpp"
+#include "compiler/ops/quantize/quantize.hpp"
 
 namespace jit::tools {
 namespace {
@@ -39,7 +38,7 @@ Buffer Referee::copied(const OperandInfo& operand) const {
 
 // Codes cannot be compared: where a last bit moves a scale to the next power of two, they all halve.
 Buffer Referee::dequantized() {
-  const ScaleGrid& grid = dynamic_cast<const Gemm&>(*workload_.spec().parsed().op).cast->recipe.grid;
+  const ScaleGrid& grid = cast_of(workload_.spec())->recipe.grid;
   const Tensor q = workload_.tensor("out");
   ScaleSpec scale{.block = grid.block == ScaleGrid::Block::row ? "row" : "tensor"};
   if (grid.block == ScaleGrid::Block::tile)

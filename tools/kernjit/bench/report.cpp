@@ -18,12 +18,13 @@ std::string unless_zero(double value, int decimals) {
   return value == 0 ? "-" : fmt::format("{:.{}f}", value, decimals);
 }
 
-// The rows that race a rival on the GPU, suite by suite.
+// The rows that race a rival on the GPU, suite by suite and group by group.
 std::vector<std::vector<Row>> contests(const std::vector<Row>& rows) {
   std::vector<std::vector<Row>> suites;
   for (const Row& row : rows) {
     if (row.rival.us == 0 || row.serial_us == 0) continue;
-    if (suites.empty() || suites.back()[0].suite != row.suite) suites.emplace_back();
+    if (suites.empty() || suites.back()[0].suite != row.suite || suites.back()[0].group != row.group)
+      suites.emplace_back();
     suites.back().push_back(row);
   }
   return suites;
@@ -44,6 +45,7 @@ std::string verdict(const std::string& title, const std::vector<Row>& suite) {
 
 // A sweep has one for each band of token counts.
 std::vector<std::string> verdicts(const std::vector<Row>& suite) {
+  if (!suite[0].group.empty()) return {verdict(suite[0].suite + ", " + suite[0].group, suite)};
   if (suite[0].tokens == 0) return {verdict(suite[0].suite, suite)};
   std::vector<std::string> lines;
   for (const auto& [first, last] : {std::pair<i64, i64>{1, 128}, {129, 1024}, {1025, 16384}}) {

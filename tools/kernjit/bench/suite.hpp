@@ -39,7 +39,9 @@ struct Case {
   std::function<Step(const Trial&, Lead)> lead_in;
   // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
   std::function<std::vector<Step>(const Trial&)> rivals;
-  double rival_us = 0;  // A published time, where `rivals` gives none.
+  double rival_us = 0;         // A published time, where `rivals` gives none.
+  bool rival_streams = false;  // Adds to it the time of `bytes` at the speed of a long copy.
+  std::string group;           // Of the suite's rows that share a mean, if not all do.
 };
 
 inline std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
@@ -53,6 +55,7 @@ struct Suite {
 std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites(std::uint64_t seed);
 std::vector<Suite> kv_suites();
+std::vector<Suite> attention_suites(std::uint64_t seed);
 std::vector<Suite> mlp_suites();
 std::vector<Suite> epilogue_suites();
 std::vector<Suite> moe_suites(std::uint64_t seed);
@@ -77,7 +80,7 @@ struct GemmList {
 Suite listed_gemms(const GemmList& list);
 
 struct Row {
-  std::string suite, shape;
+  std::string suite, shape, group;
   i64 tokens = 0;
   Timing ours, rival;      // A rival's time is 0 where there is none.
   double serial_us = 0;    // Ours, with no overlap between launches.

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "compiler/ops/attention/attention.hpp"
 #include "compiler/ops/moe/moe.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/parsed.hpp"
@@ -62,12 +63,32 @@ std::string memory_of(const OperandInfo& operand, const std::vector<i64>& values
   return memory;
 }
 
+// Up to 256 rows decode, and more are chunks of a prefill. The cache holds what the table names, up to a
+// bound.
+std::vector<std::pair<Extent, i64>> typical_attention(const Attention& op, i64 rows) {
+  constexpr i64 kMostDecoding = 256, kShortestContext = 1024, kMostTokens = 1 << 18;
+  const i64 sequences = op.table.sequences().constant().value_or(
+      op.q_starts && rows > kMostDecoding ? kTypicalSequences : std::max<i64>(rows, 1));
+  const i64 sharers = std::max<i64>(sequences, 1);
+  const i64 context =
+      std::max(std::clamp(kMostTokens / sharers, kShortestContext, kTypicalExtent), rows / sharers);
+  const i64 page = op.keys.block_size;
+  return {
+      {op.table.sequences(), sequences},
+      {op.table.blocks.extent(1), ceil_div(context, page)},
+      {op.keys.data.extent(0), std::min(sequences * ceil_div(context, page), ceil_div(kMostTokens, page))}};
+}
+
 }  // namespace
 
-bool quantizes_a_product(const Spec& spec) {
-  const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get());
-  return as_moe(spec) != nullptr || (gemm != nullptr && gemm->cast);
+const Quantize* cast_of(const Spec& spec) {
+  const Op* op = spec.parsed().op.get();
+  if (const auto* gemm = dynamic_cast<const Gemm*>(op); gemm != nullptr && gemm->cast) return &*gemm->cast;
+  const auto* attention = dynamic_cast<const Attention*>(op);
+  return attention != nullptr && attention->cast ? &*attention->cast : nullptr;
 }
+
+bool quantizes_a_product(const Spec& spec) { return as_moe(spec) != nullptr || cast_of(spec) != nullptr; }
 
 size_t count_of_sets(const Spec& spec, std::span<const OperandInfo> all) {
   const i64 sets = std::min(ceil_div(kRotationBytes, std::max<i64>(touched_bytes(spec, all), 1)), kMostSets);
@@ -173,14 +194,22 @@ DimValues sample_dims(const Spec& spec, i64 rows) {
   for (size_t dim = 0; dim < values.size(); ++dim) values[dim] = nearest(dim, 1);
 
   DimValues dims;
+  const auto prefer = [&](const Extent& extent, i64 value) {
+    const auto dim = extent.as_dim();
+    if (dim && !dims.contains(parsed.dims[*dim].name))
+      dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, value);
+  };
+  if (const auto* attention = dynamic_cast<const Attention*>(parsed.op.get())) {
+    prefer(attention->rows(), rows);
+    for (const auto& [extent, value] : typical_attention(*attention, attention->rows().evaluate(values)))
+      prefer(extent, value);
+  }
   // First, or all the rows would go to sequences of one token each.
   const auto table = std::ranges::find(parsed.operands, "block_table", &Operand::name);
-  if (const auto dim = table == parsed.operands.end() ? std::nullopt : table->extent(0).as_dim())
-    dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, kTypicalSequences);
+  if (table != parsed.operands.end()) prefer(table->extent(0), kTypicalSequences);
   // Where the map's length is a name, the planner expects every expert to be here.
-  const Moe* moe = as_moe(spec);
-  if (const auto dim = moe != nullptr && moe->expert_map ? moe->expert_map->extent(0).as_dim() : std::nullopt)
-    dims[parsed.dims[*dim].name] = values[*dim] = nearest(*dim, moe->experts());
+  if (const Moe* moe = as_moe(spec); moe != nullptr && moe->expert_map)
+    prefer(moe->expert_map->extent(0), moe->experts());
 
   for (const Operand& operand : parsed.operands) {
     for (const Extent& extent : operand.shape) {

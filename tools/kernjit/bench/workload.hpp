@@ -7,6 +7,10 @@
 #include "compiler/plan/workspace.hpp"
 #include "tools/kernjit/bench/gpu.hpp"
 
+namespace jit {
+struct Quantize;
+}
+
 namespace jit::tools {
 
 // Random operands for a spec, in enough sets that a rotation through them is not served by L2.
@@ -47,7 +51,9 @@ class Workload {
   Buffer workspace_;
 };
 
-// A moe, or a GEMM with a recipe.
+// The recipe of a GEMM or of attention, or null.
+const Quantize* cast_of(const Spec& spec);
+// A moe, or an op that has such a cast.
 bool quantizes_a_product(const Spec& spec);
 
 // What a Workload of these operands has: its sets, and the values of an operand that is not of indices.
