@@ -40,6 +40,7 @@ Sample draw_moe();
 Sample draw_route();
 Sample draw_kv_write();
 Sample draw_kv_gather();
+Sample draw_attention();
 
 // A product whose sizes are all names, with packed weights in place of its own.
 Sample with_four_bits(GemmSpec spec, GemmInputs wanted);
