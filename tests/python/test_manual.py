@@ -90,6 +90,34 @@ def test_moe_page(device, monkeypatch):
     assert error(after.out, (torch.nn.functional.silu(x @ w1.T) * (x @ w2.T)) @ w2.T) < 0.1
 
 
+def test_attention_page(device, monkeypatch):
+    q, k, v = torch.randn(3, 5, 2, 64, device=device, dtype=torch.bfloat16)
+    k_cache, v_cache = torch.zeros(2, 1, 16, 2, 64, device=device, dtype=torch.float8_e4m3fn)
+    starts, scale = torch.tensor([0, 5], device=device), torch.full((1,), 0.01, device=device)
+    names = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "k_scale": scale,
+        "v_scale": scale,
+    }
+    names |= {"block_table": starts[None, :1], "seq_lens": starts[1:], "q_starts": starts}
+    after = run_page(
+        "docs/attention.md",
+        device,
+        monkeypatch,
+        kernjit=kernjit,
+        slots=torch.arange(5, device=device),
+        **names,
+    )
+    by_head = [x.float().transpose(0, 1) for x in (q, k, v)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(0, 1)
+    assert error(after.out, expected) < 0.06
+    assert error(after.capped, after.out) < 0.01
+
+
 def test_four_bit_page(device, monkeypatch):
     x, codes = torch.randn(5, 64, device=device), torch.full((3, 32), 0xA2, dtype=torch.uint8, device=device)
     names = {"x": x, "codes": codes, "scales": codes.new_full((3, 2), 128)}
