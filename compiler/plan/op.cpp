@@ -1,5 +1,7 @@
 #include "compiler/plan/op.hpp"
 
+#include "compiler/plan/plan_name.hpp"
+
 namespace jit {
 
 Plan Candidate::plan() const {
@@ -9,8 +11,9 @@ Plan Candidate::plan() const {
 }
 
 std::optional<Candidate> Op::candidate_named(Target target, RowRange rows, std::string_view name) const {
+  const std::string wanted = chosen_settings(name);
   for (Candidate& candidate : candidates(target, rows)) {
-    if (candidate.name == name) return std::move(candidate);
+    if (chosen_settings(candidate.name) == wanted) return std::move(candidate);
   }
   return std::nullopt;
 }

@@ -25,7 +25,7 @@ struct RowRange {
 
 // A legal plan, scored but not yet built.
 struct Candidate {
-  std::string name;  // Unique among its rivals, and stable: tuning files store it.
+  std::string name;  // Its chosen_settings are unique among its rivals, and stable: tuning stores them.
   double cost = 0;
   std::function<Plan()> build;
 

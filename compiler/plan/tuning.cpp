@@ -7,13 +7,14 @@
 #include <jit/error.hpp>
 #include <nlohmann/json.hpp>
 
+#include "compiler/plan/plan_name.hpp"
 #include "compiler/spec/node.hpp"
 #include "compiler/spec/parsed.hpp"
 
 namespace jit {
 namespace {
 
-constexpr int kNewestFormat = 2;
+constexpr int kNewestFormat = 3;
 constexpr size_t kMaxChoices = 90'000;
 constexpr size_t kMaxChoicesOfSpec = 2'000;
 
@@ -57,24 +58,19 @@ Tuning Tuning::from(const Node& root) {
   return tuning;
 }
 
-// In the oldest format that can say it, so that older releases read what they can. Each choice has a
-// line, for diffs, which is a layout that the JSON library lacks.
+// Each choice has a line, for diffs, which is a layout that the JSON library lacks.
 std::string Tuning::json() const {
   std::vector<std::string> lines;
-  int format = 1;
   for (const auto& [key, choices] : choices_) {
     for (const Choice& choice : choices) {
       nlohmann::ordered_json line = {
           {"hash", key.first}, {"target", name_of(key.second)}, {"first_row", choice.first_row}};
-      if (choice.last_row) {
-        line["last_row"] = *choice.last_row;
-        format = 2;
-      }
+      if (choice.last_row) line["last_row"] = *choice.last_row;
       line["plan"] = choice.plan;
       lines.push_back("  " + line.dump());
     }
   }
-  return fmt::format("{{\"format\": {}, \"choices\": [\n{}\n]}}\n", format, fmt::join(lines, ",\n"));
+  return fmt::format("{{\"format\": {}, \"choices\": [\n{}\n]}}\n", kNewestFormat, fmt::join(lines, ",\n"));
 }
 
 size_t Tuning::size() const {
@@ -120,6 +116,7 @@ void Tuning::put(const Key& key, Choice choice) {
   std::erase_if(choices, [&](const Choice& old) {
     return old.first_row == choice.first_row && old.last_row == choice.last_row;
   });
+  choice.plan = chosen_settings(choice.plan);
   choices.push_back(std::move(choice));
 }
 

@@ -23,7 +23,7 @@ class Tuning {
 
   // The rows at which a choice for this spec ends, or after which one begins.
   std::vector<i64> row_limits(const Spec& spec, Target target) const;
-  // For a range that lies between two of those. Empty if there is none.
+  // The chosen_settings for a range that lies between two of those. Empty if there are none.
   std::string choice(const Spec& spec, Target target, RowRange rows) const;
   void choose(const Spec& spec, Target target, RowRange rows, std::string plan);
   // Takes the other's choices for the rows where it has none.

@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "compiler/backend/backends.hpp"
+#include "compiler/plan/plan_name.hpp"
 #include "compiler/plan/planner.hpp"
 #include "compiler/spec/undisturbed.hpp"
 #include "runtime/launch/driver.hpp"
@@ -101,7 +102,8 @@ std::vector<RowRange> Loader::distinct_ranges(const Spec& spec) const {
 Variant Loader::variant(const Spec& spec, RowRange rows) const {
   const Undisturbed scope(Undisturbed::exit);
   Plan plan = plan_for(spec, target_, rows, tuning_);
-  if (const std::string choice = tuning_.choice(spec, target_, rows); !choice.empty() && choice != plan.name)
+  if (const std::string choice = tuning_.choice(spec, target_, rows);
+      !choice.empty() && choice != chosen_settings(plan.name))
     warn_of_lost_choice(spec, choice);
   return variant(spec, std::move(plan));
 }

@@ -138,14 +138,13 @@ TEST(Tunings, OverrideOneVariantOfOneTargetWhileTheirPlanIsLegal) {
   EXPECT_EQ(tuning.choice(spec, Target::sm_89, ranges[0]), "");
 }
 
-TEST(Tunings, NeedFormat2OnlyForAPartOfARange) {
+TEST(Tunings, HaveTheNewestFormatAndMayDivideARange) {
   const Spec spec = rows_within("{}");
   const RowRange whole = variants_of(spec, kHopper).at(0);
   Tuning tuning;
   tuning.choose(spec, kHopper, whole, "whole");
-  EXPECT_TRUE(holds(tuning.json(), R"("format": 1)"));
+  EXPECT_TRUE(holds(tuning.json(), R"("format": 3)"));
   tuning.choose(spec, kHopper, {3, 5}, "part");
-  EXPECT_TRUE(holds(tuning.json(), R"("format": 2)"));
 
   const Tuning read = Tuning::parse(tuning.json(), "text");
   std::vector<std::pair<i64, std::string>> choices;
@@ -161,7 +160,7 @@ TEST(Tunings, BadFilesAreRefused) {
     write_file(scratch / "tuning.json", text);
     return [&] { Tuning::read(scratch / "tuning.json"); };
   };
-  EXPECT_TRUE(refuses(reading(R"({"format": 3, "new": 1})"), "tuning.json: $.format is 3"));
+  EXPECT_TRUE(refuses(reading(R"({"format": 4, "new": 1})"), "tuning.json: $.format is 4"));
   EXPECT_TRUE(refuses(reading(R"({"format": 1})"), "$.choices is missing"));
   EXPECT_TRUE(refuses(reading(R"({"format": 1, "choices": [{"target": "sm_90"}]})"), R"(mean "sm_90a"?)"));
   EXPECT_TRUE(refuses(

@@ -1,3 +1,5 @@
+#include <regex>
+
 #include <gmock/gmock.h>
 
 #include "cache/store.hpp"
@@ -8,11 +10,13 @@
 
 // format1/ is what release 0.1 made of its manifest.json and tuning.json for sm_90a: a cache and a bundle.
 // gemm_tuning.json names plans that it offered for gemm_manifest.json, one for each of its ranges.
+// format2/ has the same two files, with choices for parts of ranges and for an MoE layer.
 // Every later release must read them, so never make them again. A new format gets a folder of its own.
 namespace jit::test::deployment {
 namespace {
 
 const fs::path kFolder = KERNJIT_FORMAT1_FOLDER;
+const std::regex kStages(R"( stages=\d+)");
 
 struct Kept {
   std::string key, op;
@@ -80,24 +84,37 @@ TEST_F(Format1, ABundleIsImportedWithItsTuning) {
 
 TEST_F(Format1, ATuningFileIsFollowed) { expect_followed(Tuning::read(kFolder / "tuning.json")); }
 
-TEST_F(Format1, AGemmFollowsEachChoiceOverTheWholeOfItsRange) {
-  const Tuning tuning = Tuning::read(kFolder / "gemm_tuning.json");
+// Each row gets the plan of the choice that begins last at or before it.
+void expect_choices_followed(const std::string& text, const fs::path& manifest) {
+  const Tuning tuning = Tuning::parse(text, "");
   std::map<std::string, std::map<i64, std::string>> plans;  // By hash and first row.
-  const Node file = Node::read(kFolder / "gemm_tuning.json");
+  const Node file = Node::parse(text, "");
   for (const Node& choice : file["choices"].items(1, 100))
     plans[choice["hash"].string()][choice["first_row"].integer(0, kMaxElements)] = choice["plan"].string();
 
-  const Manifest gemms = Manifest::read(kFolder / "gemm_manifest.json");
-  ASSERT_EQ(gemms.items.size(), plans.size());
-  for (const Manifest::Item& item : gemms.items) {
+  const auto less_stages = [](const std::string& name) { return std::regex_replace(name, kStages, ""); };
+  const Manifest specs = Manifest::read(manifest);
+  ASSERT_EQ(specs.items.size(), plans.size());
+  for (const Manifest::Item& item : specs.items) {
     const auto& by_row = plans.at(item.spec.hash());
     for (const RowRange rows : variants_of(item.spec, Target::sm_90a, tuning)) {
+      const std::string name = plan_for(item.spec, Target::sm_90a, rows, tuning).name;
       for (const i64 row : {rows.min, rows.max}) {
-        EXPECT_EQ(plan_for(item.spec, Target::sm_90a, rows, tuning).name,
-                  std::prev(by_row.upper_bound(row))->second)
+        EXPECT_EQ(less_stages(name), less_stages(std::prev(by_row.upper_bound(row))->second))
             << item.place << ", row " << row;
       }
     }
+  }
+}
+
+TEST(ReleasedTunings, AreFollowedWhateverStagesNowFitAndOnceWrittenAgain) {
+  for (const fs::path& folder : {kFolder, kFolder.parent_path() / "format2"}) {
+    SCOPED_TRACE(folder);
+    const std::string released = read_file(folder / "gemm_tuning.json");
+    const std::string newest = Tuning::parse(released, "").json();
+    EXPECT_TRUE(has(newest, R"("format": 3)") && !has(newest, "stages"));
+    for (const std::string& text : {released, std::regex_replace(released, kStages, " stages=99"), newest})
+      expect_choices_followed(text, folder / "gemm_manifest.json");
   }
 }
 

@@ -148,9 +148,9 @@ TEST_F(TunedBundles, ABadTuningIsNeitherExportedNorImported) {
   precompile("one.json");
   EXPECT_TRUE(refused(kernjit({"cache", "export", "bad.kjb", "--tuning", "one.json"}), "$.format"));
   cache::export_bundle(cache, kernjit / "bad.kjb", {},
-                       cache::Record{std::string(32, '0') + ".tuning", {.payload = R"({"format": 3})"}});
+                       cache::Record{std::string(32, '0') + ".tuning", {.payload = R"({"format": 4})"}});
   fs::remove_all(cache);
-  EXPECT_TRUE(refused(kernjit({"cache", "import", "bad.kjb"}), "the tuning in bad.kjb: $.format is 3"));
+  EXPECT_TRUE(refused(kernjit({"cache", "import", "bad.kjb"}), "the tuning in bad.kjb: $.format is 4"));
   EXPECT_TRUE(entries().empty());
 }
 

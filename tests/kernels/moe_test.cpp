@@ -1,6 +1,7 @@
 #include <regex>
 
 #include "compiler/ops/pack4/packing.hpp"
+#include "compiler/plan/plan_name.hpp"
 #include "compiler/plan/planner.hpp"
 #include "tests/kernels/moe_case.hpp"
 #include "tests/support/compiles.hpp"
@@ -146,6 +147,21 @@ TEST(MoeSpec, NoSumsOrderDependsOnTheRow) {
   };
   EXPECT_TRUE(offers("split="));
   EXPECT_FALSE(offers(R"(wgmma \d+x\d+ (?!swapped)[^+]*split=[3-8])"));
+}
+
+TEST(MoeSpec, ATuningMayNameAnyLegalPairOfTilesWithARepeatableSum) {
+  const Spec spec = MoeCase(kQwen, "vllm_group").spec;
+  const auto follows = [&](const std::string& name) {
+    Tuning tuning;
+    tuning.choose(spec, Target::sm_90a, {1, 1}, name);
+    return chosen_settings(plan_for(spec, Target::sm_90a, {1, 1}, tuning).name) == name;
+  };
+  const std::string for_many = chosen_settings(chosen_candidate(spec, Target::sm_90a, {8192, 8192}).name);
+  const std::string up = for_many.substr(0, for_many.find(" + "));
+  EXPECT_TRUE(follows(for_many));
+  EXPECT_TRUE(follows(up + " + wgmma 64x64 split=2"));
+  EXPECT_FALSE(follows(up + " + wgmma 64x64 split=3"));
+  EXPECT_FALSE(follows(up));
 }
 
 TEST(MoeSpec, TheDefaultEpilogueIsSwiglu) {

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "compiler/backend/backends.hpp"
+#include "compiler/plan/plan_name.hpp"
 #include "compiler/plan/planner.hpp"
 #include "runtime/launch/driver.hpp"
 #include "runtime/loading/loader.hpp"
@@ -66,7 +67,7 @@ struct Planned {
     const RowRange range = variants.at(std::ranges::count_if(variants, [&](auto v) { return v.max < rows; }));
     tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range)));
     plan = plan_for(spec, target, range, tuning);
-    EXPECT_EQ(plan.name, tuning.choice(spec, target, range));
+    EXPECT_EQ(chosen_settings(plan.name), tuning.choice(spec, target, range));
     draw::note("plan: " + plan.name);
   }
 

@@ -199,14 +199,16 @@ TEST_F(GpuBench, ThePlanThatTuneChoosesIsUsed) {
   const Spec spec = Spec::parse(kSpec);
   const Target target = resolve_target("cuda");
   const RowRange rows = variants_of(spec, target).at(0);
-  const std::string chosen = Tuning::read(kernjit / "tuning.json").choice(spec, target, rows);
-  ASSERT_NE(chosen, "");
+  const Tuning tuning = Tuning::read(kernjit / "tuning.json");
+  const std::string stored = tuning.choice(spec, target, rows);
+  ASSERT_NE(stored, "");
+  const std::string chosen = chosen_candidate(spec, target, rows, tuning).name;
   EXPECT_TRUE(holds(report, "us with " + chosen));
 
   // The winner may be the planner's own choice, which would also be used with the file ignored.
   const std::string runner_up = ranked_candidates(spec, target, rows).at(1).name;
   std::string edited = read_file(kernjit / "tuning.json");
-  write_file(kernjit / "edited.json", edited.replace(edited.find(chosen), chosen.size(), runner_up));
+  write_file(kernjit / "edited.json", edited.replace(edited.find(stored), stored.size(), runner_up));
   kernjit.environment["KERNJIT_LOG"] = "1";
   for (const auto& [file, plan] : {std::pair("tuning.json", chosen), {"edited.json", runner_up}}) {
     const Outcome warmed = kernjit({"warmup", "spec.json", "--tuning", file});

@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::string_view kWgmma = "wgmma ";
 
+// A split sum begins with the part of the block that owns the warp's rows. Two parts commute.
+bool bits_follow_place(const GemmTile& tile) { return !tile.swap && tile.split > 2; }
+
 Candidate wgmma_candidate(const Gemm& op, const GemmTile& tile, const GemmProblem& problem) {
   return {std::string(kWgmma) + tile.name(), TileModel(op, tile).cost(problem),
           [&op, tile] { return wgmma_plan(op, tile); }};
@@ -55,18 +58,18 @@ std::vector<Candidate> Gemm::candidates(Target target, RowRange rows, bool rows_
   if (!uses_wgmma(target)) return {mma_candidate(*this, target, problem)};
   std::vector<Candidate> result;
   for (const GemmTile& tile : offered_tiles(*this)) {
-    // A split sum begins with the part of the block that owns the warp's rows. Two parts commute.
-    if (rows_move && !tile.swap && tile.split > 2) continue;
+    if (rows_move && bits_follow_place(tile)) continue;
     if (suits(tile, problem)) result.push_back(wgmma_candidate(*this, tile, problem));
   }
   return result;
 }
 
-std::optional<Candidate> Gemm::candidate_named(Target target, RowRange rows, std::string_view name) const {
+std::optional<Candidate> Gemm::candidate_named(Target target, RowRange rows, std::string_view name,
+                                               bool rows_move) const {
   if (!uses_wgmma(target)) return Op::candidate_named(target, rows, name);
   const auto tile =
       name.starts_with(kWgmma) ? wgmma_tile_named(*this, name.substr(kWgmma.size())) : std::nullopt;
-  if (!tile) return std::nullopt;
+  if (!tile || (rows_move && bits_follow_place(*tile))) return std::nullopt;
   return wgmma_candidate(*this, *tile, GemmProblem(*this, rows.typical()));
 }
 

@@ -83,7 +83,11 @@ struct Gemm final : Op, GemmFlags {
   // With `rows_move`, only plans that give a row the same bits wherever it lies in `a`.
   std::vector<Candidate> candidates(Target target, RowRange rows, bool rows_move) const;
   std::optional<Candidate> candidate_named(Target target, RowRange rows,
-                                           std::string_view name) const override;
+                                           std::string_view name) const override {
+    return candidate_named(target, rows, name, false);
+  }
+  std::optional<Candidate> candidate_named(Target target, RowRange rows, std::string_view name,
+                                           bool rows_move) const;
   std::span<const TableEntry> table(Target target) const override;
 
  private:

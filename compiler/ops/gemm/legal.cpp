@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/gemm/tile.hpp"
+#include "compiler/plan/plan_name.hpp"
 
 // Which kernels can run a product, and with which tiles.
 namespace jit {
@@ -147,11 +148,13 @@ std::vector<GemmTile> completions(const Gemm& op, GemmTile tile) {
 }
 
 std::optional<GemmTile> wgmma_tile_named(const Gemm& op, std::string_view name) {
+  const std::string wanted = chosen_settings(name);
+  const std::string_view size = name.substr(0, name.find(' '));
   for (const GemmTile& shape : wgmma_shapes(op)) {
-    if (!name.starts_with(fmt::format("{}x{} ", shape.m(), shape.n()))) continue;
+    if (size != fmt::format("{}x{}", shape.m(), shape.n())) continue;
     for (const GemmTile& tile : in_clusters(op, shape)) {
       for (const GemmTile& whole : completions(op, tile)) {
-        if (whole.name() == name) return whole;
+        if (chosen_settings(whole.name()) == wanted) return whole;
       }
     }
   }

@@ -29,6 +29,8 @@ struct Moe final : Op {
   Extent rows() const override { return x.extent(0); }
   std::vector<i64> row_limits(Target target) const override;
   std::vector<Candidate> candidates(Target target, RowRange rows) const override;
+  std::optional<Candidate> candidate_named(Target target, RowRange rows,
+                                           std::string_view name) const override;
   Workspace workspace(Target target) const override;
 };
 

@@ -9,7 +9,8 @@ namespace jit {
 namespace {
 
 constexpr int kPack = 8;
-constexpr size_t kTilesToTune = 12;  // Of each GEMM.
+constexpr size_t kTilesToTune = 12;        // Of each GEMM.
+constexpr std::string_view kThen = " + ";  // Between their names.
 
 // What templates/moe/moe.hpp needs.
 Launch begin(const Moe& op, std::string_view kernel, Target target) {
@@ -79,8 +80,21 @@ Plan build(const Moe& op, Target target, const Candidate& up, const Candidate& d
   return plan;
 }
 
-std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, i64 rows) {
-  std::vector<Candidate> tiles = gemm.candidates(target, {rows, rows}, true);  // The sort has no fixed order.
+Candidate paired(const Moe& op, Target target, const Candidate& up, const Candidate& down) {
+  return {fmt::format("{}{}{}", up.name, kThen, down.name), up.cost + down.cost,
+          [=, &op] { return build(op, target, up, down); }};
+}
+
+// The GEMMs' rows: the choices that fall on this rank's experts.
+RowRange routed_rows(const Moe& op, RowRange tokens) {
+  const i64 routed = std::max<i64>(tokens.typical(), 1) * op.top_k();
+  const i64 everywhere = op.expert_map ? op.expert_map->extent(0).constant().value_or(0) : 0;
+  const i64 here = ceil_div(routed * op.experts(), std::max(everywhere, op.experts()));
+  return {here, here};
+}
+
+std::vector<Candidate> best_tiles(const Gemm& gemm, Target target, RowRange rows) {
+  std::vector<Candidate> tiles = gemm.candidates(target, rows, true);  // The sort has no fixed order.
   std::ranges::stable_sort(tiles, {}, &Candidate::cost);
   tiles.resize(std::min(tiles.size(), kTilesToTune));
   return tiles;
@@ -95,20 +109,25 @@ std::vector<i64> Moe::row_limits(Target target) const {
 
 // The two GEMMs hardly affect each other, so each one's tiles are offered beside the other's best.
 std::vector<Candidate> Moe::candidates(Target target, RowRange rows) const {
-  const i64 routed = std::max<i64>(rows.typical(), 1) * top_k();
-  const i64 everywhere = std::max(expert_map ? expert_map->extent(0).constant().value_or(0) : 0, experts());
-  const i64 routed_here = ceil_div(routed * experts(), everywhere);
-  const std::vector<Candidate> ups = best_tiles(up, target, routed_here),
-                               downs = best_tiles(down, target, routed_here);
-
+  const std::vector<Candidate> ups = best_tiles(up, target, routed_rows(*this, rows)),
+                               downs = best_tiles(down, target, routed_rows(*this, rows));
   std::vector<Candidate> result;
-  const auto offer = [&](const Candidate& first, const Candidate& second) {
-    result.push_back({fmt::format("{} + {}", first.name, second.name), first.cost + second.cost,
-                      [=, this] { return build(*this, target, first, second); }});
-  };
-  for (const Candidate& first : ups) offer(first, downs[0]);
-  for (const Candidate& second : std::span(downs).subspan(1)) offer(ups[0], second);
+  result.reserve(ups.size() + downs.size());
+  for (const Candidate& first : ups) result.push_back(paired(*this, target, first, downs[0]));
+  for (const Candidate& second : std::span(downs).subspan(1))
+    result.push_back(paired(*this, target, ups[0], second));
   return result;
+}
+
+// Any pair of legal tiles: those on offer change with their costs.
+std::optional<Candidate> Moe::candidate_named(Target target, RowRange rows, std::string_view name) const {
+  const size_t seam = name.find(kThen);
+  if (seam == std::string_view::npos) return std::nullopt;
+  const RowRange routed = routed_rows(*this, rows);
+  const auto first = up.candidate_named(target, routed, name.substr(0, seam), true);
+  const auto second = down.candidate_named(target, routed, name.substr(seam + kThen.size()), true);
+  if (!first || !second) return std::nullopt;
+  return paired(*this, target, *first, *second);
 }
 
 Workspace Moe::workspace(Target target) const {
