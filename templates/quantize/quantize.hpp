@@ -59,6 +59,7 @@ KJ_FN Region locate_region(const K& k, i64 index, i64 top = 0) {
   }
   region.rows_in = clamp<i64>(held[0] - region.row, 0, k.region_rows());
   region.cols_in = clamp<i64>(held[1] - region.col, 0, k.region_cols());
+  if (K::kSkipsUncounted && region.rows_in == 0) return region;
   region.rows_out = lesser(k.padded_rows() - region.row, k.region_rows());
   region.cols_out = lesser(k.padded_cols() - region.col, k.region_cols());
   return region;

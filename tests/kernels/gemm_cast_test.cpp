@@ -122,6 +122,23 @@ TEST_P(GemmCast, RowsOfNoGroupTakeNoPartInAScale) {
   }
 }
 
+// On a GPU, a K of 100 is off the fast path, where a quantize follows the GEMM under any recipe.
+TEST_P(GemmCast, K18_TheRecipeAloneSaysWhetherRowsOfNoGroupAreWritten) {
+  for (const std::int64_t depth : {128, 100}) {
+    const GemmSpec plain = gemm_of({9, depth}, {2, 128, depth});
+    for (const std::string preset : {"vllm_group", "static", "te_delayed", "fbgemm_row"}) {
+      SCOPED_TRACE(preset);
+      HostTensors inputs = make_inputs(plain, {.counts = {2, 3}});
+      inputs["out"] = poisoned(e4m3, {9, 128});
+      if (preset == "static") inputs["out_scale"] = scalar(0.75);
+      if (preset == "te_delayed") inputs["multiplier"] = scalar(0.3);
+      const std::string codes = run(Spec(cast_by(plain, {preset})).canonical(), inputs).at("out").bytes;
+      EXPECT_EQ(codes.substr(640), std::string(512, preset == "fbgemm_row" ? '\0' : '\xff'));
+      EXPECT_EQ(codes.find('\xff'), preset == "fbgemm_row" ? std::string::npos : 640);
+    }
+  }
+}
+
 TEST_P(GemmCast, OffTheFastPathAndWithAScaleForEachRowOfB) {
   check(gemm_of({70, 100}, {200, 100}), {"vllm_group"});
   check(gated(gemm_of({70, 256}, {272, 256}, per_block(1), per_block(1))), {"vllm_group"});
@@ -167,6 +184,18 @@ TEST(GemmCastSpec, RefusesWhatCannotGoTogether) {
   for (const auto& [spec, cause] :
        {std::pair{adds, "$.accumulate"}, {wide, "$.out.dtype"}, {scaled, R"(needs a "recipe")"}})
     EXPECT_TRUE(refuses([&, &spec = spec] { (void)Spec(spec); }, cause));
+}
+
+TEST(GemmCastSpec, K18_BatchInvarianceRefusesScalesThatRowsComputeTogether) {
+  GemmSpec plain = gemm_of({"M", 128}, {256, 128});
+  plain.batch_invariant = true;
+  for (const char* preset : {"te_current", "te_128x128"})
+    EXPECT_TRUE(refuses([&] { (void)Spec(cast_by(plain, {preset})); }, "$.batch_invariant"));
+  for (const char* preset : {"fbgemm_row", "vllm_group", "static", "te_delayed"})
+    EXPECT_NO_THROW((void)Spec(cast_by(plain, {preset})));
+  GemmSpec given = cast_by(plain, {"te_current"});
+  given.amax.emplace();
+  EXPECT_NO_THROW((void)Spec(given));
 }
 
 TEST(GemmCastCompiles, InOneLaunchAndInTwo) {

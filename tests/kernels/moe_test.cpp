@@ -188,6 +188,8 @@ TEST(MoeSpec, RefusalsNameTheCause) {
   EXPECT_TRUE(refused([](MoeSpec& s) { s.ids.shape[0] = 3; }, "a row for each token"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.recipe = {"te_128x128"}; }, "the block of tokens"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.recipe = {"te_delayed"}; }, "no delayed scaling"));
+  EXPECT_TRUE(
+      refused([](MoeSpec& s) { s.recipe = {"te_current"}, s.batch_invariant = true; }, "$.batch_invariant"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.h_scale.emplace(); }, "needs the rule static"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.w1_scale = {.block = "tensor", .shape = {3}}; }, "for each expert"));
 }

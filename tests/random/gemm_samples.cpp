@@ -32,7 +32,7 @@ DimValues draw_extents(i64 batches) {
   return {{"M", m}, {"N", draw::extent(std::min({rows, room, i64{900}}))}, {"K", k}};
 }
 
-// The result leaves as FP8. Groups get recipes of two launches, which write the rows of no group too.
+// The result leaves as FP8. Groups get the recipes that write the rows of no group too.
 void add_cast(Sample& sample, const GemmSpec& plain, const GemmInputs& wanted) {
   const char* preset = plain.group_sizes || plain.row_counts || chance(30)
                            ? one_of({"fbgemm_row", "te_current", "te_128x128"})
@@ -40,6 +40,8 @@ void add_cast(Sample& sample, const GemmSpec& plain, const GemmInputs& wanted) {
   GemmSpec spec = plain;
   spec.out = {};
   spec.recipe = {preset};
+  if (spec.recipe->preset == "te_current" || spec.recipe->preset == "te_128x128")
+    spec.batch_invariant = false;
   sample.spec = Spec(spec).canonical();
   sample.inputs = [=] {
     HostTensors inputs = make_inputs(plain, wanted);

@@ -45,7 +45,7 @@ Sample draw_moe() {
   if (chance(30)) spec.w1_bias = {draw_float_type()};
   if (chance(30)) spec.w2_bias = {draw_float_type()};
   spec.fast_accum = chance(30);
-  spec.batch_invariant = chance(15);
+  spec.batch_invariant = chance(15) && spec.recipe.preset != "te_current";
   const std::vector<double> map =
       chance(25) ? draw_ids(between(1, 3 * experts), experts, DType::i32) : std::vector<double>();
   if (!map.empty()) spec.expert_map = {DType::i32, {std::ssize(map)}};

@@ -22,6 +22,13 @@ Launch count_rows_launch(const Gemm& op, Target target) {
 
 void add_cast(SpecReader& spec, Gemm& op, Quantize output, DType dtype) {
   Quantize& cast = op.cast.emplace(std::move(output));
+  if (op.batch_invariant && cast.couples_rows()) {
+    spec["batch_invariant"].fail(
+        "this recipe computes one scale from several rows, so they change each other's bits: use a scale for "
+        "each row or block of a row, or a static one");
+  }
+  // As a tile that casts does, so that the plan has no say in which rows are written.
+  cast.skips_uncounted = op.counts && Gemm::tile_may_cast(cast.recipe);
   if (!cast.in_place) cast.x = spec.temporary("result", dtype, cast.outputs[0].q.shape);
   cast.row_counts =
       op.groups == Gemm::Groups::stacked ? spec.temporary("total_rows", DType::i64, {}) : op.counts;

@@ -189,6 +189,7 @@ class Planner {
     launch.constant("kPartials", scans_first() ? kPartials : 0);
     launch.constant("kTranspose", op_.outputs.size() > 1);
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
+    launch.constant("kSkipsUncounted", op_.skips_uncounted);
     launch.constant("kGroupedAxis", op_.k_ends ? static_cast<int>(!turned) : -1);
     launch.constant("kLoadWidth", load_width(turned));
     launch.constant("kHasPrologue", !op_.prologue.is_identity());
@@ -367,6 +368,11 @@ std::vector<i64> Quantize::row_limits(Target target) const {
 
 std::vector<Candidate> Quantize::candidates(Target target, RowRange rows) const {
   return Planner(*this, target).candidates(rows);
+}
+
+bool Quantize::couples_rows() const {
+  if (recipe.grid.block == Block::tile) return recipe.grid.rows > 1;
+  return recipe.grid.block == Block::tensor && recipe.scales_by_amax() && !amax;
 }
 
 size_t Quantize::workspace_bytes() const {

@@ -38,8 +38,14 @@ struct Quantize final : Op {
   std::optional<Operand> amax;  // The tensor's: either given, or reported.
   std::vector<Dim> dims;
   bool in_place = false;  // Each row of q begins where that of x does. For contiguous rows in the workspace.
+  // Rows past `row_counts` are left alone, not quantized as zeros. For scales that no two rows compute
+  // together.
+  bool skips_uncounted = false;
 
   bool reports_amax() const { return amax && amax->access == Access::write; }
+
+  // Whether one row's values can change another row's codes.
+  bool couples_rows() const;
 
   // For an op whose result leaves as FP8: reads "recipe", `q`, its scale and the scalars that the rule takes.
   // The caller then sets `x` and `dims`.

@@ -13,7 +13,7 @@ KJ_FN void quantize_block(const K& k, const Region& block, i64 blocks_across, bo
     if constexpr (K::kReportsAmax) report_amax(k, region_amax(block, value));
     scaling = scaling_for(k, amax);
     if (is_first) store_tensor_scale(k, scaling.scale);
-  } else {
+  } else if (block.rows_out > 0) {
     scaling = scaling_for(k, region_amax(block, value));
     store_scale(k.scale(), block.batch, block.down, block.across, k.regions_down(), blocks_across,
                 scaling.scale);
