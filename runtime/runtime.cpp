@@ -55,11 +55,15 @@ Kernel Runtime::get_kernel(const Spec& spec) {
 }
 
 BatchReport Runtime::precompile(const Manifest& manifest, const BatchOptions& options) {
-  return for_each_variant(*state_->loader, manifest, options, [&](const Variant& variant) {
+  Loader& loader = *state_->loader;
+  const auto make = [&](const Variant& variant) {
     bool compiled = false;
-    state_->loader->precompile(variant, compiled);
+    loader.precompile(variant, compiled);
     return compiled;
-  });
+  };
+  // At the end, since the size cap lets a later entry evict an earlier one.
+  return for_each_variant(loader, manifest, options, make,
+                          [&](const Variant& variant) { loader.require_cached(variant); });
 }
 
 BatchReport Runtime::warmup(const Manifest& manifest, const BatchOptions& options) {

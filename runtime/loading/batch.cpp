@@ -62,7 +62,8 @@ std::vector<Task*> deal(std::vector<Task>& tasks, const BatchOptions& options) {
 }  // namespace
 
 BatchReport for_each_variant(const Loader& loader, const Manifest& manifest, const BatchOptions& options,
-                             const std::function<bool(const Variant&)>& make) {
+                             const std::function<bool(const Variant&)>& make,
+                             const std::function<void(const Variant&)>& verify) {
   if (options.shard >= options.shards) {
     throw InputError(
         fmt::format("there is no shard {} of {}: they count from 0", options.shard, options.shards));
@@ -71,17 +72,20 @@ BatchReport for_each_variant(const Loader& loader, const Manifest& manifest, con
   std::vector<Task> tasks = plan_all(loader, manifest, threads);
   const std::vector<Task*> hand = deal(tasks, options);
 
-  BatchReport report{.errors = manifest.errors};
   std::mutex mutex;
   size_t done = 0;
   parallel_for(hand.size(), threads, [&](size_t index) {
     Task& task = *hand[index];
     task.attempt([&] { task.compiled = make(*task.variant); });
     const std::scoped_lock lock(mutex);
-    if (task.error.empty()) ++(task.compiled ? report.compiled : report.cached);
     if (options.progress) options.progress(++done, hand.size());
   });
 
+  BatchReport report{.errors = manifest.errors};
+  for (Task* task : hand) {
+    if (verify && task->error.empty()) task->attempt([&] { verify(*task->variant); });
+    if (task->error.empty()) ++(task->compiled ? report.compiled : report.cached);
+  }
   for (const Task& task : tasks) {
     if (!task.error.empty()) report.errors.push_back(task.error);
   }

@@ -55,12 +55,22 @@ const Nvrtc& nvrtc_up_to(int major) {
 }
 
 // The NVRTC at hand decides which drivers a precompiled cache serves. Without one, any entry will do.
-int cuda_at_hand() {
+int cuda_at_hand(Target target) {
+  if (target == Target::cpu) return kOldestCuda;
   try {
     return nvrtc_up_to(kNewestCuda).major();
   } catch (const Error&) {
     return kNewestCuda;
   }
+}
+
+// Cubins of each CUDA major version have a key of their own, since a driver loads only those up to its own.
+std::string entry_key(const Variant& variant, int cuda_major) {
+  return variant.source.target == Target::cpu ? variant.key : fmt::format("{}.cu{}", variant.key, cuda_major);
+}
+
+cache::Reach reach_of(Target target) {
+  return target == Target::cpu ? cache::Reach::host : cache::Reach::fleet;
 }
 
 }  // namespace
@@ -115,13 +125,15 @@ Variant Loader::variant(const Spec& spec, Plan plan) const {
   return {spec, std::move(plan), std::move(source), std::move(key)};
 }
 
-// Cubins of each CUDA major version have a key of their own, since a driver loads only those up to its own.
+std::optional<cache::Entry> Loader::find(const Variant& variant, int newest_cuda) {
+  for (int major = newest_cuda; major >= kOldestCuda; --major) {
+    if (auto entry = store_.find(entry_key(variant, major), reach_of(target_))) return entry;
+  }
+  return std::nullopt;
+}
+
 std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compiled) {
   const bool cpu = target_ == Target::cpu;
-  const cache::Reach reach = cpu ? cache::Reach::host : cache::Reach::fleet;
-  const auto key_for = [&](int major) {
-    return cpu ? variant.key : fmt::format("{}.cu{}", variant.key, major);
-  };
   const auto count = [&](const std::string& event, auto update) {
     if (options_.log)
       say(fmt::format("{} {} ({}): {}", variant.spec.parsed().op_name, variant.key, variant.plan.name,
@@ -130,11 +142,9 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
     update(counters_);
   };
 
-  for (int major = newest_cuda; major >= kOldestCuda; --major) {
-    if (auto entry = store_.find(key_for(major), reach)) {
-      count("hit", [](Counters& counters) { ++counters.hits; });
-      return std::move(entry->payload);
-    }
+  if (auto entry = find(variant, newest_cuda)) {
+    count("hit", [](Counters& counters) { ++counters.hits; });
+    return std::move(entry->payload);
   }
   count("miss", [](Counters& counters) { ++counters.misses; });
   if (options_.no_compile) {
@@ -168,12 +178,23 @@ std::string Loader::binary(const Variant& variant, int newest_cuda, bool& compil
     warn_if_homeless(options_);
     return entry;
   };
-  return store_.find_or_make(key_for(cpu ? 0 : nvrtc->major()), reach, compile).payload;
+  return store_.find_or_make(entry_key(variant, cpu ? 0 : nvrtc->major()), reach_of(target_), compile)
+      .payload;
 }
 
 void Loader::precompile(const Variant& variant, bool& compiled) {
   const Undisturbed scope(Undisturbed::fork);
-  binary(variant, target_ == Target::cpu ? kOldestCuda : cuda_at_hand(), compiled);
+  binary(variant, cuda_at_hand(target_), compiled);
+}
+
+void Loader::require_cached(const Variant& variant) {
+  const Undisturbed scope(Undisturbed::fork);
+  if (find(variant, cuda_at_hand(target_))) return;
+  const std::string cause =
+      options_.cache_dir.empty()
+          ? "no cache folder is set"
+          : fmt::format("{} cannot be written, or its size cap is too small", options_.cache_dir.string());
+  throw Error(fmt::format("the cache has not kept the plan \"{}\": {}", variant.plan.name, cause));
 }
 
 const Module& Loader::load(const Variant& variant, bool& compiled) {

@@ -43,6 +43,8 @@ class Loader {
   void precompile(const Variant& variant, bool& compiled);
   // Variants with one key share one module, which lives as long as the loader.
   const Module& load(const Variant& variant, bool& compiled);
+  // Throws unless another process would find the binary.
+  void require_cached(const Variant& variant);
 
  private:
   struct Slot {
@@ -50,6 +52,7 @@ class Loader {
     std::unique_ptr<Module> module;
   };
 
+  std::optional<cache::Entry> find(const Variant& variant, int newest_cuda);
   std::string binary(const Variant& variant, int newest_cuda, bool& compiled);
 
   Options options_;

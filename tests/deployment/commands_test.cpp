@@ -139,11 +139,14 @@ TEST_F(Deployment, GcGoesByAgeAndSize) {
   EXPECT_EQ(number(kernjit({"cache", "gc", "--max-size", "0", "--json"}), "removed"), 2);
 }
 
-TEST_F(Deployment, TheSizeCapEvicts) {
+TEST_F(Deployment, C20_TheSizeCapEvictsAndPrecompileThenFails) {
   precompile("one.json");
   const std::uintmax_t cap = fs::file_size(entries().at(0)) * 2;
   kernjit.environment["KERNJIT_CACHE_MAX_SIZE"] = std::to_string(cap);
-  EXPECT_EQ(precompile("three.json", {"-j", "1"}).status, 0);
+  const Outcome outcome = precompile("three.json", {"-j", "1"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(number(outcome, "failed"), 3 - std::ssize(entries()));
+  EXPECT_TRUE(has(outcome.err, "size cap"));
   EXPECT_LE(number(kernjit({"cache", "stats", "--json"}), "bytes"), static_cast<long>(cap));
   for (const char* bad : {"0", "big"}) {
     kernjit.environment["KERNJIT_CACHE_MAX_SIZE"] = bad;

@@ -103,6 +103,22 @@ TEST_F(SharedCache, C8_AWarmCacheNeedsNoToolkitAndAMissSaysWhatIsLacking) {
   EXPECT_TRUE(has(outcome.err, "$.kernels[2]: NVRTC is needed"));
 }
 
+TEST_F(SharedCache, C20_PrecompileFailsForEachKernelThatNoCacheKeeps) {
+  precompile("one.json");
+  write_file(kernjit / "file", "");
+  kernjit.environment["KERNJIT_CACHE_LAYERS"] = cache;
+  kernjit.environment["KERNJIT_CACHE_DIR"] = kernjit / "file/cache";
+  EXPECT_EQ(precompile("one.json").status, 0);
+  const Outcome outcome = precompile("three.json");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_EQ(number(outcome, "cached"), 1);
+  EXPECT_EQ(number(outcome, "failed"), 2);
+  EXPECT_TRUE(has(outcome.err, "file/cache cannot be written"));
+
+  const BatchReport report = Runtime({.target = "sm_90a"}).precompile(Manifest::parse(small_manifest(1)));
+  EXPECT_TRUE(has(report.errors.at(0), "no cache folder is set"));
+}
+
 TEST_F(SharedCache, C13_AFolderThatOthersCanWriteIsNotUsed) {
   fs::create_directory(cache);
   fs::permissions(cache, fs::perms::all);
@@ -114,7 +130,7 @@ TEST_F(SharedCache, C13_AFolderThatOthersCanWriteIsNotUsed) {
 
   fs::permissions(own, fs::perms::all);
   const Outcome outcome = precompile("one.json");
-  EXPECT_EQ(number(outcome, "compiled"), 1);
+  EXPECT_EQ(number(outcome, "failed"), 1);
   EXPECT_TRUE(has(outcome.err, "alone can write"));
   EXPECT_TRUE(has(kernjit({"cache", "stats"}).out, "untrusted  cache/" + own.filename().string()));
 }

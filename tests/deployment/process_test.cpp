@@ -33,9 +33,11 @@ class WhileCompiling : public testing::TestWithParam<std::string> {
   static void compile(int width) {
     if (GetParam() == "cpu") {
       runtime().get_kernel(small_spec(width));
-    } else if (runtime().precompile(Manifest::parse(small_spec(width))).compiled != 1) {
-      _exit(3);
+      return;
     }
+    // This runtime has no cache, so a kernel that did compile fails for that reason alone.
+    const BatchReport report = runtime().precompile(Manifest::parse(small_spec(width)));
+    if (!has(report.errors.at(0), "no cache folder is set")) _exit(3);
   }
 
   // Returns soon after the thread has begun that many compiles.

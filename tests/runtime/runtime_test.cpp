@@ -227,7 +227,11 @@ TEST(Precompiling, CountsDistinctVariantsAndGoesOnPastABadSpec) {
 
 // Compiles, forks, and has the child run a kernel. Returns 0 if all went well.
 int run_in_a_child_after_compiling(const std::string& target) {
-  if (Runtime(Options{.target = "sm_90a"}).precompile(Manifest::parse(kFixed)).compiled != 1) return 1;
+  const Scratch cache;
+  if (Runtime(Options{.target = "sm_90a", .cache_dir = cache.path()})
+          .precompile(Manifest::parse(kFixed))
+          .compiled != 1)
+    return 1;
   if (target == "cpu")
     expect_works(Runtime(Options{.target = target}).get_kernel(kFamily), varied(bf16, {64, 4096}));
   const pid_t child = fork();
