@@ -32,6 +32,35 @@ TEST(ModelFamilies, MixtralHasOnlyExpertsAndAlwaysRenormalizes) {
   EXPECT_TRUE(has(text_of(config, kFusedMoe), R"("shape":["M",8]},"top_k":1,"renormalize":true,"dims")"));
 }
 
+// Which family reads which key is from its modeling file in Transformers.
+TEST(ModelFamilies, C20_AKeyThatAModelIgnoresChangesNothing) {
+  const auto expect_read_by = [](const std::string& members, const std::set<std::string_view>& readers) {
+    for (const char* type :
+         {"llama",       "llama4",      "mistral",      "mixtral",      "phi3",      "qwen2",
+          "qwen3",       "qwen3_moe",   "qwen3_vl",     "qwen3_vl_moe", "qwen3_5",   "qwen3_5_moe",
+          "gemma3",      "deepseek_v3", "deepseek_v32", "glm4_moe",     "glm4v_moe", "glm4_moe_lite",
+          "glm_moe_dsa", "minimax_m2",  "gpt_oss"}) {
+      const std::string head = R"("head_dim": 256, "mrope_section": null)";
+      const bool changes = text_of(by_default(type, head + ", " + members), kFusedMoe) !=
+                           text_of(by_default(type, head), kFusedMoe);
+      EXPECT_EQ(changes, readers.contains(type)) << type << ": " << members;
+    }
+  };
+  const std::set<std::string_view> grouped = {"deepseek_v3", "deepseek_v32",  "glm4_moe",
+                                              "glm4v_moe",   "glm4_moe_lite", "glm_moe_dsa"};
+  expect_read_by(R"("mlp_bias": true)", {"llama"});
+  expect_read_by(R"("n_shared_experts": 3)", grouped);
+  expect_read_by(R"("n_group": 2, "topk_group": 1)", grouped);
+  expect_read_by(R"("routed_scaling_factor": 7)", grouped);
+  expect_read_by(R"("norm_topk_prob": false)", grouped);
+  expect_read_by(R"("norm_topk_prob": true)", {"qwen3_moe"});
+  expect_read_by(R"("scoring_func": "sigmoid", "topk_method": "noaux_tc")", {});
+  expect_read_by(R"("first_k_dense_replace": 2, "moe_layer_freq": 2)", {});
+  expect_read_by(R"("decoder_sparse_step": 2)", {"qwen3_moe", "qwen3_vl_moe"});
+  EXPECT_EQ(weights_of(small("mistral", R"("attention_bias": true)"), kRowwise),
+            "1024x384 384x512 1280x384 384x640");
+}
+
 TEST(ModelFamilies, Phi) {
   const std::string config =
       small("phi3", R"("partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope"})");

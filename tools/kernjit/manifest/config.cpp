@@ -54,6 +54,7 @@ Config Config::parse(std::string_view text, const std::string& source) {
 }
 
 Node Config::operator[](std::string_view key) const {
+  if (family_->ignores(key)) return fixed_[key];
   for (const Node* level : {&fixed_, &text_, &defaults_, &default_sizes_}) {
     if ((*level)[key]) return (*level)[key];
   }

@@ -22,7 +22,7 @@ constexpr std::string_view kGlm4Sizes =
 
 constexpr std::string_view kGlm4Fixed = R"({"scoring_func": "sigmoid", "topk_method": "noaux_tc"})";
 constexpr std::string_view kSparseMlaFixed =
-    R"({"scoring_func": "sigmoid", "topk_method": "noaux_tc", "rope_interleave": true, "mlp_bias": false})";
+    R"({"scoring_func": "sigmoid", "topk_method": "noaux_tc", "rope_interleave": true})";
 constexpr std::string_view kQwenVlFixed = R"({"mrope_interleaved": true, "norm_topk_prob": true})";
 
 constexpr AttentionKind kQwen35Attention = {.norm = Norm::one_plus, .gated = true, .linear_layers = true};
@@ -32,8 +32,9 @@ constexpr std::string_view kQwenCount = "num_local_experts, num_experts";
 constexpr std::string_view kDeepSeekCount = "num_local_experts, n_routed_experts";
 constexpr std::string_view kMixtralCount = "num_experts, num_local_experts";
 
-constexpr std::string_view kDenseKeys =
-    "first_k_dense_replace, moe_layer_freq, decoder_sparse_step, mlp_only_layers";
+constexpr std::string_view kQwenDenseKeys = "decoder_sparse_step, mlp_only_layers";
+constexpr std::string_view kGroupedRouting =
+    "n_shared_experts, n_group, topk_group, norm_topk_prob, routed_scaling_factor";
 constexpr std::string_view kSwiglu = "silu(gate) * up";
 
 constexpr ExpertsKind kGlm4Experts = {
@@ -45,7 +46,8 @@ constexpr ExpertsKind kMlaExperts = {.count_keys = "num_experts, num_local_exper
 // The defaults are those of the transformers library. Gemma 3's published configs lean on them most.
 constexpr ModelFamily kFamilies[] = {
     {.types = "llama",
-     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32})"},
+     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32})",
+     .reads = "mlp_bias"},
     {.types = "llama4, llama4_text",
      .defaults = R"({"num_key_value_heads": 8, "head_dim": 128, "rms_norm_eps": 1e-5, "use_qk_norm": true,
                      "num_hidden_layers": 48, "no_rope_layer_interval": 4})",
@@ -66,7 +68,8 @@ constexpr ModelFamily kFamilies[] = {
          "and a cos_sin table with no attention factor"},
     {.types = "mistral",
      .defaults = R"({"num_key_value_heads": 8})",
-     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})"},
+     .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})",
+     .attention = {.bias = Bias::none}},
     {.types = "mixtral",
      .defaults = R"({"num_key_value_heads": 8, "rms_norm_eps": 1e-5})",
      .default_sizes = R"({"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32,
@@ -77,7 +80,6 @@ constexpr ModelFamily kFamilies[] = {
     {.types = "phi3",
      .defaults = R"({"rms_norm_eps": 1e-5})",
      .default_sizes = R"({"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32})",
-     .fixed = R"({"mlp_bias": false})",
      .attention = {.bias = Bias::none}},
     {.types = "qwen2",
      .defaults = R"({"num_key_value_heads": 32})",
@@ -91,8 +93,9 @@ constexpr ModelFamily kFamilies[] = {
      .defaults = R"({"num_key_value_heads": 4})",
      .default_sizes = R"({"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 32,
                           "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8})",
+     .reads = "norm_topk_prob",
      .attention = {.norm = Norm::plain},
-     .experts = {.count_keys = kQwenCount, .dense_keys = kDenseKeys, .epilogue = kSwiglu}},
+     .experts = {.count_keys = kQwenCount, .dense_keys = kQwenDenseKeys, .epilogue = kSwiglu}},
     {.types = "qwen3_vl, qwen3_vl_text",
      .defaults = R"({"num_key_value_heads": 32, "head_dim": 128, "mrope_section": [24, 20, 20]})",
      .default_sizes = kQwenSizes,
@@ -104,7 +107,7 @@ constexpr ModelFamily kFamilies[] = {
                           "moe_intermediate_size": 1408, "num_experts": 60, "num_experts_per_tok": 4})",
      .fixed = kQwenVlFixed,
      .attention = {.norm = Norm::plain},
-     .experts = {.count_keys = kQwenCount, .dense_keys = "decoder_sparse_step, mlp_only_layers"}},
+     .experts = {.count_keys = kQwenCount, .dense_keys = kQwenDenseKeys}},
     {.types = "qwen3_5, qwen3_5_text",
      .defaults = R"({"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25,
                      "mrope_section": [11, 11, 10], "num_hidden_layers": 32, "full_attention_interval": 4,
@@ -137,15 +140,20 @@ constexpr ModelFamily kFamilies[] = {
                      "scoring_func": "sigmoid", "topk_method": "noaux_tc", "n_group": 8, "topk_group": 4,
                      "norm_topk_prob": true, "routed_scaling_factor": 2.5})",
      .default_sizes = kDeepSeekSizes,
+     .reads = "n_shared_experts, scoring_func, topk_method, n_group, topk_group, norm_topk_prob, "
+              "routed_scaling_factor",
      .attention = {.latent = true},
-     .experts =
-         {.count_keys = kDeepSeekCount, .dense_keys = kDenseKeys, .epilogue = kSwiglu, .f32_router = true}},
+     .experts = {.count_keys = kDeepSeekCount,
+                 .dense_keys = "first_k_dense_replace, moe_layer_freq",
+                 .epilogue = kSwiglu,
+                 .f32_router = true}},
     {.types = "deepseek_v32",
      .defaults = R"({"first_k_dense_replace": 3, "n_shared_experts": 1, "q_lora_rank": 1536, "n_group": 8,
                      "topk_group": 4, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
                      "index_n_heads": 64, "index_head_dim": 128})",
      .default_sizes = kDeepSeekSizes,
      .fixed = kSparseMlaFixed,
+     .reads = kGroupedRouting,
      .attention = {.latent = true, .indexer = true},
      .experts = kMlaExperts},
     {.types = "glm4_moe",
@@ -154,6 +162,7 @@ constexpr ModelFamily kFamilies[] = {
                      "norm_topk_prob": true})",
      .default_sizes = kGlm4Sizes,
      .fixed = kGlm4Fixed,
+     .reads = kGroupedRouting,
      .attention = {.bias = Bias::qkv_as_configured, .norm = Norm::plain, .norm_key = "use_qk_norm"},
      .experts = kGlm4Experts},
     {.types = "glm4v_moe, glm4v_moe_text",
@@ -162,6 +171,7 @@ constexpr ModelFamily kFamilies[] = {
                      "n_shared_experts": 1, "topk_group": 1, "norm_topk_prob": true})",
      .default_sizes = kGlm4Sizes,
      .fixed = kGlm4Fixed,
+     .reads = kGroupedRouting,
      .attention = {.bias = Bias::qkv_as_configured},
      .experts = kGlm4Experts},
     {.types = "glm4_moe_lite",
@@ -172,6 +182,7 @@ constexpr ModelFamily kFamilies[] = {
                           "v_head_dim": 256, "moe_intermediate_size": 1536, "n_routed_experts": 64,
                           "num_experts_per_tok": 4})",
      .fixed = R"({"scoring_func": "sigmoid", "topk_method": "noaux_tc", "first_k_dense_replace": 1})",
+     .reads = kGroupedRouting,
      .attention = {.latent = true},
      .experts = kMlaExperts},
     {.types = "glm_moe_dsa",
@@ -183,6 +194,7 @@ constexpr ModelFamily kFamilies[] = {
                           "v_head_dim": 256, "moe_intermediate_size": 2048, "n_routed_experts": 256,
                           "num_experts_per_tok": 8})",
      .fixed = kSparseMlaFixed,
+     .reads = kGroupedRouting,
      .attention = {.latent = true, .indexer = true},
      .experts = kMlaExperts},
     {.types = "minimax_m2",
@@ -209,6 +221,10 @@ constexpr ModelFamily kFamilies[] = {
 };
 
 }  // namespace
+
+bool ModelFamily::ignores(std::string_view key) const {
+  return find_word(key, split_list(kOptionalKeys)) && !find_word(key, split_list(reads));
+}
 
 const ModelFamily& family_of(const Node& model_type) {
   Words known;

@@ -37,6 +37,11 @@ struct ExpertsKind {
   bool f32_router = false;      // Else its logits are in the activations' dtype.
 };
 
+// Configs carry these over from other families, and a model whose code does not read them is not changed.
+inline constexpr std::string_view kOptionalKeys =
+    "mlp_bias, n_shared_experts, scoring_func, topk_method, n_group, topk_group, norm_topk_prob, "
+    "routed_scaling_factor";
+
 // What a model family's code says and its config.json does not. Lists are written "a, b, c".
 struct ModelFamily {
   std::string_view types;
@@ -45,6 +50,7 @@ struct ModelFamily {
   // error.
   std::string_view default_sizes = "{}";
   std::string_view fixed = "{}";  // What the code does whatever the config says, in other families' keys.
+  std::string_view reads = {};    // Those of kOptionalKeys that its code looks at.
   std::string_view width_key = "intermediate_size";  // Of a plain MLP.
   std::string_view activation_key = "hidden_act";
   Norm layer_norm = Norm::plain;
@@ -54,6 +60,7 @@ struct ModelFamily {
   std::string_view note = {};         // What a program must do for the kernels to be right.
 
   bool has_experts() const { return !experts.count_keys.empty(); }
+  bool ignores(std::string_view key) const;
 };
 
 const ModelFamily& family_of(const Node& model_type);
