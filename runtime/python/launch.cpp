@@ -1,5 +1,7 @@
 #include "runtime/python/launch.hpp"
 
+#include <algorithm>
+#include <optional>
 #include <vector>
 
 #include <fmt/format.h>
@@ -16,7 +18,17 @@ std::string device_name(int device) {
   return device == Borrowed::kHost ? "cpu" : fmt::format("cuda:{}", device);
 }
 
-std::string_view text_of(nb::handle key) { return nb::borrow<nb::str>(key).c_str(); }
+std::string_view text_of(nb::handle key) {
+  if (!nb::isinstance<nb::str>(key)) throw nb::type_error("an operand's name must be a str");
+  return nb::borrow<nb::str>(key).c_str();
+}
+
+template <class Value>
+Value option(std::string_view name, nb::handle given, std::string_view expected) {
+  Value value{};
+  if (nb::try_cast(given, value)) return value;
+  throw nb::type_error(fmt::format("{} is {}: expected {}", name, nb::repr(given).c_str(), expected).c_str());
+}
 
 // Of a workspace, which may have any dtype.
 size_t bytes_of(const DLTensor& raw) {
@@ -64,12 +76,35 @@ void enqueue(const Kernel& kernel, const nb::dict& tensors, Borrowed::Gate gate,
 
 }  // namespace
 
-void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nb::handle workspace, int max_sms,
-            bool overlap, const nb::kwargs& tensors) {
-  enqueue(kernel, tensors, Borrowed::Gate::pending, stream, workspace,
-          {.max_sms = max_sms, .overlap = overlap});
+void launch(const Kernel& kernel, nb::handle operands, const nb::kwargs& keywords) {
+  nb::dict tensors;
+  if (!operands.is_none()) tensors.update(operands);
+  std::optional<std::uintptr_t> stream;
+  nb::handle workspace = nb::none();
+  LaunchOptions options;
+  const auto& known = kernel.spec().parsed().operands;
+  for (const auto [key, value] : keywords) {
+    const std::string_view name = text_of(key);
+    const bool passed = tensors.contains(key);
+    if (!passed && std::ranges::count(known, name, &Operand::name) != 0) {
+      tensors[key] = value;
+    } else if (name == "stream") {
+      if (!value.is_none()) stream = option<std::uintptr_t>(name, value, "a stream's handle, as an int");
+    } else if (name == "workspace") {
+      workspace = value;
+    } else if (name == "max_sms") {
+      options.max_sms = option<int>(name, value, "an int");
+    } else if (name == "overlap") {
+      options.overlap = option<bool>(name, value, "a bool");
+    } else if (passed) {
+      throw InputError(fmt::format("{} is passed twice", name));
+    } else {
+      tensors[key] = value;  // For the launch to refuse, with the names that it knows.
+    }
+  }
+  enqueue(kernel, tensors, Borrowed::Gate::pending, stream, workspace, options);
   // Autograd relies on a tensor's version, and so does a later gemm with constant weights.
-  for (const Operand& operand : kernel.spec().parsed().operands) {
+  for (const Operand& operand : known) {
     if (operand.access == Access::read) continue;
     const nb::object tensor = tensors[operand.name.c_str()];
     if (is_torch(tensor)) count_write(tensor);

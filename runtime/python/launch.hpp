@@ -1,16 +1,13 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-
 #include <nanobind/nanobind.h>
 #include <jit/kernel.hpp>
 
 namespace jit::python {
 
 // Launches on the tensors' device and, unless one is given, on its current stream. None stands for no tensor.
-void launch(const Kernel& kernel, std::optional<std::uintptr_t> stream, nanobind::handle workspace,
-            int max_sms, bool overlap, const nanobind::kwargs& tensors);
+// A keyword is an option unless it names an operand that `operands`, a dict or None, leaves out.
+void launch(const Kernel& kernel, nanobind::handle operands, const nanobind::kwargs& keywords);
 
 // The same for the package's functions. Their tensors have been through `signature`, or are new, and they
 // count their own writes.

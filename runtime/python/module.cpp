@@ -118,8 +118,11 @@ DimValues values_in(const nb::kwargs& dims) {
 
 void bind_kernel(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
-      .def("__call__", &launch, nb::kw_only(), "stream"_a = nb::none(), "workspace"_a = nb::none(),
-           "max_sms"_a = 0, "overlap"_a = true, "tensors"_a)
+      // Its arguments have no names, which an input could have too.
+      .def("__call__",
+           [](const Kernel& self, const nb::kwargs& keywords) { launch(self, nb::none(), keywords); })
+      .def("__call__", [](const Kernel& self, const nb::dict& operands,
+                          const nb::kwargs& keywords) { launch(self, operands, keywords); })
       .def("operands",
            [](const Kernel& self, const nb::kwargs& dims) { return self.operands(values_in(dims)); })
       .def("workspace_bytes_for",

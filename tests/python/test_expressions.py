@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from kernjit import gemm, quantize
+from kernjit import gemm, get_kernel, quantize
 from support import BF16_ROUNDING, all_same_bits, error, kernels_loaded, randn, same_bits, values
 
 
@@ -158,3 +158,22 @@ def test_refusals_of_a_recipe(device, keys, cause):
     a = quantize(randn(device, 8, 128))
     with pytest.raises(ValueError, match=cause):
         gemm(a, a, **keys(torch.ones(1, device=device)))
+
+
+@pytest.mark.parametrize("name", ["stream", "workspace", "max_sms", "overlap", "self", "operands", "r" * 64])
+def test_p11_an_input_may_have_any_name(device, name):
+    x, r = randn(device, 5, 64), randn(device, 5, 3, 64)[:, -1]
+    keys = {"recipe": "te_current", "prologue": f"x + {name}"}  # This recipe needs a workspace.
+    expected = quantize(x + r, "te_current")
+    assert same_bits(quantize(x, **keys, inputs={name: r}).q, expected.q)
+
+    entry = {"dtype": "bf16", "shape": [5, 64]}
+    kernel = get_kernel({"op": "quantize", "x": entry, **keys, "inputs": {name: entry}}, device)
+    q, scale, r = torch.zeros_like(expected.q), torch.zeros_like(expected.scale), r.contiguous()
+    workspace = torch.empty(kernel.workspace_bytes, dtype=torch.uint8, device=device)
+    kernel({name: r}, x=x, q=q, scale=scale, workspace=workspace, max_sms=1, overlap=False, stream=None)
+    assert same_bits(q, expected.q)
+
+    spec = {"op": "quantize", "x": entry, **keys, "recipe": "fbgemm_row", "inputs": {name: entry}}
+    get_kernel(spec, device)(x=x, q=q, scale=scale.new_empty(5), **{name: r})
+    assert same_bits(q, quantize(x + r).q)

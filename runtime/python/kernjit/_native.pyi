@@ -44,6 +44,8 @@ class Report:
 class Kernel:
     def __call__(
         self,
+        operands: dict[str, Any] = ...,
+        /,
         *,
         stream: int | None = None,
         workspace: object = None,

@@ -70,7 +70,9 @@ class SpecBuilder:
             shape[axis] = self.name(name, tensor.shape[axis], multiple_of)
         grain = _VECTOR_BYTES
         if strides is not None or not tensor.is_contiguous():
-            entry["strides"], grain = self._strides(operand, tensor, axis, strides)
+            # A name of the caller's may leave no room for a suffix.
+            label = operand if within is None else f"{within}{len(self.spec[within])}"
+            entry["strides"], grain = self._strides(label, tensor, axis, strides)
         if (align := math.gcd(tensor.data_ptr(), grain)) < _VECTOR_BYTES:
             entry["align"] = align
 
@@ -106,7 +108,7 @@ class SpecBuilder:
         return entry
 
     def _strides(
-        self, operand: str, tensor: Tensor, axis: int | None, layout: Sequence[int] | None
+        self, label: str, tensor: Tensor, axis: int | None, layout: Sequence[int] | None
     ) -> tuple[list[int | str], int]:
         """Names the strides that may follow a length. Also gives the alignment that holds at any length.
 
@@ -124,6 +126,6 @@ class SpecBuilder:
                 if skips and not varies and stride % span == 0:
                     grain = math.gcd(span * tensor.itemsize, grain)
                 if varies or skips:
-                    stated[i] = self.name(f"{operand}_stride{i}", stride, grain // tensor.itemsize)
+                    stated[i] = self.name(f"{label}_stride{i}", stride, grain // tensor.itemsize)
                 span, varies = max(stride * tensor.shape[i], 1), varies or skips or i == axis
         return stated, grain
