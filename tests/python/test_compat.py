@@ -209,6 +209,34 @@ def test_p5_aiter_normalizes_v_and_returns_k_in_16_bits(device):
     assert error(v_cache.float()[slots[::2]] / 2, torch.nn.functional.rms_norm(v.float(), [32])) < 0.04
 
 
+@pytest.mark.parametrize(("shuffle", "block_size"), [(False, 0), (False, 16), (True, 16)])
+def test_p5_aiter_refuses_a_shape_that_contradicts_its_integers(device, shuffle, block_size):
+    qkv, weights, table = randn(device, 3, 8 * 32), randn(device, 2, 32), rotary_table(device, 50, 32)
+    slots, one = torch.tensor([17, 2, 31], device=device), torch.ones(1)
+
+    def write(k_shape, v_shape=None, q_shape=(3, 4, 32), table=table):
+        caches = [torch.zeros(shape, dtype=E4M3, device=device) for shape in (k_shape, v_shape or k_shape)]
+        compat.fused_qk_norm_rope_cache_pts_quant_shuffle(
+            qkv, *weights, table, slots, 3, 4, 2, 2, 32, True, 1e-6, randn(device, *q_shape), *caches, slots,
+            one, one, None, None, False, shuffle, block_size, 16 * shuffle,
+        )  # fmt: skip
+        return torch.cat([cache.flatten().view(torch.uint8) for cache in caches])
+
+    paged, k_shuffled, v_shuffled = (2, 16, 2, 32), (2, 2, 2, 16, 16), (2, 2, 1, 32, 16)
+    expected = write(paged)
+    for shapes in [[(32, 2, 32)], [(32, 64)], [(2048,)], *[[k_shuffled, v_shuffled]] * shuffle]:
+        assert expected.any() and same_bits(write(*shapes), expected)
+    for shape in [(2, 2, 16, 32), (16, 4, 32), v_shuffled, *[(4, 8, 2, 32)] * bool(block_size)]:
+        with pytest.raises(ValueError, match="k_cache has shape"):
+            write(shape, paged)
+    with pytest.raises(ValueError, match="v_cache has shape"):
+        write(paged, (2, 2, 32, 16))
+    with pytest.raises(ValueError, match="q_out has shape"):
+        write(paged, q_shape=(4, 3, 32))
+    with pytest.raises(ValueError, match="cos_sin has shape"):
+        write(paged, table=rotary_table(device, 50, 64))
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_aiter_fused_write(device, shuffle):
     qkv, weights, table = randn(device, 3, 8 * 32), randn(device, 2, 32), rotary_table(device, 50, 16)

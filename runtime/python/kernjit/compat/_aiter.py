@@ -10,18 +10,40 @@ from ..ops import kv_write
 from ..ops._gate import admit
 
 
-def _shaped(name: str, tensor: Tensor, *shape: int, rows: int | None = None) -> Tensor:
+def _ends_with(tensor: Tensor, *shape: int) -> bool:
+    """Whether its last axes are these, apart or merged into one. A flat tensor contradicts no shape."""
+    return tensor.dim() < 2 or tensor.shape[-len(shape) :] == shape or tensor.shape[-1] == math.prod(shape)
+
+
+def _viewed(
+    name: str, tensor: Tensor, shape: tuple[int, ...], agrees: bool, rows: int | None = None
+) -> Tensor:
     """As [rows, *shape], or as all the rows that it holds."""
     width, least = math.prod(shape), rows or 0
-    if width < 1 or tensor.numel() % width != 0 or tensor.numel() < least * width:
+    if not agrees or width < 1 or tensor.numel() % width != 0 or tensor.numel() < least * width:
         wanted = ", ".join(str(extent) for extent in ("n" if rows is None else rows, *shape))
-        raise ValueError(f"{name} has shape {list(tensor.shape)}: expected the elements of [{wanted}]")
+        raise ValueError(f"{name} has shape {list(tensor.shape)}: the integers given make it [{wanted}]")
     try:
         return tensor.view(tensor.numel() // width, *shape)[:rows]
     except RuntimeError as error:
         raise ValueError(
             f"{name} has strides {list(tensor.stride())}: expected a contiguous tensor"
         ) from error
+
+
+def _shaped(name: str, tensor: Tensor, *shape: int, rows: int | None = None) -> Tensor:
+    return _viewed(name, tensor, shape, _ends_with(tensor, *shape), rows)
+
+
+def _cache(
+    name: str, cache: Tensor, block_size: int, token: tuple[int, int], shuffled: tuple[int, ...] = ()
+) -> Tensor:
+    """aiter's callers allocate a shuffled cache in the plain one's shape too. Any other order is a mistake."""
+    is_paged = block_size > 0 and cache.dim() == 4
+    agrees = _ends_with(cache, block_size, *token) or (not is_paged and _ends_with(cache, *token))
+    if shuffled:
+        return _viewed(name, cache, shuffled, agrees or _ends_with(cache, *shuffled))
+    return _viewed(name, cache, (block_size, *token) if is_paged else token, agrees)
 
 
 def _device_scale(name: str, scale: Tensor, cache: Tensor) -> Tensor | None:
@@ -62,7 +84,7 @@ def fused_qk_norm_rope_cache_pts_quant_shuffle(
     rotary_dim: int = 0,
     v_norm: bool = False,
 ) -> None:
-    """aiter's. As there, the integers give the tensors their shapes.
+    """aiter's. As there, the integers give the tensors their shapes. One that contradicts them is refused.
 
     `v_norm` is an RMSNorm with no weight. A `k_out` of qkv's dtype gets k as it was before quantization.
     """
@@ -82,6 +104,8 @@ def fused_qk_norm_rope_cache_pts_quant_shuffle(
     q, k, v = _shaped("qkv", qkv, sum(heads), head_size, rows=num_tokens).split(heads, dim=1)
     if v_norm:
         v = torch.nn.functional.rms_norm(v.float(), [head_size], eps=eps).to(v.dtype)
+    k_order: tuple[int, ...] = ()
+    v_order: tuple[int, ...] = ()
     if use_shuffle_layout:
         if x * k_cache.element_size() != 16:
             raise ValueError(
@@ -91,12 +115,10 @@ def fused_qk_norm_rope_cache_pts_quant_shuffle(
             raise ValueError(
                 f"block_size is {block_size} and head_size {head_size}: x, {x}, must divide both"
             )
-        k_cache = _shaped("k_cache", k_cache, num_heads_k, head_size // x, block_size, x)
-        v_cache = _shaped("v_cache", v_cache, num_heads_v, block_size // x, head_size, x)
-    else:
-        block = (block_size,) if k_cache.dim() == 4 and block_size else ()
-        k_cache = _shaped("k_cache", k_cache, *block, num_heads_k, head_size)
-        v_cache = _shaped("v_cache", v_cache, *block, num_heads_v, head_size)
+        k_order = (num_heads_k, head_size // x, block_size, x)
+        v_order = (num_heads_v, block_size // x, head_size, x)
+    k_cache = _cache("k_cache", k_cache, block_size, (num_heads_k, head_size), k_order)
+    v_cache = _cache("v_cache", v_cache, block_size, (num_heads_v, head_size), v_order)
     slots = slot_mapping[:num_tokens]
     norm_and_rope: dict[str, Any] = {
         "k_weight": kw,
