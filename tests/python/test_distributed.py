@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -23,16 +24,31 @@ def train(rank, device, folder):
         optimizer.step()
         nn.step(model)
     torch.save(layer.state_dict(), folder / f"{rank}.pt")
+    reduce_beside_main_grad(rank, device)
     if device == "cpu":  # Gloo cannot gather a GPU's shards.
         train_sharded()
     dist.destroy_process_group()
+
+
+def reduce_beside_main_grad(rank, device):
+    """P10. Only Megatron's flag says that something reduces main_grad."""
+    layer, x = nn.Linear(128, 128, device=device), torch.full((4, 128), 1.0 + rank, device=device)
+    weight, model = layer.weight, torch.nn.parallel.DistributedDataParallel(layer)
+    weight.main_grad = torch.zeros_like(weight)
+    with pytest.warns(UserWarning, match="grad_added_to_main_grad"):
+        model(x).sum().backward()
+    assert weight.grad.eq(6).all() and not weight.main_grad.any()
+    weight.grad_added_to_main_grad = False
+    layer(x).sum().backward()
+    assert weight.grad.eq(6).all() and weight.main_grad.eq(4 + 4 * rank).all()
 
 
 def train_sharded():
     """The gathered weight keeps its storage and its version from step to step."""
     torch.manual_seed(0)
     whole = nn.Linear(128, 128, bias=False, recipe=nn.DelayedScaling(history=4))
-    sharded = fully_shard(copy.deepcopy(whole), mesh=dist.device_mesh.init_device_mesh("cpu", (2,)))
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    sharded = fully_shard(copy.deepcopy(whole), mesh=mesh)
     x, outputs = randn("cpu", 16, 128, dtype=torch.float32), []
     for layer in whole, sharded:
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
@@ -49,6 +65,11 @@ def train_sharded():
             layer(x)
             layer.load_state_dict({**layer.state_dict(), "weight": layer.state_dict()["weight"] * 0})
             assert not layer(x).any()
+
+        # A layer that was frozen while whole cannot copy the shards that it loads.
+        frozen = fully_shard(nn.freeze(nn.Linear(128, 128, bias=False)), mesh=mesh)
+        frozen.load_state_dict({"weight": frozen.weight * 0})
+        assert not frozen(x).any()
 
         # A shard that changes in place, with no optimizer and no step.
         sharded.reshard()

@@ -49,6 +49,20 @@ def test_gradients_come_from_the_copies(device, recipe, training):
     assert all_same_bits(torch.autograd.grad(layer(x), [x, *layer.parameters()], dy), expected)
 
 
+@each_recipe
+@pytest.mark.parametrize("assign", [False, True])
+def test_p10_a_frozen_layer_uses_the_weights_that_it_loads(device, recipe, assign):
+    source, model = (torch.nn.Sequential(new_layer(device, recipe)) for _ in range(2))
+    x = randn(device, 45, 200)
+    source[0].weight.data.div_(3)
+    source(x), nn.step(source)
+    address = nn.freeze(model)[0]._frozen.q.data_ptr()
+    model.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
+    assert model[0]._frozen.q.data_ptr() == address  # CUDA graphs hold it.
+    model[0].weight.data.zero_()
+    assert same_bits(model(x), source(x))
+
+
 def test_a_backward_pass_notices_a_freeze_after_its_forward(device):
     layer = nn.freeze(new_layer(device))
     y = layer(randn(device, 45, 200).requires_grad_())

@@ -484,3 +484,33 @@ def test_odd_token_count_stays_on_wgmma_with_no_compile(device, tmp_path):
         spec_file.write_text(json.dumps(spec))
         explained = run_program("explain", spec_file, "--target", "sm_90a")
         assert "wgmma" in explained and "TMA cannot" not in explained
+
+
+@pytest.mark.parametrize("name", ["input", "weight", "bias"])
+def test_p11_a_refusal_names_the_layers_own_tensor(device, name):
+    layer = nn.Linear(100, 32, device=device)
+    good = {"input": randn(device, 4, 100), "weight": layer.weight.data, "bias": layer.bias.data}
+    wrong = [
+        good[name].double(),
+        good[name].to(torch.float8_e4m3fn),
+        good[name].to("meta"),
+        good[name][..., 1:],
+    ]
+    for tensor in wrong + [good[name].cpu()] * (device != "cpu"):
+        tensors = good | {name: tensor}
+        x = tensors.pop("input")
+        with pytest.raises(ValueError, match=name):
+            torch.func.functional_call(layer, tensors, x)
+
+
+def test_p11_so_does_one_of_freeze_or_of_a_grouped_layer(device):
+    with pytest.raises(ValueError, match=r"^0\.weight is torch\.float64"):
+        nn.freeze(torch.nn.Sequential(nn.Linear(16, 16, device=device, dtype=torch.float64)))
+    good = {
+        "x": randn(device, 4, 16),
+        "weight": randn(device, 1, 16, 16),
+        "group_sizes": torch.tensor([4], device=device),
+    }
+    for name, tensor in good.items():
+        with pytest.raises(ValueError, match=rf"^{name} is torch\.float64"):
+            nn.grouped_linear(**good | {name: tensor.double()})

@@ -66,8 +66,30 @@ def test_megatron_counts_the_gradient_once(device, forward, zero_out):
     for _ in range(2):
         plain(x).backward(dy)
         FORWARDS[forward](layer, x).backward(dy)
-        assert layer.weight.grad_added_to_main_grad
     assert same_bits(layer.weight.main_grad, plain.weight.main_grad)
+
+
+def test_megatron_is_spared_the_adding_of_zeros(device):
+    layer, flags = new_layer(device), []
+    hook_as_megatron_does(layer.weight)
+    accumulator = torch.autograd.graph.get_gradient_edge(layer.weight).node  # Megatron hooks this.
+    accumulator.register_hook(lambda *_: flags.append(layer.weight.grad_added_to_main_grad))
+    for _ in range(2):
+        layer(randn(device, 20, 128)).sum().backward()
+        layer.weight.sum().backward()
+    assert flags == [True, False, True, False]
+
+
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_p10_a_tied_use_and_a_second_backward_keep_their_gradients(device, forward):
+    layer, dy = new_layer(device), randn(device, 128, 128)
+    weight = layer.weight
+    x = weight.detach().requires_grad_()
+    expected = exact_gradient(layer, x, dy) + torch.autograd.grad(layer(x), x, dy)[0] + 3
+    hook_as_megatron_does(weight)
+    FORWARDS[forward](layer, weight.clone()).backward(dy)
+    (3 * weight.sum()).backward()
+    assert error(weight.main_grad, expected) < FLOAT32_SUMS
 
 
 @pytest.mark.parametrize("zero_out", [False, True])
@@ -93,14 +115,32 @@ def test_a_hook_that_knows_no_flag_still_gets_the_sum_right(device):
     assert error(layer.weight.main_grad, expected) < FLOAT32_SUMS
 
 
-def test_passes_that_leave_grad_alone_leave_main_grad_alone(device):
+@pytest.fixture(params=[None, "aot_eager", "inductor"])
+def compiled(request):
+    torch.compiler.reset()
+    return lambda f: torch.compile(f, fullgraph=True, backend=request.param) if request.param else f
+
+
+def test_p10_passes_that_leave_grad_alone_leave_main_grad_alone(device, compiled):
     layer, x, dy = new_layer(device), randn(device, 20, 128).requires_grad_(), randn(device, 20, 128)
+    layer.bias, forward = None, compiled(layer)
     assert same_bits(
-        torch.autograd.grad(layer(x), layer.weight, dy)[0], exact_gradient(layer, x, dy).bfloat16()
+        torch.autograd.grad(forward(x), layer.weight, dy)[0], exact_gradient(layer, x, dy).bfloat16()
     )
-    torch.autograd.grad(layer(x), x, dy)
-    layer(x).backward(dy, inputs=[x])
+    torch.autograd.grad(forward(x), x, dy)
+    forward(x).backward(dy, inputs=[x])
     assert not layer.weight.main_grad.any()
+
+
+@pytest.mark.parametrize("recipe", [nn.BlockScaling(), nn.CurrentScaling()], ids=repr)
+def test_p10_each_call_adds_to_the_buffer_that_the_backward_pass_finds(device, compiled, recipe):
+    layer, x, dy = new_layer(device, 200, 75, recipe), randn(device, 20, 200), randn(device, 20, 75)
+    layer.bias, old = None, layer.weight.main_grad
+    expected = 2 * exact_gradient(layer, x, dy)
+    y = compiled(lambda x: layer(x) + layer(x))(x)
+    layer.weight.main_grad = torch.zeros_like(old)
+    y.backward(dy)
+    assert error(layer.weight.main_grad, expected) < FLOAT32_SUMS and not old.any()
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "flat", "Megatron-FSDP"])
@@ -127,5 +167,4 @@ def test_compiled(device, megatron):
     compiled = torch.compile(layer, fullgraph=True)
     for forward in compiled, layer, compiled:
         forward(x).backward(dy)
-    first = gradient.bfloat16() if megatron else gradient  # That one went through grad.
-    assert error(buffer[1], first + 2 * gradient) < FLOAT32_SUMS and not buffer[::2].any()
+    assert error(buffer[1], 3 * gradient) < FLOAT32_SUMS and not buffer[::2].any()

@@ -1,5 +1,6 @@
 """A linear layer under autograd."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from ..ops import Quantized, amax
 from ..ops._replay import replayed
 from ._cast import first_rows
-from ._main_grad import main_grad_of_this_pass, stand_in
+from ._main_grad import add_product, main_grad_of_this_pass, stand_in, traced_gradient
 from ._passes import Backward, Frozen, Settings, backward_pass, forward_pass
 from ._weights import fitted
 
@@ -52,7 +53,7 @@ class LinearFunction(torch.autograd.Function):
         bias: Tensor | None,
         settings: Settings,
         copy: Quantized | None,
-        traced_main_grad: Tensor | None,
+        traced_with_main_grad: bool,
         delayed: Delayed,
     ) -> Tensor:
         used: _Operand
@@ -76,7 +77,7 @@ class LinearFunction(torch.autograd.Function):
         y, x_amax, *x_t = replayed(forward_pass, (settings, frozen), tensors)
         _note_amax(x_amax, delayed.x_amax)
         ctx.options = (settings, kept[0], x.dtype, weight.dtype, weight.shape)
-        ctx.dy_amax, ctx.traced_main_grad = delayed.dy_amax, traced_main_grad
+        ctx.dy_amax, ctx.traced_weight = delayed.dy_amax, weight if traced_with_main_grad else None
         ctx.save_for_backward(delayed.dy_multiplier, *kept[1:], *x_t)
         rows = first_rows(y, x.shape[0])
         return y if rows is y else rows.detach()  # Autograd would forbid changing a view in place.
@@ -96,15 +97,16 @@ class LinearFunction(torch.autograd.Function):
         tensors = dict(zip(names, (dy.contiguous(), *ctx.saved_tensors), strict=True))
         if frozen is None:
             tensors["weight"] = tensors["weight"].T
-        if compiling := torch.compiler.is_compiling():
-            main_grad = ctx.traced_main_grad
-        else:
+        main_grad = None
+        if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # So that they can be freed, unless the graph is retained.
             main_grad = main_grad_of_this_pass(node := ctx.next_functions[1][0])
-        if main_grad is None or not settings.wants_weight_gradient:
-            dx, dw, dy_amax = replayed(backward_pass, options, tensors)
+        if ctx.traced_weight is not None:
+            dx, dw, dy_amax = backward_pass(options, tensors, partial(traced_gradient, ctx.traced_weight))
+        elif main_grad is not None and settings.wants_weight_gradient:
+            dx, _, dy_amax = backward_pass(options, tensors, partial(add_product, main_grad))
+            dw = stand_in(node)
         else:
-            dx, _, dy_amax = backward_pass(options, tensors, main_grad)
-            dw = dy.new_zeros(weight_shape, dtype=weight_dtype) if compiling else stand_in(node)
+            dx, dw, dy_amax = replayed(backward_pass, options, tensors)
         _note_amax(dy_amax, ctx.dy_amax)
         return None if dx is None else first_rows(dx, dy.shape[0]), dw, db, None, None, None, None

@@ -11,6 +11,7 @@ from ..ops._custom_op import CustomOp, dispatch
 from ..ops._gate import admit
 from ..ops._k_groups import multiply_groups, spread_groups
 from ._cast import cast, recipe_fields
+from ._checks import check_floats
 from ._recipes import BlockScaling, Recipe
 
 _BLOCKS = BlockScaling()
@@ -62,7 +63,12 @@ def grouped_linear(x: Tensor, weight: Tensor, group_sizes: Tensor, recipe: Recip
     """
     if not isinstance(recipe, BlockScaling):
         raise TypeError(f"recipe is {recipe!r}: expected BlockScaling(), whose scales never span two experts")
-    admit(x=x, weight=weight, group_sizes=group_sizes)
+    check_floats(x=x, weight=weight)
+    admit(group_sizes=group_sizes)
+    if group_sizes.dtype not in (torch.int32, torch.int64) or group_sizes.device != x.device:
+        raise ValueError(
+            f"group_sizes is {group_sizes.dtype} on {group_sizes.device}: expected int32 or int64 on {x.device}"
+        )
     if x.dim() != 2 or weight.dim() != 3 or (*group_sizes.shape, x.shape[1]) != weight.shape[::2]:
         raise ValueError(
             f"x is {list(x.shape)}, weight {list(weight.shape)} and group_sizes {list(group_sizes.shape)}: "

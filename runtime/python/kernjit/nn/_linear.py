@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import Quantized
-from ..ops._gate import admit, is_traced
+from ..ops import Quantized, amax
+from ..ops._gate import is_traced
+from ._checks import check_floats
 from ._delayed import DelayedState
 from ._function import Delayed, LinearFunction
-from ._main_grad import main_grad_when_traced
+from ._main_grad import main_grad_of
 from ._passes import Settings
 from ._recipes import BlockScaling, DelayedScaling, Recipe
+from ._weights import fitted, quantize_weight
 
 DEFAULT_RECIPE = BlockScaling()
 _NOT_DELAYED = Delayed()
@@ -21,6 +23,15 @@ _NOT_DELAYED = Delayed()
 def _moved(copy: Quantized, device: torch.device) -> Quantized:
     transposed = copy.transposed and _moved(copy.transposed, device)
     return Quantized(copy.q.to(device), copy.scale.to(device), copy.block, copy.layout, transposed)
+
+
+def _refreshed(old: Quantized | None, new: Quantized) -> Quantized:
+    """Keeps the old memory where it fits, since CUDA graphs hold its address."""
+    if old is None or (old.q.shape, old.q.device) != (new.q.shape, new.q.device):
+        return new
+    old.q.copy_(new.q)
+    old.scale.copy_(new.scale)
+    return old._replace(transposed=new.transposed and _refreshed(old.transposed, new.transposed))
 
 
 def placements_of(tensor: Tensor) -> tuple[object, ...]:
@@ -79,7 +90,11 @@ class Linear(torch.nn.Linear):
 
     def _forward_local(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         recipe, frozen, device = self._recipe, self._frozen, input.device.type
-        admit(input=input, weight=weight if frozen is None else None, bias=bias)
+        check_floats(input=input, weight=weight if frozen is None else None, bias=bias)
+        if frozen is not None and frozen.q.device != input.device:
+            raise ValueError(f"the frozen weight is on {frozen.q.device}, and input is on {input.device}")
+        if frozen is None and weight.shape[1:] != input.shape[-1:]:  # The GEMM's padding could hide it.
+            raise ValueError(f"weight has shape {list(weight.shape)}: expected [N, {input.shape[-1]}]")
         if (
             frozen is not None
             and input.is_cuda
@@ -98,9 +113,29 @@ class Linear(torch.nn.Linear):
         if (delayed := self.delayed) is not None:
             state = Delayed(*delayed.known_multipliers(), *(delayed.amaxes if self.training else ()))
         x = input.flatten(0, -2) if input.dim() > 1 else input[None]
-        main_grad = main_grad_when_traced(weight) if torch.compiler.is_compiling() else None
-        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, main_grad, state)  # type: ignore[no-untyped-call]
+        with_main_grad = torch.compiler.is_compiling() and main_grad_of(weight) is not None
+        y: Tensor = LinearFunction.apply(x, weight, bias, settings, frozen, with_main_grad, state)  # type: ignore[no-untyped-call]
         return y if input.dim() == 2 else y.view(*input.shape[:-1], y.shape[1])
+
+    def _local_weight(self) -> Tensor:
+        """What a pass multiplies by: its shard under tensor parallelism, but not under fully_shard, which gathers."""
+        weight: Any = self.weight
+        is_split = any(placement.is_shard() for placement in getattr(weight, "placements", ()))
+        is_gathered = getattr(self, "_is_fsdp_managed_module", False)
+        return weight.to_local() if is_split and not is_gathered else self.weight
+
+    def _freeze(self, for_backward: bool) -> None:
+        old, recipe = self._frozen or self._captured, self._recipe
+        transpose = for_backward and recipe.gradient_format is not None
+        transpose |= old is not None and old.transposed is not None
+        multiplier = None if self.delayed is None else self.delayed.known_multipliers()[1]
+        # Inference tensors could be neither refreshed outside that mode nor saved for a backward pass.
+        with torch.inference_mode(False), torch.no_grad():
+            weight = self._local_weight()
+            if multiplier is not None:
+                multiplier = fitted(multiplier, amax(weight))
+            self._frozen = _refreshed(old, quantize_weight(weight, recipe.weights, multiplier, transpose))
+        self._frozen_placements = placements_of(self.weight)
 
     def named_modules(self, *arguments: Any, **keywords: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         """Leaves out the delayed state: RowwiseParallel takes every module listed here for a linear layer."""
@@ -117,6 +152,15 @@ class Linear(torch.nn.Linear):
             and any(k.startswith(prefix) for k in state_dict)
         ):
             state_dict[key] = DelayedState(self.delayed.recipe, self.weight.device).get_extra_state()
+        # Under a parametrization, other keys than "weight" make the weight.
+        if self._frozen is None or all(k == f"{prefix}bias" or not k.startswith(prefix) for k in state_dict):
+            return
+        if self.weight.is_meta or placements_of(self._local_weight()):
+            self._frozen = None  # There is nothing here to copy, so each pass quantizes what it sees.
+            return
+        if self.delayed is not None:  # PyTorch loads it after this layer, and the copy needs its multiplier.
+            self.delayed.set_extra_state(state_dict[key])
+        self._freeze(for_backward=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

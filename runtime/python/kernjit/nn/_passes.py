@@ -1,5 +1,7 @@
 """The launches of a linear layer's two passes. They can be replayed, unless there is a `main_grad`."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,9 +12,11 @@ from ..ops._recipes import Block
 from ..ops._replay import Results
 from ..ops._spec import Tensors
 from ._cast import PAD, cast
-from ._main_grad import add_product
 from ._recipes import BlockScaling
 from ._weights import product, transposed
+
+# Takes dyᵀ and xᵀ, and gives what autograd gets as the weight's gradient.
+Deliver = Callable[[Quantized, Quantized], Tensor | None]
 
 
 class Settings(NamedTuple):
@@ -101,12 +105,7 @@ def _input_gradient(
     return gemm(dy, b if frozen.is_transposed else transposed(b, shape[1]), dtype=dtype)
 
 
-def _weight_gradient(
-    options: Backward, main_grad: Tensor | None, dy_t: Quantized, x_t: Quantized
-) -> Tensor | None:
-    if main_grad is not None:
-        add_product(main_grad, dy_t, x_t)
-        return None
+def _weight_gradient(options: Backward, dy_t: Quantized, x_t: Quantized) -> Tensor:
     dw = gemm(dy_t, x_t, dtype=options.weight_dtype, tokens="k")
     if dw.shape == options.weight_shape:
         return dw
@@ -116,7 +115,7 @@ def _weight_gradient(
     return dw[:rows, :columns].clone(memory_format=torch.contiguous_format)
 
 
-def backward_pass(options: Backward, tensors: Tensors, main_grad: Tensor | None = None) -> Results:
+def backward_pass(options: Backward, tensors: Tensors, deliver: Deliver | None = None) -> Results:
     """Gives dx with its padding, dw and dy's amax. A weight that is not frozen comes as its transposed view."""
     dy, dy_multiplier, weight, scaling, x_t, x_t_scale = tensors.values()
     tensors.clear()
@@ -131,10 +130,12 @@ def backward_pass(options: Backward, tensors: Tensors, main_grad: Tensor | None 
     after = x_t_scale if _transposes_first(dy, options.weight_shape) else None
     del g, dy, x_t, x_t_scale
     dx = dw = None
+    if deliver is None:
+        deliver = partial(_weight_gradient, options)
     if for_dw and weight_first:
-        dw, for_dw = _weight_gradient(options, main_grad, *for_dw), None
+        dw, for_dw = deliver(*for_dw), None
     if for_dx:
         dx, for_dx = _input_gradient(options, for_dx, weight, scaling, after), None
     if for_dw:
-        dw = _weight_gradient(options, main_grad, *for_dw)
+        dw = deliver(*for_dw)
     return dx, dw, dy_amax

@@ -1,6 +1,6 @@
 """The functions as custom ops, for torch.compile and dispatch modes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -22,12 +22,15 @@ class CustomOp:
         fake: Callable[..., Any] = lambda *_: None,
         *,
         writes_views: bool = False,
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
         arguments = torch._C.parse_schema(name + schema).arguments
         self.names = [argument.name for argument in arguments]
         written = [i for i, argument in enumerate(arguments) if argument.is_write]
         mutated = [self.names[i] for i in written]
-        self.op = torch.library.custom_op(f"kernjit::{name}", function, mutates_args=mutated, schema=schema)
+        self.op = torch.library.custom_op(
+            f"kernjit::{name}", function, mutates_args=mutated, schema=schema, tags=tags
+        )
         self.op.register_fake(fake)
         self.writer = (
             ViewWriter(name, schema, self.names.index("options"), written, function, fake)
