@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "compiler/expression/length.hpp"
+
 namespace jit {
 
 std::string template_file(std::string_view family, std::string_view kernel, Target target) {
@@ -11,6 +13,7 @@ std::string template_file(std::string_view family, std::string_view kernel, Targ
 
 void Launch::formula(const Formula& formula, member::Inputs given) {
   constant("kGated", formula.gated);
+  constant("kLongExpression", is_long(formula.expression));
   add("evaluate", formula.expression);
   inputs(Formula::kFirstInput, std::move(given));
 }

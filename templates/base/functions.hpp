@@ -7,6 +7,7 @@
 //
 // A launch with an expression has these members:
 //   evaluate(values)       of K::kValues floats: the op's own, such as y, gate and up, and then the inputs
+//   kLongExpression        whether it is too long to inline for each of a thread's elements
 //   for_each_input(visit)  calls visit(slot, view, Width<w>()); runs of w elements of a row are aligned
 
 template <int kWidth>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/cuda/pack.cuh"
-#include "gemm/cuda/gemm_held_input.cuh"
+#include "gemm/cuda/gemm_results.cuh"
 
 // The scales that cover all of K, and the bias. They are loaded before the mainloop, which hides their
 // latency.
@@ -87,19 +87,6 @@ struct OutRun {
     store_pack<kWidth, kRun>(to, k.out().stride[2], count, pack);
   }
 };
-
-// A thread's i-th value of the output.
-template <class K>
-KJ_FN float result(const K& k, const Tile& tile, const Sums<K>& sums, int slab, int i) {
-  const int first = first_sum_of<K>(i);
-  const float* sum = &sums.value[slab][first];
-  float values[K::kValues] = {*sum, *sum, sum[!K::kGated ? 0 : K::kSwap ? 2 : 4]};
-  k.for_each_input([&](int slot, auto input, auto width) {
-    values[slot] = slot == K::kHeldInput ? held_element(input, sums.held[slab][i / 2], i % 2)
-                                         : input_for<K, decltype(width)::kElements>(input, tile, slab, first);
-  });
-  return K::evaluate(values);
-}
 
 // Straight from the registers: for any strides, type and edge.
 template <class K>

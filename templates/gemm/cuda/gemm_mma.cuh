@@ -107,6 +107,7 @@ KJ_FN void gemm_mma(const K& k) {
     }
     terms.share(shared.exchange);
     terms.apply(sums, shared.exchange);
+    evaluate_long_expression(k, tile, sums);
 #pragma unroll
     for (int slab = 0; slab < K::kSlabs; ++slab) store_slab(k, tile, sums, slab);
   }

@@ -57,6 +57,7 @@ class Consumer {
       if constexpr (K::kSplit > 1) {
         if (!split.gather(sums)) continue;
       }
+      evaluate_long_expression(k, tile, sums);
       if constexpr (K::kQuantizes) {
         store_quantized(k, tile, sums, maxima);
       } else if constexpr (K::kPanels > 0) {

@@ -3,6 +3,17 @@
 #include "base/cuda/pack.cuh"
 #include "quantize/quantize.hpp"
 
+template <class K>
+struct PrologueValues {
+  float slot[K::kValues];
+};
+
+// One copy of a long prologue serves the whole kernel. Passed by value, its variables stay in registers.
+template <class K>
+__device__ __noinline__ float call_prologue(PrologueValues<K> variables) {
+  return K::evaluate(variables.slot);
+}
+
 // Eight values to quantize: those of x, or the prologue's, rounded to x's type. Past `count` they are zeros.
 template <class K>
 struct Input {
@@ -20,18 +31,19 @@ struct Input {
   }
 
   KJ_FN Pack<In> evaluated(const K& k, const Region& region, i64 row, i64 col, i64 count) const {
-    float values[kPack][K::kValues];
+    PrologueValues<K> values[kPack];
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) values[i][0] = values[i][1] = x[i], values[i][2] = K::kGated ? up[i] : 0;
+    for (int i = 0; i < kPack; ++i)
+      values[i].slot[0] = values[i].slot[1] = x[i], values[i].slot[2] = K::kGated ? up[i] : 0;
     k.for_each_input([&](int slot, auto input, auto width) {
       const bool alike = input.stride[3] == 0;
       const auto pack = load_pack<decltype(width)::kElements>(region.at(input, row, col), input.stride[3],
                                                               alike ? lesser<i64>(count, 1) : count);
 #pragma unroll
-      for (int i = 0; i < kPack; ++i) values[i][slot] = alike ? pack[0] : pack[i];
+      for (int i = 0; i < kPack; ++i) values[i].slot[slot] = alike ? pack[0] : pack[i];
     });
     return make_pack<In>([&](int i) {
-      const float value = K::evaluate(values[i]);
+      const float value = K::kLongExpression ? call_prologue(values[i]) : K::evaluate(values[i].slot);
       return i / K::kLoadWidth * K::kLoadWidth < count ? value : 0;
     });
   }
