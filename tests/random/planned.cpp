@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "compiler/plan/plan_name.hpp"
 #include "compiler/plan/planner.hpp"
 
 namespace jit::test {
@@ -73,7 +74,7 @@ Planned::Planned(Target target, Sample drawn) : sample(std::move(drawn)), spec(p
   const RowRange range = variants.at(std::ranges::count_if(variants, [&](auto v) { return v.max < rows; }));
   tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range)));
   plan = plan_for(spec, target, range, tuning);
-  EXPECT_EQ(plan.name, tuning.choice(spec, target, range));
+  EXPECT_EQ(chosen_settings(plan.name), tuning.choice(spec, target, range));
   draw::note("plan: " + plan.name);
 }
 
