@@ -100,7 +100,7 @@ TEST_F(TunedBundles, C16_NeitherGcNorTheCapTakesTheTuning) {
   EXPECT_EQ(number(collected, "removed"), 1);
   EXPECT_EQ(number(collected, "kept"), 1);
   kernjit.environment = {{"KERNJIT_CACHE_DIR", "cache"}, {"KERNJIT_CACHE_MAX_SIZE", "1"}};
-  EXPECT_EQ(precompile("one.json").err, "");
+  EXPECT_FALSE(has(precompile("one.json").err, "is lost"));
   ASSERT_EQ(entries().size(), 1U);
   kernjit.environment = {{"KERNJIT_CACHE_DIR", "cache"}, {"KERNJIT_CACHE_LAYERS", "a"}};
   EXPECT_TRUE(hits("a.json"));

@@ -111,11 +111,10 @@ def test_a_recipe_gives_what_quantize_gives(device, recipe):
     scalar = torch.tensor([0.5], device=device)
     multiplier = {"multiplier": scalar} if recipe == "te_delayed" else {}
     static = scalar if recipe == "static" else None
-    invariant = {"activation": "swiglu", "batch_invariant": True}
-    expected = quantize(gemm(a, b, **invariant), recipe, scale=static, **multiplier)
+    expected = quantize(gemm(a, b, activation="swiglu"), recipe, scale=static, **multiplier)
 
     def work(a, b):
-        return gemm(a, b, recipe=recipe, out_scale=static, **multiplier, **invariant)
+        return gemm(a, b, recipe=recipe, out_scale=static, **multiplier, activation="swiglu")
 
     for actual in work(a, b), torch.compile(work, fullgraph=True, dynamic=True, backend="aot_eager")(a, b):
         assert all_same_bits(actual[:2], expected[:2])

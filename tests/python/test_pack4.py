@@ -131,3 +131,14 @@ def test_mistakes_are_named(device):
             call()
     with pytest.raises(TypeError, match="must come from"):
         gemm(packed, packed)
+
+
+@pytest.mark.parametrize("rows", [12, 200])
+def test_k18_no_plan_writes_the_rows_of_no_group(device, rows):
+    codes = torch.randint(256, (2, 128, 64), dtype=torch.uint8, device=device)
+    b = pack4(codes, torch.full((2, 128, 4), 127, dtype=torch.uint8, device=device))
+    a, sizes = quantize(randn(device, rows, 128)), torch.tensor([5, 3], device=device)
+    actual = gemm(a, b, group_sizes=sizes, recipe="vllm_group")
+    expected = quantize(gemm(a, b, group_sizes=sizes), "vllm_group")
+    assert same_bits(actual.q, expected.q) and same_bits(actual.scale[:8], expected.scale[:8])
+    assert not actual.scale[8:].any() and expected.scale[8:].all()
