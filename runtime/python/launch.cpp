@@ -86,7 +86,9 @@ void launch(const Kernel& kernel, nb::handle operands, const nb::kwargs& keyword
   for (const auto [key, value] : keywords) {
     const std::string_view name = text_of(key);
     const bool passed = tensors.contains(key);
-    if (!passed && std::ranges::count(known, name, &Operand::name) != 0) {
+    const bool is_option = name == "stream" || name == "workspace" || name == "max_sms" || name == "overlap";
+    if (!is_option || (!passed && std::ranges::count(known, name, &Operand::name) != 0)) {
+      if (passed) throw InputError(fmt::format("{} is passed twice", name));
       tensors[key] = value;
     } else if (name == "stream") {
       if (!value.is_none()) stream = option<std::uintptr_t>(name, value, "a stream's handle, as an int");
@@ -94,12 +96,8 @@ void launch(const Kernel& kernel, nb::handle operands, const nb::kwargs& keyword
       workspace = value;
     } else if (name == "max_sms") {
       options.max_sms = option<int>(name, value, "an int");
-    } else if (name == "overlap") {
-      options.overlap = option<bool>(name, value, "a bool");
-    } else if (passed) {
-      throw InputError(fmt::format("{} is passed twice", name));
     } else {
-      tensors[key] = value;  // For the launch to refuse, with the names that it knows.
+      options.overlap = option<bool>(name, value, "a bool");
     }
   }
   enqueue(kernel, tensors, Borrowed::Gate::pending, stream, workspace, options);
