@@ -56,11 +56,11 @@ TEST(GemmTable, TheBoundsOfANamedDepthChangeNoPlan) {
   EXPECT_EQ(plan_with_least(0), plan_with_least(16));
 }
 
-TEST(GemmTable, TheManyTilesOfExpertsAreDealtOut) {
+TEST(GemmTable, TheManyTilesOfExpertsAreScheduledDynamically) {
   GemmSpec stacked = gemm_of({2048, 7168}, {256, 4096, 7168}, per_block(1), per_block(128));
   stacked.group_sizes = {DType::i32};
-  EXPECT_TRUE(tile_for(stacked, 2048).deals_tiles());
-  EXPECT_TRUE(tile_for(masked(4096, 8), 4096).deals_tiles());
+  EXPECT_TRUE(tile_for(stacked, 2048).schedules_dynamically());
+  EXPECT_TRUE(tile_for(masked(4096, 8), 4096).schedules_dynamically());
 }
 
 TEST(GemmTable, AllRowCountsShareAFewBinaries) {

@@ -85,14 +85,14 @@ TEST_P(GemmCast, EachFamilyOfTiles) {
   const Features features = {WITH(tile.split > 1),
                              WITH(tile.warpgroups > 1),
                              WITH(tile.teams > 1),
-                             WITH(tile.slabs > 1),
+                             WITH(tile.mma_tiles > 1),
                              WITH(tile.cluster_m > 1),
                              WITH(tile.cluster_n > 1),
                              WITH(tile.right == 256),
                              WITH(tile.right == 64),
                              WITH(tile.right == 64 && tile.split > 1),
                              WITH(tile.right == 64 && tile.warpgroups > 1),
-                             WITH(tile.right == 64 && tile.slabs > 1)};
+                             WITH(tile.right == 64 && tile.mma_tiles > 1)};
   for (const auto& [plain, preset] :
        {std::pair{gated(rowwise), "vllm_group"}, {rowwise, "te_delayed"}, {blockwise, "te_1x128"}})
     check(plain, {preset}, {}, features);

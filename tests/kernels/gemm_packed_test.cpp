@@ -56,7 +56,7 @@ class Packed : public GemmPlansFixture {
   static void check_plans(const GemmSpec& spec, const FourBit::Kind& kind, const GemmInputs& wanted = {}) {
     const FourBit weights(kind, spec.b.shape);
     const Features features = {WITH(tile.split > 2),       WITH(tile.split == 2 && tile.cluster_n > 1),
-                               WITH(tile.cluster_n == 4),  WITH(tile.slabs > 1),
+                               WITH(tile.cluster_n == 4),  WITH(tile.mma_tiles > 1),
                                WITH(tile.right > 96),      WITH(tile.resident > 1 && tile.warpgroups > 1),
                                WITH(tile.right == 8),      WITH(tile.panels == 0),
                                WITH(tile.warpgroups == 3), WITH(tile.warpgroups == 3 && tile.split > 1)};

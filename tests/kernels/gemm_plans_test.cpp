@@ -39,7 +39,7 @@ class GemmPlans : public GemmPlansFixture {
         {WITH(tile.swap && tile.panels > 0), WITH(tile.swap && tile.right > 128), WITH(tile.panels == 0),
          WITH(!tile.swap && tile.warpgroups > 1), WITH(tile.teams > 1), WITH(tile.cluster_m > 1),
          WITH(tile.cluster_n > 1), WITH(tile.resident > 1), WITH(!tile.swap && tile.panels > 1),
-         WITH(tile.slabs > 1), WITH(tile.pieces > 1 || tile.defer)},
+         WITH(tile.mma_tiles > 1), WITH(tile.pieces > 1 || tile.defer)},
         counts);
   }
 
@@ -119,9 +119,9 @@ TEST_P(GemmPlans, GatedEpilogueOfStackedGroups) {
 // it.
 TEST_P(GemmPlans, AResidualInWideTiles) {
   check_plans(with_epilogue(fast_rowwise(kMany), false),
-              {WITH(!tile.swap && tile.right == 192 && tile.slabs == 1),
-               WITH(!tile.swap && tile.right == 96 && tile.slabs == 2), WITH(tile.swap && tile.right == 208),
-               WITH(tile.slabs * tile.right == 384)});
+              {WITH(!tile.swap && tile.right == 192 && tile.mma_tiles == 1),
+               WITH(!tile.swap && tile.right == 96 && tile.mma_tiles == 2),
+               WITH(tile.swap && tile.right == 208), WITH(tile.mma_tiles * tile.right == 384)});
 }
 
 TEST_P(GemmPlans, BlocksOf64AlongK) {
@@ -136,7 +136,7 @@ TEST_P(GemmPlans, WeightGradient) {
   GemmSpec spec = gemm_of({kMany, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(1, 128, "gemm"), f32);
   spec.accumulate = true;
   check_plans(spec, {WITH(tile.panels > 0 && tile.split == 1), WITH(tile.panels > 0 && tile.split > 1),
-                     WITH(tile.panels > 0 && tile.slabs > 1), WITH(tile.panels == 0)});
+                     WITH(tile.panels > 0 && tile.mma_tiles > 1), WITH(tile.panels == 0)});
 }
 
 // A round is deferred only where a block has several tiles.
@@ -154,11 +154,11 @@ TEST_P(GemmPlans, TheFirstWarpgroupLeads) {
     const Spec parsed = spec;
     const auto with_lead =
         [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
-      return [&op, feature](const GemmTile& tile) { return tile.lead_steps(op) > 0 && feature(tile); };
+      return [&op, feature](const GemmTile& tile) { return tile.stagger_steps(op) > 0 && feature(tile); };
     };
     check_plans(spec, {with_lead(WITH(tile.stages == 3)), with_lead(WITH(tile.swap && tile.cluster_n > 1)),
                        with_lead(WITH(!tile.swap && tile.cluster_m > 1)), with_lead(WITH(tile.defer)),
-                       with_lead(WITH(tile.slabs > 1))});
+                       with_lead(WITH(tile.mma_tiles > 1))});
   }
 }
 

@@ -37,11 +37,11 @@ GemmSpec with_epilogue(std::int64_t rows, std::int64_t columns, std::int64_t dep
 class LongExpressions : public GemmPlansFixture {};
 
 TEST_P(LongExpressions, AnEpilogueIsExactInEachFamilyOfTiles) {
-  const Features features = {WITH(tile.swap && tile.right == 24),  WITH(tile.swap && tile.slabs > 1),
-                             WITH(tile.swap && tile.right > 128),  WITH(!tile.swap && tile.right == 256),
-                             WITH(!tile.swap && tile.slabs > 1),   WITH(!tile.swap && tile.right == 48),
-                             WITH(tile.split > 1 && !tile.swap),   WITH(tile.teams > 1),
-                             WITH(tile.panels == 0 && !tile.swap), WITH(tile.defer)};
+  const Features features = {WITH(tile.swap && tile.right == 24),    WITH(tile.swap && tile.mma_tiles > 1),
+                             WITH(tile.swap && tile.right > 128),    WITH(!tile.swap && tile.right == 256),
+                             WITH(!tile.swap && tile.mma_tiles > 1), WITH(!tile.swap && tile.right == 48),
+                             WITH(tile.split > 1 && !tile.swap),     WITH(tile.teams > 1),
+                             WITH(tile.panels == 0 && !tile.swap),   WITH(tile.defer)};
   for (const bool gated : {false, true}) {
     const GemmSpec plain = with_epilogue(299, 328, 784, gated), spec = lengthened(plain);
     const HostTensors inputs = make_inputs(plain);

@@ -25,8 +25,8 @@ std::vector<std::string> features_of(const std::string& plan) {
 }
 
 // By way of a feature, or one that few candidates have would hardly ever run.
-std::string draw_plan(const std::vector<Candidate>& ranked) {
-  if (!draw::chance(80)) return ranked.at(0).name;
+std::string draw_plan(const std::vector<Candidate>& ranked, int percent_default) {
+  if (!draw::chance(100 - percent_default)) return ranked.at(0).name;
   std::map<std::string, std::vector<std::string>> plans_with;
   for (const Candidate& candidate : ranked) {
     plans_with[""].push_back(candidate.name);
@@ -66,13 +66,14 @@ Sample draw_for(Target target) {
   return sample;
 }
 
-Planned::Planned(Target target, Sample drawn) : sample(std::move(drawn)), spec(parsed(sample)) {
+Planned::Planned(Target target, Sample drawn, int percent_default)
+    : sample(std::move(drawn)), spec(parsed(sample)) {
   std::vector<i64> values;
   for (const Dim& dim : spec.parsed().dims) values.push_back(sample.dims.at(dim.name));
   const i64 rows = spec.parsed().op->rows().evaluate(values);
   const std::vector<RowRange> variants = variants_of(spec, target);
   const RowRange range = variants.at(std::ranges::count_if(variants, [&](auto v) { return v.max < rows; }));
-  tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range)));
+  tuning.choose(spec, target, range, draw_plan(ranked_candidates(spec, target, range), percent_default));
   plan = plan_for(spec, target, range, tuning);
   EXPECT_EQ(chosen_settings(plan.name), tuning.choice(spec, target, range));
   draw::note("plan: " + plan.name);

@@ -19,7 +19,7 @@ struct Planned {
   Plan plan;
 
   explicit Planned(Target target) : Planned(target, draw_for(target)) {}
-  Planned(Target target, Sample drawn);
+  Planned(Target target, Sample drawn, int percent_default = 20);
 
   // Each kernel that the plan launches, and the last one with each of its features.
   std::set<std::string> families() const;

@@ -68,8 +68,8 @@ struct Watched {
 // tile's. Its data is made on the GPU, and no two scales are equal.
 Sample draw_busy_gemm() {
   using nlohmann::json;
-  const i64 m = draw::between(1000, 3000), n = 128 * draw::between(8, 24),
-            k = 128 * one_of({1, 1, 2, 3, 3, 5});
+  const i64 m = draw::between(2000, 4096), n = 128 * draw::between(16, 32),
+            k = 128 * one_of({1, 1, 1, 1, 2, 3, 3, 5});
   const auto matrix = [&](const char* dtype) {
     return json{{"dtype", dtype}, {"shape", {m, n}}, {"strides", {n + one_of({0, 0, 3, 8, 2}), 1}}};
   };
@@ -126,7 +126,7 @@ class Races : public testing::Test {
       gpu_->fill(buffer, operand.dtype == DType::u8 ? DType::f16 : operand.dtype, 0, 1);
       arguments.push_back({operand.name, {buffer.data(), operand.dtype, operand.shape, operand.strides}});
     }
-    hunt(planned, arguments, 0);
+    hunt(planned, arguments, one_of({0, 66, 40}));  // Each block then goes round its ring several times.
   }
 
   void hunt(const Planned& planned, std::span<const Argument> arguments, int max_sms) {
@@ -172,7 +172,7 @@ class Races : public testing::Test {
 TEST_F(Races, EveryLaunchGivesTheSameBits) {
   draw::for_each_seed(8, 0, [&] {
     const bool busy = target_ == Target::sm_90a && chance(20);
-    const Planned planned(target_, busy ? draw_busy_gemm() : draw_for(target_));
+    const Planned planned(target_, busy ? draw_busy_gemm() : draw_for(target_), 60);
     draw::note(fmt::format("families: {}", fmt::join(planned.families(), " ")));
     if (busy) {
       hunt_in_noise(planned);

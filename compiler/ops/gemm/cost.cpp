@@ -12,9 +12,9 @@ constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
 
-// These are from the timings of `tune`, and `calibrate` leaves them alone. For one slab of packed weights in
-// one step: the time that widening takes a warpgroup, what each column's promotion adds to that, and the time
-// that the SM's units are busy with them.
+// These are from the timings of `tune`, and `calibrate` leaves them alone. For one MMA tile of packed weights
+// in one step: the time that widening takes a warpgroup, what each column's promotion adds to that, and the
+// time that the SM's units are busy with them.
 constexpr double kWidening = 0.10, kPromotionPerColumn = 5e-4, kWideningLoad = 0.15;
 constexpr double kGatherPerRow = 0.005;  // Likewise. Beside FP8 weights it steers to worse tiles.
 
@@ -25,14 +25,14 @@ double square(double value) { return value * value; }
 double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limits)) + ...))); }
 
 // Of one warpgroup in one step: columns of sums, and rows that the tensor cores read for them.
-int sum_columns(const GemmTile& tile) { return tile.slabs * tile.right; }
-int port_rows(const GemmTile& tile) { return tile.slabs * (64 * tile.pieces + tile.right); }
+int sum_columns(const GemmTile& tile) { return tile.mma_tiles * tile.right; }
+int port_rows(const GemmTile& tile) { return tile.mma_tiles * (64 * tile.pieces + tile.right); }
 
 double bytes_of_a_weight(const Gemm& op) {
   return op.b.packed ? op.b.packed->packing.unit_bytes() / real(Packing::kUnitRows * Gemm::kDepth) : 1;
 }
 
-// The time of one step in which a slab does not multiply.
+// The time of one step in which a MMA tile does not multiply.
 double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (!op.b.packed) return op.fast_accum ? 0 : c.promotion;
   const Packing& packing = op.b.packed->packing;
@@ -106,8 +106,8 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(stall_of(op, tile, costs) * tile.slabs),
-      widening_(op.b.packed ? kWideningLoad * tile.slabs * tile.warpgroups : 0),
+      stall_(stall_of(op, tile, costs) * tile.mma_tiles),
+      widening_(op.b.packed ? kWideningLoad * tile.mma_tiles * tile.warpgroups : 0),
       gather_(op.sources ? kGatherPerRow * tile.m() : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
@@ -178,7 +178,7 @@ double TileModel::microseconds(const GemmProblem& problem) const {
 double TileModel::cost(const GemmProblem& problem) const {
   // A block that starts late then has several long tiles to catch up on. Packed weights gain more from a
   // second block than the model knows, so they pay no price.
-  const bool waits_for_stragglers = !tile_.deals_tiles() && widening_ == 0 && steps_ >= 8 &&
+  const bool waits_for_stragglers = !tile_.schedules_dynamically() && widening_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
   return microseconds(problem) * price_in_a_model_ * (waits_for_stragglers ? kStragglerPrice : 1);
 }

@@ -11,10 +11,10 @@ struct GemmCosts {
   double lone_block = 1.762e-01;      // No block can start beside one that fills its SM.
   double early_weights = 5.272e-01;   // Saved by loading constant weights before the wait.
 
-  double tensor_per_column = 1.089e-03;  // One slab, one step.
-  double promotion = 5.641e-02;          // A slab's wait to move a step's sums to float32, alone on the SM.
-  double fill_per_row = 9.289e-04;       // From L2 into an SM's shared memory.
-  double read_per_scale = 2.777e-03;     // From there into one register of a warpgroup.
+  double tensor_per_column = 1.089e-03;  // One MMA tile, one step.
+  double promotion = 5.641e-02;       // A MMA tile's wait to move a step's sums to float32, alone on the SM.
+  double fill_per_row = 9.289e-04;    // From L2 into an SM's shared memory.
+  double read_per_scale = 2.777e-03;  // From there into one register of a warpgroup.
 
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;
@@ -26,7 +26,7 @@ struct GemmCosts {
   double ragged_tail = 8.950e-02;   // The same for the last of several waves.
 
   double epilogue = 4.659e-01;
-  double store_per_column = 9.552e-04;  // Of a slab, through panels of 16 columns.
+  double store_per_column = 9.552e-04;  // Of a MMA tile, through panels of 16 columns.
   double direct_store_per_column = 1.184e-02;
   double store_round = 2.570e-01;
   double inbox_per_byte = 5.001e-05;

@@ -26,13 +26,13 @@ std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
   std::vector<GemmTile> result;
   const int whole_tile = tile.panels_in_tile(op);
   // Each round is a wait, which narrow tiles cannot afford.
-  for (int rounds = 1; stores_by_tma(op, tile) && rounds <= 5 && tile.slabs * tile.right >= 32 * rounds - 16;
-       ++rounds) {
+  for (int rounds = 1;
+       stores_by_tma(op, tile) && rounds <= 5 && tile.mma_tiles * tile.right >= 32 * rounds - 16; ++rounds) {
     const auto panels = static_cast<int>(ceil_div(whole_tile, rounds));
     if (result.empty() || result.back().panels != panels) result.emplace_back(tile).panels = panels;
   }
   // Stores from registers are unrolled: past this they spill, and take over a second to compile.
-  if (tile.slabs * tile.right <= 192) result.push_back(tile);
+  if (tile.mma_tiles * tile.right <= 192) result.push_back(tile);
   return result;
 }
 
@@ -92,8 +92,12 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
 }
 
 std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
-  constexpr GemmTile kArrangements[] = {{},           {.warpgroups = 2},        {.slabs = 2, .warpgroups = 2},
-                                        {.teams = 2}, {.slabs = 2, .teams = 2}, {.warpgroups = 3}};
+  constexpr GemmTile kArrangements[] = {{},
+                                        {.warpgroups = 2},
+                                        {.mma_tiles = 2, .warpgroups = 2},
+                                        {.teams = 2},
+                                        {.mma_tiles = 2, .teams = 2},
+                                        {.warpgroups = 3}};
   std::vector<GemmTile> result;
   for (GemmTile tile : kArrangements) {
     for (const bool swap : {false, true}) {
@@ -164,9 +168,9 @@ std::optional<GemmTile> wgmma_tile_named(const Gemm& op, std::string_view name) 
 // Two of either fit in the 100 KB of an sm_89 or sm_120.
 GemmTile mma_tile(const Gemm& op, const GemmProblem& problem) {
   if (problem.m <= 32) return {.swap = true, .right = problem.m <= 16 ? 16 : 32, .resident = 2, .stages = 3};
-  // Beside block scales or a bias, two slabs spill.
+  // Beside block scales or a bias, two MMA tiles spill.
   const bool lean = !op.a.block_scaled() && !op.b.block_scaled() && !op.bias;
-  return {.right = 64, .slabs = problem.m > 64 && lean ? 2 : 1, .resident = 2, .stages = 2};
+  return {.right = 64, .mma_tiles = problem.m > 64 && lean ? 2 : 1, .resident = 2, .stages = 2};
 }
 
 }  // namespace jit

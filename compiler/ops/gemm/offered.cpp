@@ -28,7 +28,7 @@ void add_worthwhile(const std::vector<GemmTile>& legal, std::vector<GemmTile>& o
   for (const GemmTile& tile : legal) {
     int& most = most_stages[tile.resident - 1];
     const bool earns = tile.stages > most && most < kPlentyOfStages && (tile.panels > 0 || most == 0);
-    if (!earns && !(tile.panels == 0 && tile.swap && tile.slabs * tile.right <= 64)) continue;
+    if (!earns && !(tile.panels == 0 && tile.swap && tile.mma_tiles * tile.right <= 64)) continue;
     offered.push_back(tile);
     most = tile.stages;
   }

@@ -112,7 +112,7 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
     launch.shared_bytes = std::max<int>(launch.shared_bytes, kSharedPerSm / (tile.resident + 1));
   launch.constant("kSharedBytes", launch.shared_bytes);
   launch.constant("kSwap", tile.swap);
-  launch.constant("kSlabs", tile.slabs);
+  launch.constant("kMmaTiles", tile.mma_tiles);
   launch.constant("kStages", tile.stages);
   launch.constant("kClusterM", tile.cluster_m);
   launch.constant("kClusterN", tile.cluster_n);
@@ -164,8 +164,8 @@ Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile, tile.casts(op));
-  // A group of K may have no steps, and only steps keep the dealer from running too far ahead.
-  launch.has_counter = tile.deals_tiles() && !op.k_ends;
+  // A group of K may have no steps, and only steps keep the scheduler from running too far ahead.
+  launch.has_counter = tile.schedules_dynamically() && !op.k_ends;
   // Only a whole warpgroup can give up its registers.
   const bool fourth_warp = tile.moves_registers(op) || tile.gather_warps(op) == 2;
   const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
@@ -185,7 +185,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   add_edge("kEdgeB", "b_edge", b_map, !op.epilogue.gated && !op.b.packed);
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
-  launch.constant("kDeals", launch.has_counter);
+  launch.constant("kDynamicSchedule", launch.has_counter);
   launch.constant("kEarlyCounts", op.early_counts);
   launch.constant("kGatherWarps", tile.gather_warps(op));
   launch.constant("kSharesRuns", tile.shares_runs(op));
@@ -197,7 +197,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
-  launch.constant("kLeadSteps", tile.lead_steps(op));
+  launch.constant("kStaggerSteps", tile.stagger_steps(op));
   launch.constant("kMoveRegisters", tile.moves_registers(op));
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanelWarps", tile.panel_warps());

@@ -28,21 +28,21 @@ int most_registers(const Gemm& op, const GemmTile& tile) {
 
 // For 16 bits beside each result.
 int input_registers(const Gemm& op, const GemmTile& tile) {
-  return tile.slabs * tile.right / (op.epilogue.gated ? 8 : 4);
+  return tile.mma_tiles * tile.right / (op.epilogue.gated ? 8 : 4);
 }
 
 }  // namespace
 
 int GemmTile::gather_warps(const Gemm& op) const {
-  return op.sources && deals_tiles() && m() >= 48 && m() % 16 == 0 ? 2 : 1;
+  return op.sources && schedules_dynamically() && m() >= 48 && m() % 16 == 0 ? 2 : 1;
 }
 
-// A lead pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
-int GemmTile::lead_steps(const Gemm& op) const {
-  if (warpgroups != 2 || slabs * right < 96 || !op.fast_accum) return 0;
+// Staggering pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
+int GemmTile::stagger_steps(const Gemm& op) const {
+  if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum) return 0;
   const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
   if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
-  // The ring must hold the lead. Deferred stores, which leave at step steps / 2, must not wait for it.
+  // The ring must hold those steps. Deferred stores, which leave at step steps / 2, must not wait for it.
   return static_cast<int>(std::min<i64>({3, stages, (steps - 1) / 2}));
 }
 
@@ -64,13 +64,13 @@ int GemmTile::panel_columns(const Gemm& op) const {
 }
 
 int GemmTile::panels_in_tile(const Gemm& op) const {
-  return slabs * (swap ? right / panel_rows() : columns(op) / panel_columns(op));
+  return mma_tiles * (swap ? right / panel_rows() : columns(op) / panel_columns(op));
 }
 
 int GemmTile::rounds(const Gemm& op) const { return static_cast<int>(ceil_div(panels_in_tile(op), panels)); }
 
 int GemmTile::inbox_bytes() const {
-  return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * slabs * right * 4;
+  return static_cast<int>(ceil_div(i64{4} * consumers(), split)) * (split - 1) * 16 * mma_tiles * right * 4;
 }
 
 int GemmTile::left_bytes(const Gemm& op) const {
@@ -103,8 +103,9 @@ int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  const int widening = op.b.packed ? 14 + 20 * slabs : 0;  // A step's codes in both forms, and their rows.
-  return bookkeeping + widening + slabs * right / 2 + promotion + (outer_terms ? 4 * slabs : 0) +
+  const int widening =
+      op.b.packed ? 14 + 20 * mma_tiles : 0;  // A step's codes in both forms, and their rows.
+  return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +
          (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }
 
@@ -116,7 +117,7 @@ bool GemmTile::has_registers(const Gemm& op) const { return registers(op) <= mos
 
 int GemmTile::held_input(const Gemm& op) const {
   const int others = 28 + 8 * static_cast<int>(op.epilogue.inputs.size());  // Addresses, and other inputs.
-  if (slabs * right / 2 + input_registers(op, *this) + others > most_registers(op, *this)) return 0;
+  if (mma_tiles * right / 2 + input_registers(op, *this) + others > most_registers(op, *this)) return 0;
   for (int slot = Formula::kFirstInput; const Operand& input : op.epilogue.inputs) {
     if (size_of(input.dtype) == 2 && input.vector_width(op.dims) >= 2 && input.with_rank(3).stride(1) != 0)
       return slot;

@@ -14,7 +14,7 @@ constexpr int kSharedPerSm = 228 << 10;  // Of which each block leaves 1 KB to t
 struct GemmTile {
   bool swap = false;
   int right = 0;       // Rows of the right operand.
-  int slabs = 1;       // Of 64 left rows, in each warpgroup.
+  int mma_tiles = 1;   // Of 64 left rows, in each warpgroup.
   int warpgroups = 1;  // In a team.
   int teams = 1;
   int pieces = 1;      // Of the right operand, promoted one after the other.
@@ -26,18 +26,18 @@ struct GemmTile {
   bool defer = false;  // The last round of panels waits in registers.
   int stages = 0;
 
-  int left() const { return 64 * slabs * warpgroups; }
+  int left() const { return 64 * mma_tiles * warpgroups; }
   int m() const { return swap ? right : left(); }
   int n() const { return swap ? left() : right; }
   int cluster() const { return cluster_m * cluster_n * split; }
   int consumers() const { return teams * warpgroups; }
   // From a counter, by a third warp beside the producers, for which two resident blocks lack the registers.
-  bool deals_tiles() const { return split == 1 && resident == 1; }
+  bool schedules_dynamically() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
   int gather_warps(const Gemm& op) const;
   // The last steps of a tile, which its first warpgroup takes ahead of its second.
-  int lead_steps(const Gemm& op) const;
+  int stagger_steps(const Gemm& op) const;
 
   // Whether it writes the FP8 output of a recipe.
   bool casts(const Gemm& op) const;

@@ -18,10 +18,26 @@ KJ_FN void random_delay() {
                : "memory");
 }
 
+__device__ u32 scattered[1 << 20];
+
+// Now and then, stores that hold up the warp's next loads from shared memory.
+KJ_FN void random_traffic() {
+  u32 time;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(time));
+  const u32 lot = time * 0x9e3779b1;
+#pragma unroll
+  for (u32 i = 0; i < 16; ++i) {
+    asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p st.global.u32 [%1], %0;}" ::"r"(lot >> 30),
+                 "l"(&scattered[lot % 2048 + threadIdx.x % 32 * 32768 + i * 2048])
+                 : "memory");
+  }
+}
+
 #define __syncthreads() (random_delay(), __syncthreads(), random_delay())
 
 #else
 
 KJ_FN void random_delay() {}
+KJ_FN void random_traffic() {}
 
 #endif

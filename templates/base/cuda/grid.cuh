@@ -55,6 +55,12 @@ KJ_FN void trade(u32& low, u32& high, int bit) {
   low = upper ? got : low, high = upper ? high : got;
 }
 
+// Of eight by eight 16-bit elements, of which each lane has two neighbours.
+KJ_FN u32 transposed_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // A running total over the lanes that stops at `most`.
 KJ_FN u32 running_total(u32 value, u32 most = ~0U) {
 #pragma unroll

@@ -155,6 +155,15 @@ KJ_FN void load_box(u32 to, const Box& box, u32 barrier, u16 ranks, u64 policy) 
   }
 }
 
+// With all five coordinates, innermost first.
+KJ_FN void load_box_at(u32 to, const TensorMap& map, const int (&at)[5], u32 barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // Both addresses and the size are multiples of 16.
 KJ_FN void load_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
   asm volatile(
@@ -200,11 +209,15 @@ KJ_FN void store_matrices(u32 address, const u32* words) {
                : "memory");
 }
 
-// One or two matrices of 8 by 8. Each of their first lanes names where a column goes, as a row.
+// One, two or four matrices of 8 by 8. Each of their first lanes names where a column goes, as a row.
 template <int kCount>
 KJ_FN void store_transposed(u32 address, const u32* words) {
   if constexpr (kCount == 1) {
     asm volatile("stmatrix.sync.aligned.m8n8.x1.trans.shared.b16 [%0], {%1};" ::"r"(address), "r"(words[0])
+                 : "memory");
+  } else if constexpr (kCount == 4) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                  : "memory");
   } else {
     asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address),

@@ -62,6 +62,23 @@ class RingProducer : public RingPosition<kStages> {
   }
 };
 
+// Gives a 0 that does not exist until the values that it was shown have arrived.
+class Receipt {
+ public:
+  KJ_FN void add(float loaded) { bits |= bits_of(loaded); }
+
+  KJ_FN u32 take() {
+    const u32 result = bits & zero;
+    bits = 0;
+    return result;
+  }
+
+ private:
+  u32 bits = 0;
+  // No compiler can know that it is, and the shuffle keeps it in a register.
+  const u32 zero = __shfl_xor_sync(kAllLanes, blockIdx.y, 1);
+};
+
 // What reads the stages: wgmma alone, or the threads' own loads too.
 enum class Readers { wgmma, threads };
 
@@ -77,6 +94,7 @@ class RingConsumer : public RingPosition<kStages> {
     template <class Buffer>
     KJ_FN const Buffer& of(const Buffer (&buffers)[kStages]) const {
       static_assert(kReaders == Readers::threads, "release would not wait for these loads");
+      random_traffic();
       return buffers[index];
     }
 
@@ -101,7 +119,7 @@ class RingConsumer : public RingPosition<kStages> {
   // A stage from which this thread's loads have all returned.
   class Finished {
     friend RingConsumer;
-    u32 index = 0;
+    u32 index = 0, zero = 0;
   };
 
   // After the last load from the stage. An arrival does not wait for loads: they can queue behind the warp's
@@ -114,10 +132,19 @@ class RingConsumer : public RingPosition<kStages> {
     return finished;
   }
 
+  // The same without the fence, for a loop with no time to hide it in. The arrival then depends on `receipt`,
+  // which must have had every loaded value that did not go into a wgmma.
+  KJ_FN Finished finish(Stage stage, Receipt& receipt) const {
+    Finished finished;
+    finished.index = stage.index, finished.zero = receipt.take();
+    return finished;
+  }
+
   // For a whole warp, once wait_for_mma has covered the instructions that read the stage.
   KJ_FN void release(Finished stage) const {
     random_delay();
-    const u32 empty = shared_address(&this->barriers.empty[stage.index]), lane = threadIdx.x % 32;
+    const u32 empty = shared_address(&this->barriers.empty[stage.index]) + stage.zero,
+              lane = threadIdx.x % 32;
     if (kPeers == 1 && lane == 0) arrive(empty);
     if (kPeers > 1 && lane < kPeers) arrive_in_peer(empty, first_peer + lane);
   }

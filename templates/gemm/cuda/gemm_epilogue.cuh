@@ -19,7 +19,7 @@ class OuterTerms {
 
   KJ_FN OuterTerms(const K& k, const Tile& tile) {
 #pragma unroll
-    for (int i = 0; i < 2 * K::kSlabs; ++i) left_[i] = load<Left<K>>(k, tile, Sums<K>::left(i / 2, i * 2));
+    for (int i = 0; i < 2 * K::kMmaTiles; ++i) left_[i] = load<Left<K>>(k, tile, Sums<K>::left(i / 2, i * 2));
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) right_[i] = load<Right<K>>(k, tile, threadIdx.x % 128 + 128 * i);
   }
@@ -39,8 +39,8 @@ class OuterTerms {
   }
 
   KJ_FN void apply(Sums<K>& sums, const Exchange& exchange) const {
-    sums.for_each([&](float& sum, int slab, int i) {
-      const Terms& left = left_[slab * 2 + i / 2 % 2];
+    sums.for_each([&](float& sum, int mma_tile, int i) {
+      const Terms& left = left_[mma_tile * 2 + i / 2 % 2];
       const float right_scale = kScaleByColumn ? exchange.scale[sums.right(i)] : right_[0].scale;
       const float bias = kBiasByColumn ? exchange.bias[sums.right(i)] : widen(left.bias);
       sum = K::kSwap ? finish<K>(sum, right_scale, left.scale, bias)
@@ -65,7 +65,7 @@ class OuterTerms {
     return terms;
   }
 
-  Terms left_[2 * K::kSlabs], right_[kPerThread];
+  Terms left_[2 * K::kMmaTiles], right_[kPerThread];
 };
 
 // One or two neighbours in a row of the output. Opening it reads what they hold, if that is added to.
@@ -90,13 +90,13 @@ struct OutRun {
 
 // Straight from the registers: for any strides, type and edge.
 template <class K>
-KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int slab) {
+KJ_FN void store_mma_tile(const K& k, const Tile& tile, const Sums<K>& sums, int mma_tile) {
   constexpr int kRun = K::kSwap ? 1 : 2;
   constexpr int kCount = Sums<K>::kCount / (K::kGated ? 2 : 1);
   constexpr int kBatch = lesser(kCount & -kCount, 16);  // Their loads are in flight together.
   const auto out = k.out();
-  const int m = tile.m + (K::kSwap ? sums.right(0) : sums.left(slab, 0));
-  const int n = tile.n + column_of<K>(K::kSwap ? sums.left(slab, 0) : sums.right(0));
+  const int m = tile.m + (K::kSwap ? sums.right(0) : sums.left(mma_tile, 0));
+  const int n = tile.n + column_of<K>(K::kSwap ? sums.left(mma_tile, 0) : sums.right(0));
   auto* corner = out.at(tile.batch, m, n);
   const int rows_left = tile.m_end - m, cols_left = tile.n_end - n;
 #pragma unroll
@@ -112,8 +112,8 @@ KJ_FN void store_slab(const K& k, const Tile& tile, const Sums<K>& sums, int sla
     }
 #pragma unroll
     for (int i = 0; i < kBatch; i += kRun) {
-      runs[i / kRun].store(k, result(k, tile, sums, slab, first + i),
-                           result(k, tile, sums, slab, first + i + kRun - 1));
+      runs[i / kRun].store(k, result(k, tile, sums, mma_tile, first + i),
+                           result(k, tile, sums, mma_tile, first + i + kRun - 1));
     }
   }
 }

@@ -9,12 +9,12 @@
 
 // Pairs of neighbours in a row. A warp loads the eight by eight elements that go with one of its words.
 template <class K>
-KJ_FN void load_pairs(const auto& input, const Tile& tile, int slab, u32 (&words)[Sums<K>::kHeld]) {
+KJ_FN void load_pairs(const auto& input, const Tile& tile, int mma_tile, u32 (&words)[Sums<K>::kHeld]) {
   const int down = threadIdx.x % 32 / 4, across = threadIdx.x % 4 * 2;
 #pragma unroll
   for (int i = 0; i < Sums<K>::kHeld; ++i) {
     const int sum = first_sum_of<K>(2 * i);
-    const int left = Sums<K>::left(slab, sum) - down, right = Sums<K>::right(sum) - across;
+    const int left = Sums<K>::left(mma_tile, sum) - down, right = Sums<K>::right(sum) - across;
     words[i] = input_at<u32>(input, tile, (K::kSwap ? right : left) + down,
                              column_of<K>(K::kSwap ? left : right) + across);
   }
@@ -22,11 +22,11 @@ KJ_FN void load_pairs(const auto& input, const Tile& tile, int slab, u32 (&words
 
 // A quarter as many loads. Each of a row's four lanes takes one of four eights of columns.
 template <class K>
-KJ_FN void load_eights(const auto& input, const Tile& tile, int slab, u32 (&words)[Sums<K>::kHeld]) {
+KJ_FN void load_eights(const auto& input, const Tile& tile, int mma_tile, u32 (&words)[Sums<K>::kHeld]) {
 #pragma unroll
   for (int i = 0; i < Sums<K>::kHeld / 4; ++i) {
     const auto eight =
-        input_at<uint4>(input, tile, Sums<K>::left(slab, 2 * i), i / 2 * 32 + threadIdx.x % 4 * 8);
+        input_at<uint4>(input, tile, Sums<K>::left(mma_tile, 2 * i), i / 2 * 32 + threadIdx.x % 4 * 8);
     u32* to = &words[i / 2 * 8 + i % 2];
     to[0] = eight.x, to[2] = eight.y, to[4] = eight.z, to[6] = eight.w;
   }
@@ -37,11 +37,11 @@ KJ_FN void load_held_input(const K& k, const Tile& tile, Sums<K>& sums) {
   k.for_each_input([&](int slot, auto input, auto) {
     if (slot != K::kHeldInput) return;
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) {
+    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
       if constexpr (K::kHoldsEights) {
-        load_eights<K>(input, tile, slab, sums.held[slab]);
+        load_eights<K>(input, tile, mma_tile, sums.held[mma_tile]);
       } else {
-        load_pairs<K>(input, tile, slab, sums.held[slab]);
+        load_pairs<K>(input, tile, mma_tile, sums.held[mma_tile]);
       }
     }
   });
@@ -60,7 +60,7 @@ KJ_FN void arrange_held_input(Sums<K>& sums) {
       }
     } else if constexpr (K::kSwap && K::kHeldInput != 0) {
 #pragma unroll
-      for (u32& word : words) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+      for (u32& word : words) word = transposed_matrix(word);
     }
   }
 }

@@ -27,12 +27,12 @@ KJ_FN Run input_at(const View<const T, 3>& input, const Tile& tile, int row, int
 // The element that goes with sum `i`. Neighbours in a row ask for the same pair, which the compiler then
 // loads once.
 template <class K, int kWidth, class T>
-KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int slab, int i) {
+KJ_FN float input_for(const View<const T, 3>& input, const Tile& tile, int mma_tile, int i) {
   constexpr int kRun = K::kSwap ? 1 : lesser(kWidth, 2);
   struct alignas(kRun * sizeof(T)) Run {
     T element[kRun];
   };
-  const int left = Sums<K>::left(slab, i), right = Sums<K>::right(i - i % kRun);
+  const int left = Sums<K>::left(mma_tile, i), right = Sums<K>::right(i - i % kRun);
   const Run run = input_at<Run>(input, tile, K::kSwap ? right : left, column_of<K>(K::kSwap ? left : right));
   return widen(run.element[i % kRun]);
 }

@@ -19,7 +19,7 @@ class Mainloop {
   // The last tile of a matrix or a group often leaves a warpgroup with no rows.
   KJ_FN static bool has_no_rows(const Tile& tile, int warpgroup) {
     constexpr bool kMayPass = K::kTeamWarpgroups > 1 && !K::kSwap && K::kSplit == 1 && !K::kSharesRuns;
-    return kMayPass && tile.m + warpgroup * K::kSlabs * 64 >= tile.m_end;
+    return kMayPass && tile.m + warpgroup * K::kMmaTiles * 64 >= tile.m_end;
   }
 
   // Such a warpgroup must still release the stages.
@@ -37,11 +37,11 @@ class Mainloop {
  protected:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
 
-  // One part of a step for one piece of one slab, as instructions of depth 32.
-  KJ_FN void multiply(float* into, u32 descriptor, int part, int slab, int piece, bool add) const {
+  // One part of a step for one piece of one MMA tile, as instructions of depth 32.
+  KJ_FN void multiply(float* into, u32 descriptor, int part, int mma_tile, int piece, bool add) const {
     constexpr u32 kRow = kDepth / 16;
     descriptor += part * kRow / K::kParts;
-    const int first_left = (warpgroup % K::kTeamWarpgroups * K::kSlabs + slab) * 64;
+    const int first_left = (warpgroup % K::kTeamWarpgroups * K::kMmaTiles + mma_tile) * 64;
     const u32 left = descriptor + first_left * kRow;
     const u32 right = descriptor + (Left<K>::kTile + piece * kPiece) * kRow;
 #pragma unroll

@@ -9,28 +9,28 @@ template <class K>
 class FastMainloop : public Mainloop<K> {
   using Base = Mainloop<K>;
   using Base::ring;
-  static constexpr int kLeadSteps = K::kLeadSteps;
+  static constexpr int kStaggerSteps = K::kStaggerSteps;
   static constexpr bool kDeferStore = K::kDeferStore;  // Then it calls hooks.halfway().
   static_assert(!Base::kThreadsRead && K::kParts == 1 && K::kPieces == 1, "those need promotion");
-  static_assert(kLeadSteps == 0 || (K::kTeamWarpgroups == 2 && K::kTeams == 1 && K::kSplit == 1));
-  static_assert(kLeadSteps <= K::kStages, "the ring must hold the lead");
+  static_assert(kStaggerSteps == 0 || (K::kTeamWarpgroups == 2 && K::kTeams == 1 && K::kSplit == 1));
+  static_assert(kStaggerSteps <= K::kStages, "the ring must hold those steps");
   static_assert(!kDeferStore || (K::kPanels > 0 && K::kTeams == 1 && K::kSplit == 1 && !K::kDividesK));
 
  public:
   using Base::Base;
 
-  // With a lead, the ring is shorter than a tile: so the first warpgroup cannot signal twice before the
+  // When staggered, the ring is shorter than a tile: so the first warpgroup cannot signal twice before the
   // second has waited.
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();  // Or the ptxas of CUDA 12.8 serializes the instructions.
 #pragma unroll
-    for (auto& slab : sums.value) pin(slab);
-    const bool staggers = kLeadSteps > 0 && !Base::has_no_rows(tile, 1);
-    const int yield_step = staggers && this->warpgroup == 1 ? steps - kLeadSteps : -1;
+    for (auto& mma_tile : sums.value) pin(mma_tile);
+    const bool staggers = kStaggerSteps > 0 && !Base::has_no_rows(tile, 1);
+    const int yield_step = staggers && this->warpgroup == 1 ? steps - kStaggerSteps : -1;
     typename Base::Stage previous;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
-      const bool yields = kLeadSteps > 0 && step == yield_step;
+      const bool yields = kStaggerSteps > 0 && step == yield_step;
       if (yields) {
         wait_for_mma<0>();
         ring.release(previous);
@@ -39,8 +39,9 @@ class FastMainloop : public Mainloop<K> {
       ring.wait();
       begin_mma();
 #pragma unroll
-      for (int slab = 0; slab < K::kSlabs; ++slab)
-        this->multiply(sums.value[slab], ring.stage().descriptor(this->shared.stages), 0, slab, 0, step > 0);
+      for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile)
+        this->multiply(sums.value[mma_tile], ring.stage().descriptor(this->shared.stages), 0, mma_tile, 0,
+                       step > 0);
       commit_mma();
       wait_for_mma<1>();
       if (step > 0 && !yields) ring.release(previous);
@@ -53,7 +54,7 @@ class FastMainloop : public Mainloop<K> {
     hooks.issued();
     wait_for_mma<0>();
 #pragma unroll
-    for (auto& slab : sums.value) pin(slab);
+    for (auto& mma_tile : sums.value) pin(mma_tile);
     if (steps > 0) ring.release(previous);
   }
 };

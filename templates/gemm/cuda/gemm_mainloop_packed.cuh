@@ -11,17 +11,20 @@ template <class K>
 class PackedProduct {
   static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1 && K::kClusterM == 1);
   static_assert(kChunks % K::kParts == 0 && kChunks % K::kStepScales == 0);
-  static_assert(K::kLeadSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
 
  public:
+  Receipt receipt;  // Of the scales. The codes, exponents and zeros all go into wgmma.
+
   KJ_FN explicit PackedProduct(const Tile& tile) : tile(tile) {
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) {
+    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        own[slab][i] = Row(PackedRuns<K>::row_in_stage(tile, Sums<K>::left(slab, 2 * i)), threadIdx.x % 4);
-        const u32 top = Sums<K>::left(slab, 0) / 64 * 64;
-        watched[slab][i] = Row(PackedRuns<K>::row_in_stage(tile, top + 32 * i + threadIdx.x % 32));
+        own[mma_tile][i] =
+            Row(PackedRuns<K>::row_in_stage(tile, Sums<K>::left(mma_tile, 2 * i)), threadIdx.x % 4);
+        const u32 top = Sums<K>::left(mma_tile, 0) / 64 * 64;
+        watched[mma_tile][i] = Row(PackedRuns<K>::row_in_stage(tile, top + 32 * i + threadIdx.x % 32));
       }
     }
   }
@@ -29,14 +32,14 @@ class PackedProduct {
   // Asks for a step's codes from its stage, which must be full. Nothing here waits for them.
   KJ_FN void read(const u8* units) {
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) {
+    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const Row& row = own[slab][i];
-        Held& to = held[slab][i];
+        const Row& row = own[mma_tile][i];
+        Held& to = held[mma_tile][i];
         to.codes = row.words(units);
         if constexpr (kMxfp4)
-          to.exponents = row.exponents(units), to.watched = watched[slab][i].exponents(units);
+          to.exponents = row.exponents(units), to.watched = watched[mma_tile][i].exponents(units);
         if constexpr (!kMxfp4) to.factors = row.scales(units);
         if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
       }
@@ -51,23 +54,25 @@ class PackedProduct {
 #pragma unroll
     for (int part = 0; part < K::kParts; ++part) {
       const StepScales<K> scales = scales_in(shared, stage, tile, part);
+      scales.add_to(receipt);
 #pragma unroll
-      for (int slab = 0; slab < K::kSlabs; ++slab) {
+      for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
         const int first = part * kPartChunks;
         const auto meanwhile = [&] {
-          if (part == K::kParts - 1 && slab == K::kSlabs - 1) read_next();
+          if (part == K::kParts - 1 && mma_tile == K::kMmaTiles - 1) read_next();
         };
         if constexpr (kMxfp4) {
-          const auto left = widened<kPartChunks>(slab, first);  // Ahead of the branch, whose wait it hides.
-          if (__builtin_expect(scales_fold(slab), 1)) {
+          const auto left =
+              widened<kPartChunks>(mma_tile, first);  // Ahead of the branch, whose wait it hides.
+          if (__builtin_expect(scales_fold(mma_tile), 1)) {
             multiply(left, first, meanwhile);
-            scales.promote(sums, slab, partial);
+            scales.promote(sums, mma_tile, partial);
           } else {
-            add_unfolded(sums, scales, slab, first, stage.of(shared.stages).left);
+            add_unfolded(sums, scales, mma_tile, first, stage.of(shared.stages).left);
             meanwhile();
           }
         } else {
-          add_int4(sums, scales, slab, first, meanwhile);
+          add_int4(sums, scales, mma_tile, first, meanwhile);
         }
       }
     }
@@ -96,17 +101,17 @@ class PackedProduct {
   };
 
   // Each warp looks at all 64 rows, since the four must run the same instructions.
-  KJ_FN bool scales_fold(int slab) const {
-    return __all_sync(kAllLanes,
-                      Mxfp4::all_fold(held[slab][0].watched) & Mxfp4::all_fold(held[slab][1].watched));
+  KJ_FN bool scales_fold(int mma_tile) const {
+    return __all_sync(
+        kAllLanes, Mxfp4::all_fold(held[mma_tile][0].watched) & Mxfp4::all_fold(held[mma_tile][1].watched));
   }
 
   template <int kCount>
-  KJ_FN Operand<kCount> widened(int slab, int first) const {
+  KJ_FN Operand<kCount> widened(int mma_tile, int first) const {
     Operand<kCount> left;
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
-      const Held& row = held[slab][i % 2];
+      const Held& row = held[mma_tile][i % 2];
       const int chunk = first + i / 2;
       const u32 word = row.codes.of[chunk];
       left.set(
@@ -133,39 +138,40 @@ class PackedProduct {
     pin(partial);
   }
 
-  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int slab, int first, auto meanwhile) {
+  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int mma_tile, int first, auto meanwhile) {
     constexpr int kCount = lesser(kSliceChunks, kPartChunks);
 #pragma unroll
     for (int begin = first; begin < first + kPartChunks; begin += kCount) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        scales.left[slab][i] = widen(held[slab][i].factors.of[begin / kSliceChunks]);
-      multiply(widened<kCount>(slab, begin), begin, [&] {
+        receipt.add(scales.left[mma_tile][i] = widen(held[mma_tile][i].factors.of[begin / kSliceChunks]));
+      multiply(widened<kCount>(mma_tile, begin), begin, [&] {
         if (begin + kCount == first + kPartChunks) meanwhile();
       });
-      scales.promote(sums, slab, partial);
+      scales.promote(sums, mma_tile, partial);
     }
   }
 
   // Rare, so it is a loop, which compiles sooner.
-  KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int slab, int first, const u8* weights) {
+  KJ_FN void add_unfolded(Sums<K>& sums, StepScales<K> scales, int mma_tile, int first, const u8* weights) {
 #pragma unroll 1
     for (int chunk = first; chunk < first + kPartChunks; ++chunk) {
       Operand<1> left;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scales.left[slab][i] = Mxfp4::factor(own[slab][i].scales(weights).of[chunk]);
-        left.set(0, i, Mxfp4::widen(own[slab][i].words(weights).of[chunk], Mxfp4::kOne));
+        scales.left[mma_tile][i] = Mxfp4::factor(own[mma_tile][i].scales(weights).of[chunk]);
+        receipt.add(scales.left[mma_tile][i]);
+        left.set(0, i, Mxfp4::widen(own[mma_tile][i].words(weights).of[chunk], Mxfp4::kOne));
       }
       pin(left.of[0]);
       multiply(left, chunk, [] {});
-      scales.promote(sums, slab, partial);
+      scales.promote(sums, mma_tile, partial);
     }
   }
 
   const Tile& tile;
-  Row own[K::kSlabs][2], watched[K::kSlabs][2];
-  Held held[K::kSlabs][2];
+  Row own[K::kMmaTiles][2], watched[K::kMmaTiles][2];
+  Held held[K::kMmaTiles][2];
   u32 tokens;  // The descriptor of this step's.
   float partial[Sums<K>::kCount];
 };
@@ -190,12 +196,10 @@ class PackedMainloop : public Mainloop<K> {
     for (int left = steps; left > 0; --left) {
       const auto stage = ring.stage();
       ring.advance();
-      typename Base::Ring::Finished finished;
       product.add_step(sums, shared, stage, [&] {
-        finished = ring.finish(stage);
         if (left > 1) read();
       });
-      ring.release(finished);
+      ring.release(ring.finish(stage, product.receipt));
     }
     hooks.issued();
   }

@@ -4,7 +4,7 @@
 
 // The default main loop. The tensor cores sum one part of a step, which is then scaled and added in float32.
 //
-// A part is summed in units of one piece of one slab. The tensor cores idle while a warpgroup promotes a
+// A part is summed in units of one piece of one MMA tile. The tensor cores idle while a warpgroup promotes a
 // unit, unless they have another's to run, or its own next one in a second set of partials. No unit stays in
 // flight round the loop: ptxas would serialize them all.
 template <class K>
@@ -12,10 +12,10 @@ class PromotingMainloop : public Mainloop<K> {
   using Base = Mainloop<K>;
   using Base::kPiece, Base::ring, Base::shared;
   static constexpr int kParts = K::kParts, kPieces = K::kPieces, kSets = K::kPartialSets;
-  static constexpr int kUnits = K::kSlabs * kPieces;
+  static constexpr int kUnits = K::kMmaTiles * kPieces;
   static_assert(kParts == 1 || kParts == 2);
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
-  static_assert(K::kLeadSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
 
  public:
   using Base::Base;

@@ -50,9 +50,9 @@ KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& par
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int col = part * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
-    u32 lefts[K::kSlabs][2][4];
+    u32 lefts[K::kMmaTiles][2][4];
 #pragma unroll
-    for (int i = 0; i < 2 * K::kSlabs; ++i) {
+    for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
       load_matrices(lefts[i / 2][i % 2], address_in(left, i / 2 * 64 + threadIdx.x / 32 * 16 + lane % 16,
                                                     col + i % 2 * 32 + lane / 16 * 16));
     }
@@ -61,7 +61,7 @@ KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& par
       u32 rights[4];
       load_matrices(rights, address_in(right, row + lane % 8, col + lane / 8 * 16));
 #pragma unroll
-      for (int i = 0; i < 2 * K::kSlabs; ++i)
+      for (int i = 0; i < 2 * K::kMmaTiles; ++i)
         K::mma(&partial.value[i / 2][row / 2], lefts[i / 2][i % 2], &rights[i % 2 * 2]);
     }
   }
@@ -102,13 +102,14 @@ KJ_FN void gemm_mma(const K& k) {
         multiply_part(shared.stages[stage].left, shared.stages[stage].right, part, partial);
         const StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
 #pragma unroll
-        for (int slab = 0; slab < K::kSlabs; ++slab) scales.promote(sums, slab, partial.value[slab]);
+        for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile)
+          scales.promote(sums, mma_tile, partial.value[mma_tile]);
       }
     }
     terms.share(shared.exchange);
     terms.apply(sums, shared.exchange);
     evaluate_long_expression(k, tile, sums);
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) store_slab(k, tile, sums, slab);
+    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) store_mma_tile(k, tile, sums, mma_tile);
   }
 }

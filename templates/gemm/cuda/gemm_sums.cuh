@@ -3,7 +3,7 @@
 #include "base/cuda/wgmma.cuh"
 #include "gemm/cuda/gemm_schedule.cuh"
 
-// The tensor cores multiply a left operand, in slabs of 64 rows, by a right one of any multiple of 8.
+// The tensor cores multiply a left operand, in MMA tiles of 64 rows, by a right one of any multiple of 8.
 // K::kSwap puts the weights on the left, so that a tile can fit the number of tokens closely.
 template <class K>
 using Left = Factor<K, K::kSwap>;
@@ -14,23 +14,23 @@ using Right = Factor<K, !K::kSwap>;
 template <class K>
 struct Sums {
   static constexpr int kCount = Right<K>::kTile / 2;
-  float value[K::kSlabs][kCount];
+  float value[K::kMmaTiles][kCount];
   static constexpr int kHeld = kCount / (K::kGated ? 4 : 2);
-  u32 held[K::kSlabs][kHeld];  // Of an input of the epilogue; see gemm_held_input.cuh.
+  u32 held[K::kMmaTiles][kHeld];  // Of an input of the epilogue; see gemm_held_input.cuh.
 
-  // Within the tile, for value[slab][i].
-  KJ_FN static int left(int slab, int i) {
-    const u32 warpgroup = threadIdx.x / 128 % (Left<K>::kTile / 64 / K::kSlabs);
-    return (warpgroup * K::kSlabs + slab) * 64 + fragment_row(i);
+  // Within the tile, for value[mma_tile][i].
+  KJ_FN static int left(int mma_tile, int i) {
+    const u32 warpgroup = threadIdx.x / 128 % (Left<K>::kTile / 64 / K::kMmaTiles);
+    return (warpgroup * K::kMmaTiles + mma_tile) * 64 + fragment_row(i);
   }
   KJ_FN static int right(int i) { return fragment_column(i); }
 
   template <class Visit>
   KJ_FN void for_each(Visit visit) {
 #pragma unroll
-    for (int slab = 0; slab < K::kSlabs; ++slab) {
+    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) visit(value[slab][i], slab, i);
+      for (int i = 0; i < kCount; ++i) visit(value[mma_tile][i], mma_tile, i);
     }
   }
 
@@ -80,7 +80,7 @@ struct StepScales {
   static constexpr bool kByColumn = Rights::kSpan == 1;
   // A thread's two rows then have one scale, and the compiler halves the products of scales.
   static constexpr bool kRowsAlike = Lefts::kSpan % 16 == 0 && Lefts::kKinds == 1;
-  float left[K::kSlabs][2];
+  float left[K::kMmaTiles][2];
   float right[kByColumn ? Right<K>::kTile / 4 : Rights::kCount];
 
   // Where neither side has block scales.
@@ -95,7 +95,7 @@ struct StepScales {
     const float* lefts = staged_lefts.value + Lefts::shift(tile);
     const float* rights = staged_rights.value + Rights::shift(tile);
 #pragma unroll
-    for (int i = 0; i < 2 * K::kSlabs; ++i) {
+    for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
       const int row = Sums<K>::left(i / 2, kRowsAlike ? 0 : i * 2);
       left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(row)] : 1;
     }
@@ -105,14 +105,21 @@ struct StepScales {
     }
   }
 
+  KJ_FN void add_to(auto& receipt) const {
+#pragma unroll
+    for (const float scale : right) receipt.add(Right<K>::kBlockScaled ? scale : 0);
+#pragma unroll
+    for (int i = 0; i < 2 * K::kMmaTiles; ++i) receipt.add(Left<K>::kBlockScaled ? left[i / 2][i % 2] : 0);
+  }
+
   // The tensor cores keep about 14 bits of a sum, so each part's moves to float32 here.
   template <int kCount>
-  KJ_FN void promote(Sums<K>& sums, int slab, const float (&partial)[kCount], int first = 0) const {
+  KJ_FN void promote(Sums<K>& sums, int mma_tile, const float (&partial)[kCount], int first = 0) const {
 #pragma unroll
     for (int i = first; i < first + kCount; ++i) {
       const float scale =
-          left[slab][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
-      sums.value[slab][i] = fused(partial[i - first], scale, sums.value[slab][i]);
+          left[mma_tile][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
+      sums.value[mma_tile][i] = fused(partial[i - first], scale, sums.value[mma_tile][i]);
     }
   }
 };

@@ -64,7 +64,7 @@ class Consumer {
         panels.store(tile, sums);
       } else {
 #pragma unroll
-        for (int slab = 0; slab < K::kSlabs; ++slab) store_slab(k, tile, sums, slab);
+        for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) store_mma_tile(k, tile, sums, mma_tile);
       }
     }
     if constexpr (K::kDeferStore) panels.send_deferred();
@@ -120,7 +120,7 @@ KJ_FN void gemm_wgmma(const K& k) {
       init_barrier(shared_address(&shared.handshake[warp]), 1);
     if (K::kSharesRuns && warp < 2) init_barrier(shared_address(&shared.maxima.full[warp]), 1);
   }
-  if (K::kDeals && threadIdx.x < kTickets) shared.tickets[threadIdx.x] = 0;
+  if (K::kDynamicSchedule && threadIdx.x < kTickets) shared.tickets[threadIdx.x] = 0;
   publish_barriers();
   __syncthreads();
   // A block's barriers must exist before a peer signals them. In a split only consumers do.
@@ -129,13 +129,13 @@ KJ_FN void gemm_wgmma(const K& k) {
 
   if (warp >= 4 * shared.kWarpgroups) {
     if constexpr (K::kMoveRegisters) shrink_registers<40>();
-    // The left operand, the right one, or dealing. A fourth warp may help with the tokens.
+    // The left operand, the right one, or scheduling. A fourth warp may help with the tokens.
     const bool helps = K::kGatherWarps == 2 && warp % 4 == 3;
     const u32 job = helps ? K::kSwap : warp % 4;
     if (job == 0) Producer<K, Left<K>>(k, shared, helps).run();
     if (job == 1) Producer<K, Right<K>>(k, shared, helps).run();
-    if constexpr (K::kDeals) {
-      if (job == 2) TileQueue<K>(k, shared).deal();
+    if constexpr (K::kDynamicSchedule) {
+      if (job == 2) TileQueue<K>(k, shared).schedule();
     }
     if constexpr (kSplitAlone) cluster_wait();
   } else {

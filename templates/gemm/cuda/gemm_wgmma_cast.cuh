@@ -28,15 +28,15 @@ struct RunPlace {
 template <class K, bool kSwapped = K::kSwap>
 struct HeldRun {
   static constexpr int kColumns = K::kPerTensor ? 32 : lesser(kTileColumns<K>, kScaledColumns);
-  static constexpr int kInRow = kTileColumns<K> / kColumns, kCount = 2 * K::kSlabs * kInRow;
+  static constexpr int kInRow = kTileColumns<K> / kColumns, kCount = 2 * K::kMmaTiles * kInRow;
   static_assert(kTileColumns<K> % kColumns == 0);
   Pack<typename K::In> values[kColumns / 32];
   RunPlace place;
   float amax;
 
   KJ_FN void take(const K& k, const Tile& tile, const Sums<K>& sums, int i) {
-    const int slab = i / kInRow / 2, lower = i / kInRow % 2, first = i % kInRow * kColumns;
-    const int row = sums.left(slab, 2 * lower);
+    const int mma_tile = i / kInRow / 2, lower = i / kInRow % 2, first = i % kInRow * kColumns;
+    const int row = sums.left(mma_tile, 2 * lower);
     place = {row, first, tile.m + row < tile.m_end ? tile.n_end - tile.n - first : 0};
     const bool ragged = k.out().shape[2] % kColumns != 0;
     Pack<typename K::In> largest{};
@@ -44,7 +44,7 @@ struct HeldRun {
     for (int p = 0; p < kColumns / 32; ++p) {
       values[p] = make_pack<typename K::In>([&](int j) {
         const int at = first / 2 + p * 16 + j / 2 * 4 + lower * 2 + j % 2;
-        const float value = result(k, tile, sums, slab, at);
+        const float value = result(k, tile, sums, mma_tile, at);
         return ragged && sums.right(at) - first >= place.columns ? 0 : value;
       });
       keep_larger(largest, values[p]);
@@ -66,13 +66,14 @@ struct HeldRun {
 // A swapped tile has few rows, and a thread at most four columns of each. So it stores single bytes.
 template <class K>
 struct HeldRun<K, true> {
-  static constexpr int kCount = K::kTileM / 4, kInSlab = K::kGated ? 1 : 2, kHeld = K::kSlabs * kInSlab;
+  static constexpr int kCount = K::kTileM / 4, kInMmaTile = K::kGated ? 1 : 2,
+                       kHeld = K::kMmaTiles * kInMmaTile;
   static_assert(K::kPerTensor || K::kSharesRuns);
   Pack<typename K::In> values;
   RunPlace place;
   float amax;
 
-  KJ_FN static int column(int j) { return column_of<K>(Sums<K>::left(j / kInSlab, j % kInSlab * 2)); }
+  KJ_FN static int column(int j) { return column_of<K>(Sums<K>::left(j / kInMmaTile, j % kInMmaTile * 2)); }
 
   KJ_FN void take(const K& k, const Tile& tile, const Sums<K>& sums, int i) {
     const int row = sums.right(i / 2 * 4 + i % 2);
@@ -80,7 +81,8 @@ struct HeldRun<K, true> {
     amax = 0;
     values = make_pack<typename K::In>([&](int j) {
       if (j >= kHeld) return 0.0f;
-      const float value = result(k, tile, sums, j / kInSlab, (i / 2 * kInSlab + j % kInSlab) * 2 + i % 2);
+      const float value =
+          result(k, tile, sums, j / kInMmaTile, (i / 2 * kInMmaTile + j % kInMmaTile) * 2 + i % 2);
       return column(j) < place.columns ? value : 0;
     });
 #pragma unroll

@@ -4,8 +4,8 @@
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
 
 // Hands out the tiles, so that a cluster that starts late, because other work held its SMs, leaves its share
-// to the rest. A cluster's first tile is that of its own index. For each further one, its dealer warp draws a
-// ticket from the launch's counter, and posts it to every block. Without a counter, clusters step
+// to the rest. A cluster's first tile is that of its own index. For each further one, its scheduler warp
+// draws a ticket from the launch's counter, and posts it to every block. Without a counter, clusters step
 // through the tiles by their number. A tile's bits do not depend on who computes it.
 template <class K>
 class TileQueue {
@@ -26,19 +26,19 @@ class TileQueue {
 
   // For one producer, as it begins a tile.
   KJ_FN void ask_for_next() const {
-    if (has_dealer()) signal_threads(kDealBarrier, 64);
+    if (has_scheduler()) signal_threads(kSchedulerBarrier, 64);
   }
 
-  // The dealer's whole job.
-  KJ_FN void deal() {
-    if (!has_dealer()) return;
+  // The scheduler's whole job.
+  KJ_FN void schedule() {
+    if (!has_scheduler()) return;
     const u32 lane = threadIdx.x % 32;
     LaunchCounter<K::kCounterPairs> counter;
     if (lane == 0) counter.join(k.counters);
     __syncwarp();
     wait_for_groups<K>();
     for (Tile tile; next(tile);) {
-      sync_threads(kDealBarrier, 64);
+      sync_threads(kSchedulerBarrier, 64);
       const u32 drawn = __shfl_sync(kAllLanes, lane == 0 ? counter.draw() : 0, 0);
       if (lane < Cluster<K>::kBlocks)
         post_word<(Cluster<K>::kBlocks > 1)>(slot(), lane, Cluster<K>::count() + drawn);
@@ -51,10 +51,10 @@ class TileQueue {
   // Nothing but the ring of stages keeps a ticket from being overwritten before every warp has read it. So
   // the ring may hold four tiles at most.
   KJ_FN bool by_ticket() const {
-    if constexpr (K::kDeals) return k.counters != nullptr && 4 * Cluster<K>::steps(k) >= K::kStages;
+    if constexpr (K::kDynamicSchedule) return k.counters != nullptr && 4 * Cluster<K>::steps(k) >= K::kStages;
     return false;
   }
-  KJ_FN bool has_dealer() const { return by_ticket() && Cluster<K>::rank() == 0; }
+  KJ_FN bool has_scheduler() const { return by_ticket() && Cluster<K>::rank() == 0; }
   KJ_FN u32 slot() const { return shared_address(&shared.tickets[turn % kTickets]); }
 
   const K& k;

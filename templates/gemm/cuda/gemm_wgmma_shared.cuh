@@ -11,7 +11,7 @@ struct WgmmaShared {
   static constexpr int kWarpgroups = K::kTeams * K::kTeamWarpgroups;  // Of consumers.
   static constexpr int kPanelBytes = K::kPanelRows * K::kPanelColumns * sizeof(typename K::Out);
   // A warp's sums from each of the other blocks that split K; see gemm_wgmma_split.cuh.
-  static constexpr int kQuads = K::kSlabs * Sums<K>::kCount / 4;
+  static constexpr int kQuads = K::kMmaTiles * Sums<K>::kCount / 4;
   using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
   // A row's maxima from each block of the cluster, or swapped from each warp; see gemm_wgmma_maxima.cuh.
   struct Maxima {
@@ -55,4 +55,4 @@ KJ_FN void wait_for_groups() {
 }
 
 // Named barriers, after those of sync_warpgroup.
-constexpr u32 kDealBarrier = 4, kTurnBarrier = 5;
+constexpr u32 kSchedulerBarrier = 4, kTurnBarrier = 5;

@@ -23,7 +23,7 @@ class PanelStore {
 #pragma unroll
       for (int i = 0; i < lesser(K::kPanels, kCount - first) * kWords; ++i) {
         const int panel = first + i / kWords;
-        round[i] = word_of(finished, sums, panel / kPerSlab, panel % kPerSlab * kWords + i % kWords);
+        round[i] = word_of(finished, sums, panel / kPerMmaTile, panel % kPerMmaTile * kWords + i % kWords);
       }
       if (!K::kDeferStore || first != kLastRound) send(first);
     }
@@ -40,24 +40,25 @@ class PanelStore {
   static constexpr int kWarps = K::kPanelWarps, kRows = K::kPanelRows, kColumns = K::kPanelColumns;
   static constexpr int kPitch = kColumns * sizeof(Out), kBytes = kRows * kPitch;
   static constexpr int kTerms = K::kTileN / kTileColumns<K>;  // Rows of b for each column.
-  static constexpr int kPerSlab = K::kSwap ? K::kTileM / kRows : kTileColumns<K> / kColumns;
-  static constexpr int kCount = K::kSlabs * kPerSlab;
+  static constexpr int kPerMmaTile = K::kSwap ? K::kTileM / kRows : kTileColumns<K> / kColumns;
+  static constexpr int kCount = K::kMmaTiles * kPerMmaTile;
   static constexpr int kLastRound = (kCount - 1) / greater(K::kPanels, 1) * K::kPanels;
   static constexpr int kWords = kBytes / 4 / (32 * kWarps);  // Of a panel, in each lane.
 
-  KJ_FN u32 word_of(const Tile& whole, const Sums<K>& sums, int slab, int i) const {
+  KJ_FN u32 word_of(const Tile& whole, const Sums<K>& sums, int mma_tile, int i) const {
     if constexpr (sizeof(Out) == 4) {
-      return bits_of(result(k, whole, sums, slab, i));
+      return bits_of(result(k, whole, sums, mma_tile, i));
     } else {
-      return narrow_pair<Out>(result(k, whole, sums, slab, 2 * i), result(k, whole, sums, slab, 2 * i + 1));
+      return narrow_pair<Out>(result(k, whole, sums, mma_tile, 2 * i),
+                              result(k, whole, sums, mma_tile, 2 * i + 1));
     }
   }
 
   KJ_FN int row_of(int panel) const {
-    return tile.m + (K::kSwap ? panel % kPerSlab * kRows : panel / kPerSlab * 64);
+    return tile.m + (K::kSwap ? panel % kPerMmaTile * kRows : panel / kPerMmaTile * 64);
   }
   KJ_FN int column_of(int panel) const {
-    return tile.n + (K::kSwap ? panel / kPerSlab * 64 / kTerms : panel % kPerSlab * kColumns);
+    return tile.n + (K::kSwap ? panel / kPerMmaTile * 64 / kTerms : panel % kPerMmaTile * kColumns);
   }
 
   // TMA clips at the edge of the tensor, but not at that of a group.

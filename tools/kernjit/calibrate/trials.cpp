@@ -51,7 +51,7 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
 }
 
 auto family_of(const GemmTile& t) {
-  return std::tuple(t.swap, t.slabs, t.warpgroups, t.teams, t.pieces, t.cluster_m, t.cluster_n, t.split,
+  return std::tuple(t.swap, t.mma_tiles, t.warpgroups, t.teams, t.pieces, t.cluster_m, t.cluster_n, t.split,
                     t.resident);
 }
 
