@@ -37,7 +37,8 @@ void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) 
   const int span = map.box.back() * bytes;
   const auto swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : span == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                    : CU_TENSOR_MAP_SWIZZLE_32B;
+                       : span == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                    : CU_TENSOR_MAP_SWIZZLE_NONE;
   const auto type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                  : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;

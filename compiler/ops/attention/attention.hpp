@@ -32,6 +32,8 @@ struct Attention final : Op {
   Operand out;  // [T, heads, Dv] in q's dtype. Under a recipe, it is the input of `cast`.
   std::optional<Operand> lse;
   std::optional<Quantize> cast;
+  // Where Hopper's kernels leave the states of the parts of cut runs, with room for any plan.
+  std::optional<Operand> decode_partials, prefill_partials;
   std::vector<Dim> dims;
 
   int heads() const { return static_cast<int>(q.extent(1).constant().value()); }

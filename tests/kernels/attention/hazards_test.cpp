@@ -137,6 +137,30 @@ TEST_P(AttentionHazards, A2ALongContextOfNearlyEqualLogits) {
   }
 }
 
+// Left in the tensor cores over so many keys, the sums would come out too small. batch_invariant keeps the
+// parts long, and the table repeats its blocks.
+TEST_P(AttentionHazards, A2MillionsOfKeysOfOneSign) {
+  constexpr int kStored = 4096, kPage = 256;
+  const int repeats = on_gpu() ? 1024 : 4;
+  for (const int rows : {1, 5}) {
+    const AttentionCase c{.sequences = {{rows, kStored}},
+                          .kv_heads = 1,
+                          .channels = 64,
+                          .page = kPage,
+                          .causal = false,
+                          .batch_invariant = true,
+                          .v_mean = 5,
+                          .poison = false};
+    HostTensors inputs = c.inputs();
+    const AttentionReference reference(c, inputs);
+    const std::string once = inputs.at("block_table").bytes.substr(0, sizeof(int) * kStored / kPage);
+    inputs["block_table"] = {DType::i32, {1, std::int64_t{repeats} * kStored / kPage}};
+    for (int i = 0; i < repeats; ++i) inputs["block_table"].bytes += once;
+    inputs["seq_lens"] = tensor_of(DType::i32, {1}, {static_cast<double>(repeats) * kStored});
+    EXPECT_TRUE(reference.matches(run(c.spec(), inputs))) << rows << " rows";
+  }
+}
+
 // At 12 above the rest, the one key weighs as much as all of them, though each is under 2^-17 of it.
 TEST_P(AttentionHazards, A2OneLogitFarAboveTheRest) {
   constexpr int kLength = 131'072;
