@@ -10,8 +10,9 @@ constexpr int kMostInlined = 32;  // Instructions. gpt-oss's clamped SwiGLU has 
 
 // Roughly, for the functions that take more than one.
 constexpr std::pair<std::string_view, int> kInstructions[] = {
-    {"divide", 4}, {"clamp", 2},   {"where", 2}, {"exp", 2}, {"log", 4},  {"sqrt", 4},
-    {"rsqrt", 4},  {"sigmoid", 4}, {"silu", 5},  {"erf", 7}, {"gelu", 9}, {"gelu_tanh", 9}};
+    {"divide", 4}, {"clamp", 2},     {"where", 2},         {"exp", 2},  {"log", 4},
+    {"sqrt", 4},   {"rsqrt", 4},     {"sigmoid", 4},       {"silu", 5}, {"erf", 7},
+    {"gelu", 9},   {"gelu_tanh", 9}, {"divide_exactly", 9}};
 
 }  // namespace
 
