@@ -114,16 +114,20 @@ KJ_FN Variables<K> load_inputs(const K& k, int row, int head) {
 // The logit, where s is q · k times kSoftmaxScale.
 template <class K>
 KJ_FN float score(Variables<K> variables, float s, int q_pos, int kv_pos) {
-  variables.slot[0] = s, variables.slot[1] = q_pos, variables.slot[2] = kv_pos;
-  if constexpr (K::kHasScore) return K::evaluate_score(variables.slot);
+  if constexpr (K::kHasScore) {
+    variables.slot[0] = s, variables.slot[1] = q_pos, variables.slot[2] = kv_pos;
+    return K::evaluate_score(variables.slot);
+  }
   return s;
 }
 
 // By the user's mask alone.
 template <class K>
 KJ_FN bool unmasked(Variables<K> variables, int q_pos, int kv_pos) {
-  variables.slot[1] = q_pos, variables.slot[2] = kv_pos;
-  if constexpr (K::kHasMask) return K::evaluate_mask(variables.slot) != 0;
+  if constexpr (K::kHasMask) {
+    variables.slot[1] = q_pos, variables.slot[2] = kv_pos;
+    return K::evaluate_mask(variables.slot) != 0;
+  }
   return true;
 }
 
