@@ -13,6 +13,8 @@ class PromotingMainloop : public Mainloop<K> {
   using Base::kPiece, Base::ring, Base::shared;
   static constexpr int kParts = K::kParts, kPieces = K::kPieces, kSets = K::kPartialSets;
   static constexpr int kUnits = K::kMmaTiles * kPieces;
+  // A narrow wgmma is too short to hide a fence, and has few scales.
+  static constexpr bool kTakesReceipt = Base::kThreadsRead && Right<K>::kTile <= 64;
   static_assert(kParts == 1 || kParts == 2);
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
   static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
@@ -23,24 +25,27 @@ class PromotingMainloop : public Mainloop<K> {
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
     bool landed = false;
+    Select<kTakesReceipt, Receipt, bool> receipt{};
     u32 descriptor = ring.stage().descriptor(shared.stages);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if (__builtin_expect(!landed, 0)) ring.wait();
 #pragma unroll
-      for (int part = 0; part < kParts; ++part) sum_part(tile, sums, part, descriptor, landed);
+      for (int part = 0; part < kParts; ++part) sum_part(tile, sums, part, descriptor, landed, receipt);
     }
     hooks.issued();
   }
 
  private:
   // Under a step's last unit, the next step is prepared.
-  KJ_FN void sum_part(const Tile& tile, Sums<K>& sums, int part, u32& descriptor, bool& landed) {
+  KJ_FN void sum_part(const Tile& tile, Sums<K>& sums, int part, u32& descriptor, bool& landed,
+                      auto& receipt) {
     const auto stage = ring.stage();
     const int last = part == kParts - 1 ? kUnits - 1 : -1;
     // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
     const StepScales<K> scales = scales_in(shared, stage, tile, part);
     asm volatile("" ::: "memory");
+    if constexpr (kTakesReceipt) scales.add_to(receipt);
     typename Base::Ring::Finished finished;
     const auto start = [&](int unit) {
       pin(partials[unit % kSets]);
@@ -48,7 +53,7 @@ class PromotingMainloop : public Mainloop<K> {
       this->multiply(partials[unit % kSets], descriptor, part, unit / kPieces, unit % kPieces, false);
       commit_mma();
       if (unit != last) return;
-      finished = ring.finish(stage);
+      if (!kTakesReceipt) finished = ring.finish(stage);
       ring.advance();
       landed = ring.has_landed();
       descriptor = ring.stage().descriptor(shared.stages);
@@ -60,6 +65,9 @@ class PromotingMainloop : public Mainloop<K> {
     for (int unit = 0; unit < kUnits; ++unit) {
       unit + 1 < kUnits ? wait_for_mma<kSets - 1>() : wait_for_mma<0>();
       pin(partials[unit % kSets]);
+      if constexpr (kTakesReceipt) {
+        if (unit == last) finished = ring.finish(stage, receipt);
+      }
       if (unit == last) ring.release(finished);
       scales.promote(sums, unit / kPieces, partials[unit % kSets], unit % kPieces * kPiece / 2);
       if (unit + kSets < kUnits) start(unit + kSets);
