@@ -64,11 +64,12 @@ struct Watched {
   }
 };
 
-// Too large for a reference: many tiles with few steps each, and loads in the epilogue that hold up the next
-// tile's. Its data is made on the GPU, and no two scales are equal.
+// Too large for a reference: each block goes round its ring several times, with few steps in a tile, and
+// loads in the epilogue that hold up the next tile's. Its data is made on the GPU, and no two scales are
+// equal.
 Sample draw_busy_gemm() {
   using nlohmann::json;
-  const i64 m = draw::between(2000, 4096), n = 128 * draw::between(16, 32),
+  const i64 m = draw::between(3000, 4500), n = 128 * draw::between(24, 36),
             k = 128 * one_of({1, 1, 1, 1, 2, 3, 3, 5});
   const auto matrix = [&](const char* dtype) {
     return json{{"dtype", dtype}, {"shape", {m, n}}, {"strides", {n + one_of({0, 0, 3, 8, 2}), 1}}};
@@ -80,7 +81,7 @@ Sample draw_busy_gemm() {
                {"a_scale", by_token},
                {"b_scale", chance(50) ? by_token : json{{"block", {128, 128}}}},
                {"out", matrix(one_of({"bf16", "bf16", "f32"}))},
-               {"accumulate", chance(40)}};
+               {"accumulate", chance(50)}};
   if (chance(15)) {
     spec["a_scale"] = spec["b_scale"] = {{"block", "row"}};
     spec["fast_accum"] = chance(50);
@@ -126,7 +127,7 @@ class Races : public testing::Test {
       gpu_->fill(buffer, operand.dtype == DType::u8 ? DType::f16 : operand.dtype, 0, 1);
       arguments.push_back({operand.name, {buffer.data(), operand.dtype, operand.shape, operand.strides}});
     }
-    hunt(planned, arguments, one_of({0, 66, 40}));  // Each block then goes round its ring several times.
+    hunt(planned, arguments, 0);
   }
 
   void hunt(const Planned& planned, std::span<const Argument> arguments, int max_sms) {
