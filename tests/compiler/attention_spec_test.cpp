@@ -112,6 +112,36 @@ TEST(AttentionSpec, A8ASlowerKernelSaysSo) {
   }
 }
 
+const AttentionCase kFastCases[] = {
+    {.group = 8, .channels = 64, .sinks = true},
+    {.group = 2, .channels = 256, .cache_dtype = bf16},
+    {.group = 1, .channels = 192, .v_channels = 128, .page = 48, .scale_per = "token_head"},
+    {.page = 32, .shuffle = true, .batch_invariant = true},
+    {.kv_heads = 1, .group = 128, .channels = 576, .v_channels = 512, .latent = true}};
+
+TEST(AttentionSpec, TheUsualHeadsAreFastWithAtMostSixKernels) {
+  for (const AttentionCase& c : kFastCases) {
+    const Spec spec = Spec::parse(c.spec());
+    size_t kernels = 0;
+    for (const RowRange rows : variants_of(spec, Target::sm_90a)) {
+      const Plan plan = plan_for(spec, Target::sm_90a, rows);
+      EXPECT_THAT(plan.slow_because, testing::IsEmpty()) << c.spec();
+      kernels += plan.launches.size();
+    }
+    EXPECT_LE(kernels, 6) << c.spec();
+  }
+}
+
+TEST(AttentionSpec, EachFastHeadCompilesWithoutSpills) {
+  for (const AttentionCase& c : kFastCases) expect_compiles_cleanly(c.spec(), Target::sm_90a);
+}
+
+TEST(AttentionSpec, TheWorkspaceHasABoundUnlessItIsBatchInvariant) {
+  const Spec spec = Spec::parse(AttentionCase().spec());
+  EXPECT_THAT(spec.parsed().op->workspace(Target::sm_90a).most_bytes(spec.parsed().dims),
+              testing::Optional(testing::Lt(64 << 20)));
+}
+
 class AttentionCompiles : public testing::TestWithParam<Target> {};
 
 TEST_P(AttentionCompiles, Cleanly) {

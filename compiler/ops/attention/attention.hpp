@@ -10,7 +10,8 @@
 
 namespace jit {
 
-// The spec is read in spec.cpp, told to the templates in launches.cpp, and planned in plan.cpp.
+// The spec is read in spec.cpp, told to the templates in launches.cpp, and planned in plan.cpp. For
+// Hopper, tiles.cpp chooses the kernels' constants and tiled_plan.cpp makes their launches.
 struct Attention final : Op {
   // The slots of the expressions' names, as templates/attention/attention.hpp fills them.
   static constexpr size_t kLogit = 0, kFirstInput = 3;
@@ -38,6 +39,9 @@ struct Attention final : Op {
 
   int heads() const { return static_cast<int>(q.extent(1).constant().value()); }
   int group() const { return heads() / keys.heads; }
+  int code_bytes() const { return size_of(keys.data.dtype); }
+  // Of one head of one token, with its value.
+  int key_bytes() const { return (keys.channels + (latent ? 0 : values.channels)) * code_bytes(); }
 
   // A launch of this template, with the members that templates/attention/attention.hpp lists.
   Launch begin(std::string file) const;

@@ -29,14 +29,16 @@ bool uses_tiles(const Attention& op, Target target) {
 
 void Attention::declare_temporaries(SpecReader& spec) {
   if (!uses_tiles(*this, Target::sm_90a)) return;
-  const AttentionTiles largest =
-      std::ranges::max(offered_tiles(*this, kLargestCount), {},
-                       [](const AttentionTiles& tiles) { return tiles.decode ? tiles.decode->heads : 0; });
-  if (largest.decode)
-    decode_partials = spec.temporary("decode_partials", DType::f32, {partial_floats(*this, *largest.decode)});
-  if (largest.prefill)
-    prefill_partials =
-        spec.temporary("prefill_partials", DType::f32, {partial_floats(*this, *largest.prefill)});
+  const std::vector<AttentionTiles> offered = offered_tiles(*this, kLargestCount);
+  if (offered[0].decode) {
+    const auto floats = [&](const AttentionTiles& tiles) { return partial_floats(*this, *tiles.decode); };
+    // Where there are several, their sizes are constants.
+    const AttentionTiles largest =
+        std::ranges::max(offered, {}, [&](const auto& tiles) { return floats(tiles).constant(); });
+    decode_partials = spec.temporary("decode_partials", DType::f32, {floats(largest)});
+  }
+  if (const auto& prefill = offered[0].prefill)
+    prefill_partials = spec.temporary("prefill_partials", DType::f32, {partial_floats(*this, *prefill)});
 }
 
 // With so few tokens, no sequence needs the prefill kernel.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -10,51 +11,44 @@ namespace jit {
 namespace {
 
 constexpr int kL2Bytes = 20 << 20;  // That keys and values can count on.
-constexpr int kHeaderFloats = 16;   // Of a Partial.
-constexpr int kMergeThreads = 256;
-constexpr int kQueryWarps = 2;
-constexpr int kConsumers = 256;  // Threads.
+constexpr int kThreads = 384, kConsumerThreads = 256, kMergeThreads = 256;
 constexpr int kMostSms = 144;
 constexpr int kMostAdditions = 2048;  // To a sum in the tensor cores.
-constexpr int kAnyRows = (1U << 31) - 1;
 
 // What templates/attention/cuda/attention_schedule.cuh knows of a kernel.
 struct Division {
-  int rows, heads, tokens;
-  int fewest_rows, most_rows;
+  int rows = 0, heads = 1, tokens = 0;
+  int fewest_rows = 1, most_rows = std::numeric_limits<int>::max();
   std::string_view cuts;
-  int least_tiles, most_parts;
-  Extent partials;  // How many parts may leave a state.
-  int loaders;      // Warps.
-  int sums;         // In a consumer's thread.
-  int additions;    // That a tile makes to each.
+  int least_tiles = 1, most_parts = kPlannedSms;
+  Extent partials;       // How many parts may leave a state.
+  int loaders = 1;       // Warps.
+  bool streams = false;  // Each key is read once, and need not stay in L2.
+  int sums = 0;          // In a consumer's thread.
+  int additions = 0;     // That a tile makes to each.
 
-  // In the workspace: each block's scratch memory, and then the partials.
-  i64 scratch_floats() const { return i64{kConsumers} * (sums + 4 * 8); }
-  i64 partial_floats(const Attention& op) const {
-    return kHeaderFloats + heads * rows * (op.values.channels + 4);
-  }
+  // In the workspace: each block's scratch memory, with room for eight references, and then the partials.
+  i64 scratch_floats() const { return i64{kConsumerThreads} * (sums + 4 * 8); }
   Extent floats(const Attention& op) const {
-    return partials * partial_floats(op) + kMostSms * scratch_floats();
+    constexpr int kHeaderFloats = 16;
+    return partials * (kHeaderFloats + heads * rows * (op.values.channels + 4)) + kMostSms * scratch_floats();
   }
   // A thread of the merge takes four channels, and a part at most half of its run's.
   int merge_threads(const Attention& op) const { return heads * rows * op.values.channels / 8; }
-  int merge_blocks(const Attention& op) const { return std::clamp(merge_threads(op) / kMergeThreads, 1, 2); }
+  int merge_blocks(const Attention& op) const { return merge_threads(op) >= 2 * kMergeThreads ? 2 : 1; }
 };
 
 Division division_of(const Attention& op, const DecodeTile& tile) {
-  Division division{tile.rows,
-                    tile.heads,
-                    tile.tokens(),
-                    1,
-                    tile.rows,
-                    "equal_shares",
-                    1,
-                    kPlannedSms,
-                    2 * kPlannedSms,
-                    std::min(tile.tokens() / kSliceKeys, 2),
-                    static_cast<int>(ceil_div(tile.rows, 8)) * op.values.channels / (4 * tile.channel_warps),
-                    1};
+  Division division{.rows = tile.rows,
+                    .heads = tile.heads,
+                    .tokens = tile.tokens(),
+                    .most_rows = tile.rows,
+                    .cuts = "equal_shares",
+                    .partials = i64{2} * kPlannedSms,
+                    .loaders = 2,
+                    .streams = true,
+                    .sums = tile.sums(op),
+                    .additions = tile.warp_slices};
   if (!op.batch_invariant) return division;
   // One long sequence then keeps half of the SMs busy, which is enough for most of the memory's speed.
   const int runs = op.keys.heads / tile.heads;
@@ -67,23 +61,16 @@ Division division_of(const Attention& op, const DecodeTile& tile) {
 }
 
 Division division_of(const Attention& op, const PrefillTile& tile) {
-  const int most_parts = op.batch_invariant ? 1 : kPlannedSms;
-  return {tile.rows(),
-          1,
-          tile.tokens,
-          decode_rows(op) + 1,
-          kAnyRows,
-          "long_runs",
-          2,
-          most_parts,
-          kPlannedSms,
-          PrefillTile::widens(op) ? 1 : std::min(tile.tokens / kSliceKeys, 4),
-          op.values.channels / (2 * tile.value_split),
-          tile.tokens / kSliceKeys};
-}
-
-int key_bytes(const Attention& op) {
-  return (op.keys.channels + (op.latent ? 0 : op.values.channels)) * size_of(op.keys.data.dtype);
+  return {.rows = tile.rows(),
+          .tokens = tile.tokens,
+          .fewest_rows = decode_rows(op) + 1,
+          .cuts = "long_runs",
+          .least_tiles = 2,
+          .most_parts = op.batch_invariant ? 1 : kPlannedSms,
+          .partials = kPlannedSms,
+          .loaders = PrefillTile::widens(op) ? 1 : 4,
+          .sums = op.values.channels / (2 * tile.value_split),
+          .additions = tile.tokens / kSliceKeys};
 }
 
 member::Part describe(const Attention& op, std::string type, const Division& division, Operand memory) {
@@ -97,8 +84,8 @@ member::Part describe(const Attention& op, std::string type, const Division& div
   part.constant("kShares", kPlannedSms);
   part.constant("kLeastTiles", division.least_tiles);
   part.constant("kMostParts", division.most_parts);
-  part.constant("kTilesInL2", kL2Bytes / (key_bytes(op) * division.heads * division.tokens));
-  part.constant("kStreams", type == "Decode" != 0);
+  part.constant("kTilesInL2", kL2Bytes / (op.key_bytes() * division.heads * division.tokens));
+  part.constant("kStreams", division.streams);
   part.constant("kMergeBlocks", division.merge_blocks(op));
   part.constant("kLoaders", division.loaders);
   part.constant("kStretchTiles", kMostAdditions / division.additions);
@@ -149,6 +136,7 @@ TensorMap slice_map(std::string name, const KvCache& cache, int heads, bool whol
 void add_persistent_loader(const Attention& op, Launch& launch, int shared_bytes, int heads,
                            bool whole_heads) {
   launch.work = op.rows() * (i64{8} * kPlannedSms);
+  launch.threads = kThreads;
   launch.persistent = true;
   launch.blocks_per_sm = 1;
   launch.shared_bytes = shared_bytes;
@@ -166,11 +154,13 @@ DType wide_type(const Attention& op) { return op.keys.scale ? DType::f16 : op.ke
 
 Launch decode_launch(const Attention& op, const AttentionTiles& tiles, const DecodeTile& tile) {
   Launch launch = begin(op, tiles, "attention_decode");
-  launch.threads = 32 * (DecodeTile::kWarps + kQueryWarps + division_of(op, tile).loaders);
   launch.has_counter = op.batch_invariant;
   add_persistent_loader(op, launch, tile.shared_bytes(op), tile.heads, true);
   launch.constant("kStages", tile.stages);
   launch.constant("kChannelWarps", tile.channel_warps);
+  launch.constant("kWarpSlices", tile.warp_slices);
+  // Otherwise it leaves registers for the merge's blocks to start beside it.
+  launch.constant("kMovesRegisters", tile.registers(op) > 64);
   launch.add("mma", member::Mma{wide_type(op), wide_type(op)});
   return launch;
 }
@@ -178,17 +168,12 @@ Launch decode_launch(const Attention& op, const AttentionTiles& tiles, const Dec
 Launch prefill_launch(const Attention& op, const AttentionTiles& tiles, const PrefillTile& tile) {
   const bool widens = PrefillTile::widens(op);
   Launch launch = begin(op, tiles, "attention_prefill");
-  launch.threads = 128 * (tile.warpgroups + 1);
   launch.has_counter = true;
   add_persistent_loader(op, launch, tile.shared_bytes(op), 1, widens);
   launch.constant("kStages", tile.stages);
   launch.constant("kCodeStages", tile.code_stages);
-  launch.constant("kWarpgroups", tile.warpgroups);
   launch.constant("kValueSplit", tile.value_split);
   launch.constant("kOverlaps", tile.overlaps);
-  launch.constant("kTakesTurns", 1 != 0);
-  launch.constant("kProducerRegisters", 72);
-  launch.constant("kConsumerRegisters", 216);
   const DType wide = wide_type(op);
   launch.add("multiply_keys", member::Mma{wide, wide, tile.tokens});
   launch.add("multiply_values", member::Mma{wide, wide, op.values.channels / tile.value_split, true, true});
@@ -199,6 +184,8 @@ Launch merge_launch(const Attention& op, const AttentionTiles& tiles) {
   Launch launch = begin(op, tiles, "attention_merge");
   const Division first = tiles.decode ? division_of(op, *tiles.decode) : division_of(op, *tiles.prefill);
   launch.threads = first.merge_threads(op) > kMergeThreads / 2 ? kMergeThreads : kMergeThreads / 2;
+  launch.shared_bytes = 24 * launch.threads;  // A SoftmaxState<4> each.
+  launch.constant("kSharedBytes", launch.shared_bytes);
   const int blocks = (tiles.decode ? 2 : 1) * kPlannedSms * first.merge_blocks(op);
   launch.work = ceil_div(op.rows(), Attention::kLargestCount) * blocks;
   return launch;

@@ -16,16 +16,19 @@ struct DecodeTile {
   int rows = 0;           // The most query rows of a sequence that it takes.
   int heads = 1;          // KV heads in a tile.
   int channel_warps = 1;  // That share a head.
+  int warp_slices = 1;    // That a warp takes of each tile.
   int stages = 0;
 
-  int tokens() const { return kSliceKeys * kWarps / (heads * channel_warps); }
+  int tokens() const { return kSliceKeys * warp_slices * kWarps / (heads * channel_warps); }
+  int eights() const { return static_cast<int>(ceil_div(rows, 8)); }
+  int sums(const Attention& op) const { return eights() * op.values.channels / (4 * channel_warps); }
+  int registers(const Attention& op) const;  // For those and the queries.
   int stage_bytes(const Attention& op) const;
   int shared_bytes(const Attention& op) const;
 };
 
 struct PrefillTile {
-  int warpgroups = 2;
-  int value_split = 1;  // Warpgroups that share the rows, and divide the values' channels.
+  int value_split = 1;  // Warpgroups that share the rows, and divide the channels.
   int tokens = 0;
   bool overlaps = false;  // A tile's softmax runs under the product of the tile before.
   int stages = 0;
@@ -33,7 +36,7 @@ struct PrefillTile {
 
   // Whether tiles pass through a second ring, to be widened or reordered.
   static bool widens(const Attention& op) { return op.keys.scale || op.keys.order != KvCache::Order::plain; }
-  int rows() const { return 64 * warpgroups / value_split; }
+  int rows() const { return 128 / value_split; }
   int shared_bytes(const Attention& op) const;
 };
 

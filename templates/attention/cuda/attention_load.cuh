@@ -8,7 +8,7 @@
 // each part through a ring of its own. They load its keys and values by TMA, a slice at a time. A warp takes
 // about 130 cycles to issue a copy, so several take the slices in turn.
 
-constexpr int kPartStages = 2;
+constexpr int kPartStages = 4;
 
 struct PartQueue {
   Part parts[kPartStages];
@@ -19,10 +19,10 @@ struct PartQueue {
     RingConsumer<kPartStages, Readers::threads> queue(ring);
     for (;; queue.advance()) {
       queue.wait();
-      const Part part = queue.stage().of(parts);
-      queue.release(queue.stage());
+      const Part& part = queue.stage().of(parts);  // A copy would take registers that wide heads need.
       if (part.count == 0) return;
       visit(part);
+      queue.release(queue.stage());
     }
   }
 };
@@ -62,11 +62,13 @@ KJ_FN u32 offset_in_slice(u32 key, u32 byte) {
 template <class K, class S>
 class TileLoader {
   static constexpr int kSlices = S::kTokens / kSlice;
-  static_assert(32 % kSlices == 0 && kSlices % S::kLoaders == 0);
+  static_assert(32 % kSlices == 0);
 
  public:
-  // At the barrier of a stage.
-  static constexpr u32 kArrivals = kSlices + (kTokenScales<K> ? 32 : 0);
+  // Warps that divide each slice's copies, where a tile has fewer slices than there are warps. Every warp
+  // must arrive at every stage, or the ring could lap it.
+  static constexpr u32 kSharers = greater(S::kLoaders / kSlices, 1), kInTurn = S::kLoaders / kSharers;
+  static constexpr u32 kArrivals = kSlices * kSharers + (kTokenScales<K> ? 32 : 0);
 
   // For each of the S::kLoaders warps. Calls fill(loader) for each tile of each of the block's parts.
   KJ_FN static void run(const K& k, const S& shape, PartQueue& queue, u32 warp, auto fill) {
@@ -77,13 +79,15 @@ class TileLoader {
     }
   }
 
-  // Fills the ring's next stage. copy(slice, barrier) must bring `bytes` for that slice of the tile.
+  KJ_FN bool takes(u32 copy) const { return copy % kSharers == warp / kInTurn % kSharers; }
+
+  // Fills the ring's next stage. copy(slice, barrier) must bring `bytes` of that slice of the tile.
   template <int kStages>
   KJ_FN void fill(RingProducer<kStages>& ring, TileNotes<K, S> (&notes)[kStages], u32 bytes,
                   auto copy) const {
     ring.acquire();
     const u32 slice = lane() - first_lane;
-    if (slice < kSlices && slice % S::kLoaders == warp) {
+    if (slice < kSlices && slice % kInTurn == warp % kInTurn) {
       ring.stage_of(notes).live.of(slice) = own.live;
       arrive_expecting(ring.full(), own.live != 0 ? bytes : 0);
       if (own.live != 0) copy(slice, ring.full());
@@ -188,7 +192,7 @@ class TileLoader {
   }
 
   const K& k;
-  const Part& part;
+  const Part part;
   const u32 warp;
   Slice own;
   u32 first_lane;  // That has a slice of this tile.

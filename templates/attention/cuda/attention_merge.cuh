@@ -1,6 +1,7 @@
 #pragma once
 
-#include "attention/cuda/attention_softmax.cuh"
+#include "attention/cuda/attention_state.cuh"
+#include "base/cuda/shared_memory.cuh"
 
 // Joins the parts of the runs that were cut, in a fixed order, and gives the rows of no sequence their zeros.
 // Each of a run's n parts has S::kMergeBlocks blocks, which take an n-th of its outputs from all n. So every
@@ -9,15 +10,16 @@
 template <class K, class S>
 KJ_FN void merge_share(const K& k, const Partial<K, S>* partials, const Part& part, u32 block) {
   constexpr u32 kAcross = K::kValueChannels / 4, kTogether = 4;  // Loads in flight.
+  auto& passed = shared_as<SoftmaxState<4>[K::kThreads][1], K::kSharedBytes>();
   const Partial<K, S>* first = partials + part.partial - partials->distance(part.number);
   const u32 outputs = S::kHeads * part.rows * kAcross, blocks = part.count * S::kMergeBlocks;
-  // A team of lanes divides the parts.
+  // A team of threads divides an output's parts. Neighbouring threads have neighbouring outputs.
   const u32 team_bits = lesser(32 - __clz((part.count - 1) / kTogether), 5), team = 1 << team_bits;
-  const u32 teams = K::kThreads >> team_bits, member = threadIdx.x & (team - 1);
+  const u32 teams = K::kThreads >> team_bits, member = threadIdx.x * team / K::kThreads;
 #pragma unroll 1
   for (u32 begin = (part.number * S::kMergeBlocks + block) * teams; begin < outputs;
        begin += blocks * teams) {
-    const u32 output = begin + (threadIdx.x >> team_bits), index = lesser(output, outputs - 1) / kAcross;
+    const u32 output = begin + (threadIdx.x & (teams - 1)), index = lesser(output, outputs - 1) / kAcross;
     const u32 head = index % S::kHeads, row = index / S::kHeads, channel = output % kAcross * 4;
     SoftmaxState<4> state;
 #pragma unroll 1
@@ -33,16 +35,12 @@ KJ_FN void merge_share(const K& k, const Partial<K, S>* partials, const Part& pa
       __syncwarp();  // Or ptxas loads the sums only once the references have come.
       state.merge(others);
     }
-    float largest = state.reference;
+    __syncthreads();  // The last round's have been read.
 #pragma unroll 1
-    for (u32 bit = 1; bit < team; bit *= 2)
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, bit));
-    state.move_to(largest);
-#pragma unroll 1
-    for (u32 bit = 1; bit < team; bit *= 2) {
-      state.total += __shfl_xor_sync(kAllLanes, state.total, bit);
-#pragma unroll
-      for (float& sum : state.sums) sum += __shfl_xor_sync(kAllLanes, sum, bit);
+    for (u32 half = K::kThreads / 2; half >= teams; half /= 2) {
+      if (threadIdx.x >= half && threadIdx.x < 2 * half) passed[threadIdx.x][0] = state;
+      __syncthreads();
+      if (threadIdx.x < half) state.merge(passed[threadIdx.x + half]);
     }
     if (member == 0 && output < outputs)
       store_output(k, QueryRow<K>(part, part.kv_head + head, row), channel, state);

@@ -2,11 +2,10 @@
 
 #include "attention/cuda/attention_prefill_load.cuh"
 
-// Attention for sequences with many query rows, with wgmma. Each warpgroup has 64 rows, or with
-// K::kValueSplit two have the same rows and half of the values' channels each.
+// Attention for sequences with many query rows, with wgmma. Each of two warpgroups has 64 rows, or with
+// K::kValueSplit both have the same rows and half of the channels each, and add up their logits.
 //
-// With K::kOverlaps a warpgroup multiplies one tile's values while it works out the next tile's weights, and
-// two warpgroups take turns at the tensor cores.
+// With K::kOverlaps a warpgroup multiplies one tile's values while it works out the next tile's weights.
 
 template <class K>
 class PrefillWarpgroup {
@@ -15,11 +14,11 @@ class PrefillWarpgroup {
   using Ring = RingConsumer<K::kStages, Readers::threads>;
   using Stage = typename Ring::Stage;
   static constexpr int kLogits = S::kTokens / 2, kOwnChannels = K::kValueChannels / K::kValueSplit;
-  static constexpr u32 kTurnBarrier = 4, kQueryBarrier = 6;
+  static constexpr u32 kQueryBarrier = 4;
   // Then a logit is a product times a positive factor, which is applied along with the reference.
   static constexpr bool kPlainLogits = !K::kHasScore && !K::kHasMask && !kTokenScales<K>;
   static_assert(S::kTokens <= 128 && kOwnChannels <= 256 && kOwnChannels % 64 == 0);
-  static_assert(!K::kOverlaps || (!K::kLatent && K::kWarpgroups == 2));
+  static_assert(!K::kOverlaps || K::kStages >= 3);
 
  public:
   KJ_FN PrefillWarpgroup(const K& k, Shared& shared, u32 warpgroup)
@@ -28,25 +27,23 @@ class PrefillWarpgroup {
   KJ_FN void attend(const Part& part) {
     const int tiles = part.tiles<S>();
     if (first_row() >= part.rows) return pass(tiles);
-    takes_turns = K::kOverlaps && K::kTakesTurns && (K::kValueSplit == 2 || part.rows > 64);
     const float value_scale = head_scale(k.values(), part.kv_head);
     load_queries(part);
     softmax = {};
     place = part.first_place();
-    softmax.add_in_stretches(
-        k.prefill(), tiles, sums, [](int i) { return i / 2 % 2; },
-        [&](int count) {
-          if constexpr (K::kOverlaps) {
-            if (count > 0) run_overlapped(count);
-          } else {
-            run_in_order(count);
-          }
-        });
+    softmax.add_in_stretches(k.prefill(), tiles, sums, row_of, [&](int count) {
+      if constexpr (K::kOverlaps) {
+        if (count > 0) run_overlapped(count);
+      } else {
+        run_in_order(count);
+      }
+    });
 #pragma unroll
     for (int row = 0; row < 2; ++row) store(part, row, value_scale);
   }
 
  private:
+  KJ_FN static int row_of(int i) { return i / 2 % 2; }  // Of the thread's two, for a logit or a sum.
   KJ_FN int first_row() const { return warpgroup / K::kValueSplit * 64; }
   KJ_FN int first_channel() const { return warpgroup % K::kValueSplit * kOwnChannels; }
   KJ_FN auto& queries() const { return shared.queries[warpgroup / K::kValueSplit]; }
@@ -56,6 +53,12 @@ class PrefillWarpgroup {
     const Stage stage = ring.stage();
     ring.advance();
     return stage;
+  }
+
+  KJ_FN Stage values_after(Stage keys) {
+    const Stage values = K::kLatent ? keys : next_stage();
+    clear_dead_values(values);
+    return values;
   }
 
   KJ_FN void pass(int tiles) {
@@ -70,40 +73,30 @@ class PrefillWarpgroup {
       multiply_keys(keys);
       take_logits<0>(keys);
       take_weights();
-      const Stage values = K::kLatent ? keys : next_stage();
-      clear_dead_values(values);
+      const Stage values = values_after(keys);
       multiply_values(values);
       finish_values(values);
     }
   }
 
   KJ_FN void run_overlapped(int tiles) {
-    if (warpgroup == 1) end_turn();
     Stage keys = next_stage();
-    await_turn();
     multiply_keys(keys);
-    end_turn();
     take_logits<0>(keys);
     take_weights();
 #pragma unroll 1
     while (--tiles > 0) {
-      const Stage values = next_stage();
+      const Stage values = values_after(keys);
       keys = next_stage();
-      clear_dead_values(values);
-      await_turn();
       multiply_keys(keys);
       multiply_values(values);
-      end_turn();
       const auto finished = ring.finish(values);
       take_logits<1>(keys);
       take_weights();
       ring.release(finished);
     }
-    const Stage values = next_stage();
-    clear_dead_values(values);
-    await_turn();
+    const Stage values = values_after(keys);
     multiply_values(values);
-    if (warpgroup == 0) end_turn();
     finish_values(values);
   }
 
@@ -112,13 +105,6 @@ class PrefillWarpgroup {
     wait_for_mma<0>();
     pin(sums);
     ring.release(finished);
-  }
-
-  KJ_FN void await_turn() const {
-    if (takes_turns) sync_threads(kTurnBarrier + warpgroup, 256);
-  }
-  KJ_FN void end_turn() const {
-    if (takes_turns) signal_threads(kTurnBarrier + 1 - warpgroup, 256);
   }
 
   // The four lanes that hold a row's logits also load it. Warpgroups with the same rows store the same bits.
@@ -139,9 +125,9 @@ class PrefillWarpgroup {
       }
 #pragma unroll
       for (int i = first; i < first + kTogether; ++i) {
-        factors[i] = held[i - first].stage(key_scale, [&](u32 channel, uint4 words) {
-          const u32 at = swizzled<128>(fragment_row(2 * i) * 128 + channel % 64 * 2);
-          *reinterpret_cast<uint4*>(&queries()[channel / 64][at]) = words;
+        factors[i] = held[i - first].stage(key_scale, [&](int pack, uint4 words) {
+          const u32 at = swizzled<128>(fragment_row(2 * i) * 128 + pack % 2 * 64 + threadIdx.x % 4 * 16);
+          *reinterpret_cast<uint4*>(&queries()[pack / 2][at]) = words;
         });
       }
     }
@@ -149,13 +135,20 @@ class PrefillWarpgroup {
     sync_warpgroup();
   }
 
+  // Warpgroups with the same rows take half of each strip's channels.
   KJ_FN void multiply_keys(Stage stage) {
-    const u32 left = descriptor_address(shared_address(queries())), right = stage.descriptor(shared.tiles);
+    constexpr int kInStrip = 4 / K::kValueSplit;
+    const u32 first = warpgroup % K::kValueSplit * kInStrip * 2;
+    const u32 right = stage.descriptor(shared.tiles) + first;
+    u32 left = descriptor_address(shared_address(queries())) + first;
+    // Or ptxas keeps every instruction's descriptor in registers, from one tile to the next.
+    if (K::kChannels > 128) left = __shfl_sync(kAllLanes, left + threadIdx.x % 32, 0);
     begin_mma();
 #pragma unroll
-    for (int i = 0; i < K::kChannels / 16; ++i) {
-      K::multiply_keys(logits, tile_descriptor(left + i / 4 * sizeof queries()[0] / 16 + i % 4 * 2),
-                       tile_descriptor(right + i / 4 * Shared::kStripBytes / 16 + i % 4 * 2), i > 0);
+    for (int i = 0; i < K::kChannels / 64 * kInStrip; ++i) {
+      const u32 strip = i / kInStrip, within = i % kInStrip * 2;
+      K::multiply_keys(logits, tile_descriptor(left + strip * sizeof queries()[0] / 16 + within),
+                       tile_descriptor(right + strip * Shared::kStripBytes / 16 + within), i > 0);
     }
     commit_mma();
   }
@@ -205,13 +198,7 @@ class PrefillWarpgroup {
       seen[row] = live & columns_before(reach[row].end) & ~columns_before(reach[row].begin);
 #pragma unroll
     for (int i = 0; i < kLogits; ++i)
-      logits[i] = seen[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1 ? logits[i] : minus_infinity();
-  }
-
-  KJ_FN static KeyScales<K> scales_of(const typename Shared::Notes& notes, int i) {
-    if constexpr (kTokenScales<K>)
-      return {notes.scales[0][0][fragment_column(i)], notes.scales[1][0][fragment_column(i)]};
-    return {};
+      logits[i] = seen[row_of(i)] >> (i / 4 * 2 + i % 2) & 1 ? logits[i] : minus_infinity();
   }
 
   // Waits for the keys' product, and turns it into weights in float32. kPending later products may go on.
@@ -224,25 +211,19 @@ class PrefillWarpgroup {
     wait_for_mma<kPending>();
     pin(logits);
     if (kReleasesEarly) ring.release(finished);
-    if constexpr (!kPlainLogits) {
+    shared.team_sum.add_up(logits, 0, warpgroup, kQueryBarrier + 1, turn);
+    const auto scales_of = [&](int i) { return KeyScales<K>(notes, 0, fragment_column(i)); };
+    const auto factor_of = [&](int row) { return kPlainLogits ? factors[row] : 1; };
 #pragma unroll
-      for (int i = 0; i < kLogits; ++i)
-        logits[i] = scales_of(notes, i).logit(rows[i / 2 % 2], logits[i] * factors[i / 2 % 2],
-                                              place + fragment_column(i));
-    }
+    for (int i = 0; i < kLogits && !kPlainLogits; ++i)
+      logits[i] =
+          scales_of(i).logit(rows[row_of(i)], logits[i] * factors[row_of(i)], place + fragment_column(i));
     hide_unseen(live);
     place += S::kTokens;
-    float largest[2] = {logits[0], logits[2]};
+    fades = softmax.raise(logits, row_of, factor_of, fade);
 #pragma unroll
-    for (int i = 1; i < kLogits; ++i) largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], logits[i]);
-    if constexpr (kPlainLogits) largest[0] *= factors[0], largest[1] *= factors[1];
-    fades = softmax.raise(largest, fade);
-#pragma unroll
-    for (int i = 0; i < kLogits; ++i) {
-      const int row = i / 2 % 2;
-      logits[i] = fn::exp2(fused(logits[i], kPlainLogits ? factors[row] : 1, -softmax.reference[row]));
-      softmax.total[row] = scales_of(notes, i).add_to_total(logits[i], softmax.total[row]);
-    }
+    for (int i = 0; i < kLogits; ++i)
+      logits[i] = softmax.weigh(row_of(i), logits[i], factor_of(row_of(i)), scales_of(i));
     pin(logits);
     if (!kReleasesEarly && !K::kLatent) ring.release(stage);
   }
@@ -253,7 +234,7 @@ class PrefillWarpgroup {
       wait_for_mma<0>();
       pin(sums);
 #pragma unroll
-      for (int i = 0; i < kOwnChannels / 2; ++i) sums[i] *= fade[i / 2 % 2];
+      for (int i = 0; i < kOwnChannels / 2; ++i) sums[i] *= fade[row_of(i)];
     }
     wait_for_mma<0>();
     pin(sums);
@@ -269,16 +250,17 @@ class PrefillWarpgroup {
     SoftmaxState<1> state = {softmax.reference[which], softmax.whole_total(which), {value_scale}};
     if (part.count > 1) {
       float* to = Partial<K, S>::all(k.prefill())[part.partial].states[0][row];
-      if (leads) *reinterpret_cast<float2*>(to + K::kValueChannels) = {state.reference, state.total};
+      if (leads) store_totals<K>(to, state.reference, state.total);
 #pragma unroll
       for (int i = 0; i < kOwnChannels / 4; i += 2) {
         const u32 pair[] = {bits_of(sum(i) * value_scale), bits_of(sum(i + 1) * value_scale)};
-        store_if<8>(exists, to + first_channel() + 4 * i + 2 * lane, pair);
+        store_if<8>(exists, to + first_channel() + 2 * lane + 4 * i, pair);
       }
       return;
     }
     const QueryRow<K> query(part, part.kv_head, row);
     state.finish(k, query, leads);
+    auto* to = k.out().at(query.token, query.head, first_channel() + lane * kPack);
 #pragma unroll
     for (int first = 0; first < kOwnChannels; first += 32) {
       // Each of the row's four lanes then has eight channels in a run.
@@ -286,8 +268,7 @@ class PrefillWarpgroup {
       u32* word = pack.word;
       trade(word[0], word[1], 1), trade(word[2], word[3], 1), trade(word[0], word[2], 2),
           trade(word[1], word[3], 2);
-      store_pack<K::kOutWidth>(k.out().at(query.token, query.head, first_channel() + first + lane * kPack),
-                               k.out().stride[2], exists ? kPack : 0, pack);
+      store_pack<K::kOutWidth>(to + first * k.out().stride[2], k.out().stride[2], exists ? kPack : 0, pack);
     }
   }
 
@@ -295,7 +276,8 @@ class PrefillWarpgroup {
   Shared& shared;
   Ring ring;
   const u32 warpgroup;
-  bool takes_turns, fades;
+  u32 turn = 0;
+  bool fades;
   int place;  // Of the next tile whose logits are taken.
   RowLogits<K> rows[2];
   Range reach[2];  // Places.
@@ -307,8 +289,9 @@ class PrefillWarpgroup {
 template <class K>
 KJ_FN void attention_prefill(const K& k) {
   using Shared = PrefillShared<K>;
-  constexpr u32 kConsumers = 4 * K::kWarpgroups, kLoaded = TileLoader<K, typename K::Prefill>::kArrivals;
+  constexpr u32 kConsumers = 8, kLoaded = TileLoader<K, typename K::Prefill>::kArrivals;
   constexpr u32 kLoaders = K::Prefill::kLoaders;
+  constexpr int kProducerRegisters = K::kValueChannels > 128 ? 56 : 72;
   auto& shared = shared_as<Shared, K::kSharedBytes>();
   const u32 warp = warp_index();
   if (elected()) {
@@ -323,14 +306,14 @@ KJ_FN void attention_prefill(const K& k) {
   begin_after_predecessor(k);
 
   if (warp >= kConsumers) {
-    shrink_registers<K::kProducerRegisters>();
+    shrink_registers<kProducerRegisters>();
     if (warp < kConsumers + kLoaders) {
       load_prefill_tiles(k, shared, warp - kConsumers);
     } else if constexpr (Shared::kWidens) {
       Widener<K>(shared, warp - kConsumers - kLoaders).run();
     }
   } else {
-    grow_registers<K::kConsumerRegisters>();
+    grow_registers<(504 - kProducerRegisters) / 2>();
     PrefillWarpgroup<K> consumer(k, shared, warp / 4);
     shared.queue.for_each([&](const Part& part) { consumer.attend(part); });
   }

@@ -23,6 +23,7 @@ struct PrefillShared {
   u8 tiles[K::kStages][kWidest / 64 * kStripBytes];
   u8 queries[S::kRows / 64][K::kChannels / 64][64 * 128];
   u8 codes[K::kCodeStages][kWidens ? S::kTokens * kWidest * kCodeBytes : 16];
+  TeamSum<1, K::kValueSplit, 128, S::kTokens / 2> team_sum;
   Notes notes[K::kStages], code_notes[K::kCodeStages];
   RingBarriers<K::kStages> ring;
   RingBarriers<K::kCodeStages> code_ring;
@@ -33,24 +34,27 @@ template <class K>
 KJ_FN void load_prefill_tiles(const K& k, PrefillShared<K>& shared, u32 warp) {
   using Shared = PrefillShared<K>;
   using Loader = TileLoader<K, typename K::Prefill>;
+  static_assert(Loader::kSharers <= (Shared::kWidens ? 1 : 2));
   RingProducer<K::kStages> ring(shared.ring);
   RingProducer<K::kCodeStages> code_ring(shared.code_ring);
   Loader::run(k, k.prefill(), shared.queue, warp, [&](const Loader& loader) {
 #pragma unroll 1
     for (int of_values = 0; of_values < (K::kLatent ? 1 : 2); ++of_values) {
       const u32 channels = of_values ? K::kValueChannels : K::kChannels;
-      const u32 bytes = kSlice * channels * Shared::kCodeBytes;
       if constexpr (Shared::kWidens) {
+        const u32 bytes = kSlice * channels * Shared::kCodeBytes;
         loader.fill(code_ring, shared.code_notes, bytes, [&](u32 slice, u32 barrier) {
           loader.load_slice(shared_address(code_ring.stage_of(shared.codes)) + slice * bytes, of_values, 0,
                             barrier);
         });
       } else {
-        loader.fill(ring, shared.notes, bytes, [&](u32 slice, u32 barrier) {
-          const u32 first = shared_address(ring.stage_of(shared.tiles)) + slice * kSlice * 128;
-#pragma unroll
-          for (int strip = 0; strip < channels / 64; ++strip)
-            loader.load_slice(first + strip * Shared::kStripBytes, of_values, strip, barrier);
+        const u32 strips = channels / 64, first = loader.takes(0) ? 0 : 1;
+        const u32 own = (strips - first + Loader::kSharers - 1) / Loader::kSharers;
+        loader.fill(ring, shared.notes, own * kSlice * 128, [&](u32 slice, u32 barrier) {
+          const u32 to = shared_address(ring.stage_of(shared.tiles)) + slice * kSlice * 128;
+#pragma unroll 1
+          for (u32 strip = first; strip < strips; strip += Loader::kSharers)
+            loader.load_slice(to + strip * Shared::kStripBytes, of_values, strip, barrier);
         });
       }
     }
@@ -78,7 +82,7 @@ class Widener {
   }
 
  private:
-  static constexpr u32 kCodeBytes = Shared::kCodeBytes, kEights = S::kTokens / 8;
+  static constexpr u32 kCodeBytes = Shared::kCodeBytes;
   static constexpr bool kTokensMinor = K::Values::kOrder == Order::shuffled_v;
   static constexpr bool kAlike = K::kLatent || (K::kChannels == K::kValueChannels && !kTokensMinor);
   static constexpr auto pair = widen_pair<typename K::Keys::Code>;
@@ -107,33 +111,23 @@ class Widener {
   // A warp takes 64 bytes of eight keys at a time, so that neither side has bank conflicts.
   template <u32 kChannels, int kSpan>
   KJ_FN static void widen_rows(const u8* codes, u8* tile, u32 warp) {
-    constexpr u32 kAcross = kChannels * kCodeBytes / 64, kTogether = kAcross <= 3 ? 6 / kAcross : 1;
+    constexpr u32 kAcross = kChannels * kCodeBytes / 64, kHeld = kAcross % 3 == 0 ? 3 : 2 - kAcross % 2;
+    constexpr u32 kGroups = kAcross / kHeld;
 #pragma unroll 1
-    for (u32 first = warp * kTogether; first < kEights; first += kWideningWarps * kTogether) {
-      constexpr u32 kHeld = lesser(kAcross, 9U);
+    for (u32 unit = warp; unit < S::kTokens / kSlice * kGroups; unit += kWideningWarps) {
+      const u8* from = codes + unit / kGroups * kSlice * 64 * kAcross;
+      u8* to = tile + unit / kGroups * kSlice * 128;
+      const auto key = [](u32 i) { return i % 2 * 8 + lane() % 8; };
+      const auto byte = [&](u32 i) { return (unit % kGroups * kHeld + i / 2) * 64 + lane() / 8 * 16; };
+      uint4 held[2 * kHeld];
 #pragma unroll
-      for (u32 begin = 0; begin < kAcross; begin += kHeld) {
-        uint4 held[kTogether][kHeld];
-        const auto for_each = [&](auto visit) {
+      for (u32 i = 0; i < 2 * kHeld; ++i)
+        held[i] = *reinterpret_cast<const uint4*>(from + offset_in_slice<kSpan>(key(i), byte(i)));
 #pragma unroll
-          for (u32 i = 0; i < kTogether * kHeld; ++i) {
-            if (first + i / kHeld >= kEights || begin + i % kHeld >= kAcross) break;
-            visit(held[i / kHeld][i % kHeld], (first + i / kHeld) * 8 + lane() % 8,
-                  (begin + i % kHeld) * 64 + lane() / 8 * 16);
-          }
-        };
-        for_each([&](uint4& words, u32 key, u32 byte) {
-          words = *reinterpret_cast<const uint4*>(codes + key / kSlice * kSlice * kChannels * kCodeBytes +
-                                                  offset_in_slice<kSpan>(key % kSlice, byte));
-        });
-        for_each([&](const uint4& words, u32 key, u32 byte) {
-          const auto at = [&](u32 wide_byte) {
-            return reinterpret_cast<uint4*>(tile + offset_in_tile(key, wide_byte));
-          };
-          if constexpr (kCodeBytes == 2) *at(byte) = words;
-          if constexpr (kCodeBytes == 1)
-            *at(2 * byte) = widened(words.x, words.y), *at(2 * byte + 16) = widened(words.z, words.w);
-        });
+      for (u32 i = 0; i < 2 * kHeld; ++i) {
+        const u32 at = offset_in_tile(key(i), byte(i) * 2 / kCodeBytes);
+        *reinterpret_cast<uint4*>(to + at) = kCodeBytes == 2 ? held[i] : widened(held[i].x, held[i].y);
+        if (kCodeBytes == 1) *reinterpret_cast<uint4*>(to + (at ^ 16)) = widened(held[i].z, held[i].w);
       }
     }
   }

@@ -71,7 +71,7 @@ struct Partial {
 template <class K, class S>
 class Schedule {
  public:
-  KJ_FN Schedule(const K& k, const S& shape) : k(k), partials(Partial<K, S>::all(shape)) {
+  KJ_FN Schedule(const K& k, const S& shape) : k(k), shape(shape) {
     u64 tiles = 0;
     // Each lane takes neighbours, so that the first round brings the others into L1.
     const int each = (sequence_count(k) + 31) / 32;
@@ -82,8 +82,8 @@ class Schedule {
     }
 #pragma unroll
     for (int mask = 16; mask > 0; mask /= 2) tiles += __shfl_xor_sync(kAllLanes, tiles, mask);
-    total = tiles;
-    length = greater<u32>(ceil_div(total, S::kShares), S::kLeastTiles);
+    total = lesser<u64>(tiles, ~0U);
+    length = greater<u32>(ceil_div(tiles, S::kShares), S::kLeastTiles);
   }
 
   KJ_FN bool is_empty() const { return total == 0; }
@@ -93,12 +93,12 @@ class Schedule {
     Part part;
     const auto visit_and_note = [&] {
       visit(part);
-      if (part.count > 1 && lane() == 0) partials[part.partial].part = part;
+      if (part.count > 1 && lane() == 0) partials()[part.partial].part = part;
     };
     if constexpr (kEqual) {
       const u32 end = lesser<u64>(u64(item + 1) * length, total);
       if (item * length >= end) return false;
-      if (lane() == 0) partials[2 * item].part.count = partials[2 * item + 1].part.count = 0;
+      if (lane() == 0) partials()[2 * item].part.count = partials()[2 * item + 1].part.count = 0;
       for (u32 tile = item * length; tile < end; visit_and_note()) tile = find_in_share(item, tile, part);
     } else {
       if (!find_item(item, part)) return false;
@@ -109,7 +109,7 @@ class Schedule {
 
   // For one block, once an item did not exist.
   KJ_FN void note_partials() const {
-    if (lane() == 0) partials->used = kEqual ? 2 * ((u32(total) + length - 1) / length) : cut_items;
+    if (lane() == 0) partials()->used = kEqual ? 2 * ((total + length - 1) / length) : cut_items;
   }
 
  private:
@@ -117,6 +117,7 @@ class Schedule {
   static constexpr u32 kHeadGroups = K::kKvHeads / S::kHeads;
   static_assert(K::kKvHeads % S::kHeads == 0 && (!kEqual || S::kMostRows <= S::kRows));
 
+  KJ_FN auto* partials() const { return Partial<K, S>::all(shape); }
   KJ_FN static int lane() { return threadIdx.x % 32; }
 
   KJ_FN Sequence sequence_or_none(int index) const {
@@ -143,10 +144,10 @@ class Schedule {
     return {sequence, 0, 0, int(first_row), int(rows), Places<K>::of(keys)};
   }
 
-  // Of its last run, which is the longest. A run takes at least as long as two tiles.
+  // Of its last run, which is the longest. Starting and ending it count as one more.
   KJ_FN static u32 tiles_of(const Sequence& sequence) {
     const u32 rows = rows_of(sequence), last = lesser<u32>(rows, S::kRows);
-    return greater(uncut(sequence, rows - last, last).template tiles<S>(), 2);
+    return uncut(sequence, rows - last, last).template tiles<S>() + 1;
   }
 
   KJ_FN u32 parts_of(const Sequence& sequence) const {
@@ -224,8 +225,8 @@ class Schedule {
   }
 
   const K& k;
-  Partial<K, S>* const partials;
-  u64 total;   // Tiles.
+  const S shape;
+  u32 total;   // Tiles.
   u32 length;  // Of a share.
   // The window is 32 sequences, one in each lane.
   int window = -32, pass = 0;

@@ -72,6 +72,17 @@ TEST_P(AttentionKeys, ASoftCap) {
   check_batches({.cache_dtype = bf16, .score = kSoftCap, .q_deviation = 4});
 }
 
+TEST_P(AttentionKeys, ALongScore) {
+  constexpr int kTerms = 20;
+  std::string text = "s";
+  for (int i = 1; i <= kTerms; ++i) text += " + tanh(s - " + std::to_string(i) + ") / 32";
+  check_batches({.score = {text, [](const AttentionCase::Variables& at) {
+                             double logit = at.s;
+                             for (int i = 1; i <= kTerms; ++i) logit += std::tanh(at.s - i) / 32;
+                             return logit;
+                           }}});
+}
+
 TEST_P(AttentionKeys, AlibiSeesTheScaledProduct) {
   check_batches({.scale_per = "token_head", .lse = true, .score = kAlibi});
 }
