@@ -35,9 +35,10 @@ struct Writer {
     return value ? of(*value) : json();
   }
 
-  static json of(const std::vector<Size>& sizes) {
+  template <class T>
+  static json of(const std::vector<T>& items) {
     json list;
-    for (const Size& size : sizes) list.push_back(of(size));
+    for (const T& item : items) list.push_back(of(item));
     return list;
   }
 
@@ -68,12 +69,21 @@ QuantizeSpec::operator Spec() const { return parse("quantize", Writer::of(*this)
 DequantizeSpec::operator Spec() const { return parse("dequantize", Writer::of(*this)); }
 AmaxSpec::operator Spec() const { return parse("amax", Writer::of(*this)); }
 DelayedUpdateSpec::operator Spec() const { return parse("delayed_update", Writer::of(*this)); }
-GemmSpec::operator Spec() const { return parse("gemm", Writer::of(*this)); }
 Pack4Spec::operator Spec() const { return parse("pack4", Writer::of(*this)); }
 MoeSpec::operator Spec() const { return parse("moe", Writer::of(*this)); }
 RouteSpec::operator Spec() const { return parse("route", Writer::of(*this)); }
 KvWriteSpec::operator Spec() const { return parse("kv_write", Writer::of(*this)); }
 KvGatherSpec::operator Spec() const { return parse("kv_gather", Writer::of(*this)); }
 AttentionSpec::operator Spec() const { return parse("attention", Writer::of(*this)); }
+
+GemmSpec::operator Spec() const {
+  json members = Writer::of(*this);
+  if (!b_parts.empty() && members["b"].empty()) {  // With both, the parser refuses b_parts.
+    members["b"] = members["b_parts"];
+    members.erase("b_parts");
+    if (members["b_scale"].empty()) members.erase("b_scale");
+  }
+  return parse("gemm", members);
+}
 
 }  // namespace jit

@@ -52,6 +52,14 @@ struct Declaration {
     return fmt::format("KJ_FN auto {}() const {{ return {}; }}", name, view(operand));
   }
 
+  std::string operator()(const member::Views& views) const {
+    std::string body;
+    for (size_t i = 1; i < views.size(); ++i)
+      body += fmt::format("    if (which == {}) return {};\n", i, view(views[i]));
+    return fmt::format("KJ_FN auto {}([[maybe_unused]] u32 which = 0) const {{\n{}    return {};\n  }}", name,
+                       body, view(views.at(0)));
+  }
+
   std::string operator()(const member::Part& part) const {
     return fmt::format(
         "struct {0} {{\n  void* const* data;\n  const i64* dim;\n{1}  }};\n"

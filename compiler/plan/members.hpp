@@ -33,6 +33,9 @@ struct Mma {
   bool right_transposed = false;   // Its rows are summed over. Only for wgmma with 16 bits.
 };
 
+// A function that returns one of these by its number, and by default the first. They have one type and rank.
+using Views = std::vector<Operand>;
+
 // A formula's inputs as the kernel sees them. A function visits each, with the width of its aligned runs.
 struct Input {
   Operand view;
@@ -46,7 +49,7 @@ using Inputs = std::vector<Input>;
 // An Extent and an Operand become functions, since they may depend on named dimensions.
 struct Member {
   using Value = std::variant<bool, i64, float, member::Enumerator, DType, Extent, Operand, member::Part,
-                             member::Mma, Expression, member::Inputs>;
+                             member::Mma, Expression, member::Inputs, member::Views>;
 
   std::string name;
   Value value;

@@ -75,7 +75,18 @@ SpecReader::SpecReader(Node root, Words keys) : root_(std::move(root)), keys_(st
   root_.allow_keys(keys_);
 }
 
-bool SpecReader::is_key(std::string_view name) const { return std::ranges::count(keys_, name) != 0; }
+Node SpecReader::operator[](std::string_view key) const {
+  const auto found = aliases_.find(key);
+  return found != aliases_.end() ? found->second.node : root_[key];
+}
+
+bool SpecReader::is_key(std::string_view name) const {
+  return std::ranges::count(keys_, name) != 0 || aliases_.contains(name);
+}
+
+void SpecReader::alias(const std::string& name, const Node& node, const std::string& path) {
+  aliases_[name] = {node, path};
+}
 
 bool SpecReader::flag(const std::string& key) {
   const bool value = root_[key].flag();
@@ -106,7 +117,7 @@ Shape SpecReader::read_extents(const Node& list, size_t min_count, size_t max_co
 }
 
 Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
-  const Node node = (rule.within.empty() ? root_ : root_[rule.within])[name];
+  const Node node = rule.within.empty() ? (*this)[name] : root_[rule.within][name];
   const std::string path = rule.within.empty() ? name : rule.within + '/' + name;
   if (operands_.size() == kMaxOperands)
     node.fail(fmt::format("a spec has at most {} operands", kMaxOperands));
@@ -151,7 +162,7 @@ Operand SpecReader::operand(const std::string& name, const OperandRule& rule) {
 }
 
 std::optional<Operand> SpecReader::optional_operand(const std::string& name, const OperandRule& rule) {
-  if (!root_[name]) return std::nullopt;
+  if (!(*this)[name]) return std::nullopt;
   named_operands_.push_back(name);
   return operand(name, rule);
 }
@@ -201,10 +212,15 @@ void SpecReader::limit(const Node& place, const Extent& extent, i64 max) {
 std::string SpecReader::canonical(bool anonymous) const {
   using nlohmann::json;
   json root;
-  const auto at = [&](const std::string& path) -> json& { return root[json::json_pointer("/" + path)]; };
+  const auto at = [&](const std::string& path) -> json& {
+    const auto alias = aliases_.find(path.substr(0, path.find('/')));
+    const bool nested = alias != aliases_.end();
+    return root[json::json_pointer("/" +
+                                   (nested ? alias->second.path + path.substr(alias->first.size()) : path))];
+  };
   const auto name = [&](size_t dim) { return anonymous ? fmt::format("d{}", dim) : dims_[dim].name; };
 
-  for (const std::string& operand : named_operands_) root[operand] = json::object();
+  for (const std::string& operand : named_operands_) at(operand) = json::object();
   for (const auto& [path, value] : values_) {
     json& slot = at(path);
     std::visit([&](const auto& held) { slot = held; }, value);

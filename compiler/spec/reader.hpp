@@ -51,8 +51,10 @@ class SpecReader {
   SpecReader(Node root, Words keys);
 
   const Node& root() const { return root_; }
-  Node operator[](std::string_view key) const { return root_[key]; }
+  Node operator[](std::string_view key) const;
   bool is_key(std::string_view name) const;
+  // Lets a nested place, at a path like "b/0/scale", be read as if it were the spec's own key `name`.
+  void alias(const std::string& name, const Node& node, const std::string& path);
 
   // The canonical form gets these by itself, less whatever has its default value.
   Operand operand(const std::string& name, const OperandRule& rule);
@@ -73,6 +75,11 @@ class SpecReader {
   Spec finish(std::string op_name, std::shared_ptr<const Op> op) &&;
 
  private:
+  struct Alias {
+    Node node;
+    std::string path;
+  };
+
   Shape read_extents(const Node& list, size_t min_count, size_t max_count);
   Extent read_name(const Node& entry);
   void check_layout(const Node& node, const Operand& operand) const;
@@ -80,6 +87,7 @@ class SpecReader {
 
   Node root_;
   Words keys_;
+  std::map<std::string, Alias, std::less<>> aliases_;
   size_t temporaries_ = 0;
   std::vector<Operand> operands_;
   std::vector<Dim> dims_;

@@ -18,11 +18,54 @@ enum class Groups { none, stacked, masked };
 template <class K>
 constexpr int kTileColumns = K::kGated ? K::kTileN / 2 : K::kTileN;
 
+// b may be K::kWeightParts matrices, whose views take the number of one: a `b_part`, where a plain `part` is
+// one of a step. Under a gated epilogue they are gate and up. Otherwise they lie side by side in the output.
+template <class K>
+constexpr bool kPairedParts = K::kWeightParts > 1 && K::kGated;
+template <class K>
+constexpr bool kHasSeams = K::kWeightParts > 1 && !K::kGated;
+
+// Among the output's columns: where a tile begins, and where its part ends. No tile lies across a seam.
+struct TileColumns {
+  int first, end;
+};
+
+template <class K>
+KJ_FN i64 tiles_across(const K& k) {
+  if constexpr (!kHasSeams<K>) return ceil_div(k.out().shape[2], kTileColumns<K>);
+  i64 tiles = 0;
+#pragma unroll
+  for (u32 b_part = 0; b_part < K::kWeightParts; ++b_part) tiles += ceil_div(k.b(b_part).shape[1], K::kTileN);
+  return tiles;
+}
+
+// Tiles past the last one belong to the last part.
+template <class K>
+KJ_FN TileColumns tile_columns(const K& k, int index) {
+  if constexpr (!kHasSeams<K>) return {index * kTileColumns<K>, int(k.out().shape[2])};
+  TileColumns columns{};
+  int seam = 0;
+#pragma unroll
+  for (u32 b_part = 0; b_part < K::kWeightParts; ++b_part) {
+    const int rows = k.b(b_part).shape[1];
+    if (b_part == 0 || index >= 0) columns = {seam + index * K::kTileN, seam + rows};
+    index -= ceil_div(rows, K::kTileN), seam += rows;
+  }
+  return columns;
+}
+
+template <class K>
+KJ_FN bool has_bias(u32 b_part) {
+  return K::kBiasedParts == (1 << K::kWeightParts) - 1 || (K::kBiasedParts >> b_part & 1) != 0;
+}
+
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
   static constexpr bool kIsB = kB;
   static constexpr bool kGated = kB && K::kGated;
+  static constexpr u32 kWeightParts = kB ? K::kWeightParts : 1;
+  static constexpr bool kPaired = kB && kPairedParts<K>;
   // Then `codes` only has their shape, and the scales here are those of whole rows. k.packed() has the rest.
   static constexpr bool kPacked = kB && K::kPacking != Packing::none;
   // Then `codes` has the shape that the product sees, and a row lies in memory at its `source`.
@@ -33,30 +76,47 @@ struct Factor {
   static constexpr int kScaleParts = kB ? K::kScalePartsB : K::kScalePartsA;
   static constexpr bool kBlockScaled = kScaleParts != 0;
 
-  KJ_FN static auto codes(const K& k) {
+  struct WeightPart {
+    u32 b_part;
+    int seam;  // The column at which it begins.
+  };
+
+  // That makes a column of the output.
+  KJ_FN static WeightPart weight_part_at([[maybe_unused]] int column) {
+    if constexpr (kB && kHasSeams<K>) {
+      if (kWeightParts > 3 && column >= K::kSeam3) return {3, K::kSeam3};
+      if (kWeightParts > 2 && column >= K::kSeam2) return {2, K::kSeam2};
+      if (column >= K::kSeam1) return {1, K::kSeam1};
+    }
+    return {0, 0};
+  }
+
+  KJ_FN static auto codes(const K& k, [[maybe_unused]] u32 b_part = 0) {
     if constexpr (kB) {
-      return k.b();
+      return k.b(b_part);
     } else {
       return k.a();
     }
   }
 
-  KJ_FN static View<const f32, 3> scales(const K& k) { return kB ? k.b_scale() : k.a_scale(); }
+  KJ_FN static View<const f32, 3> scales(const K& k, u32 b_part = 0) {
+    return kB ? k.b_scale(b_part) : k.a_scale();
+  }
 
   KJ_FN static u32 source(const K& k, u32 row) {
     if constexpr (kGathered) return *k.sources().at(row);
     return row;
   }
 
-  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part) {
-    return stored_scale(k, batch, source(k, row), part);
+  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
+    return stored_scale(k, batch, source(k, row), part, b_part);
   }
 
-  KJ_FN static const float* stored_scale(const K& k, u32 batch, u32 row, u32 part) {
+  KJ_FN static const float* stored_scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
     // The last step's second half may lie past K, where there is no scale.
     if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
-    return scales(k).at(batch, row / greater(kScaleRows, 1),
-                        kBlockScaled ? part / greater(kScaleParts, 1) : 0);
+    return scales(k, b_part).at(batch, row / greater(kScaleRows, 1),
+                                kBlockScaled ? part / greater(kScaleParts, 1) : 0);
   }
 };
 

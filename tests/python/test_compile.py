@@ -83,6 +83,10 @@ CALLS = {
     ),
     "gemm to fp8": lambda x: gemm(quantize(x), quantize(x), recipe="te_1x128"),
     "gemm of 4 bits": lambda x: gemm(quantize(x), in_four_bits(x), activation="swiglu"),
+    "gemm in parts": lambda x: gemm(quantize(x), [quantize(x), quantize(x[:2])], [None, x[0, :2]]),
+    "parts of 4 bits to fp8": lambda x: gemm(
+        quantize(x), [in_four_bits(x)] * 2, epilogue="up + r", inputs={"r": x[:, :6]}, recipe="te_1x128"
+    ),
     "moe": small_moe,
     "moe into out": lambda x: small_moe(x, out=x.clone()),
     "kv": lambda x: write_and_gather(x, new_cache(x.device)),

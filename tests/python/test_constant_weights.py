@@ -62,6 +62,13 @@ def test_only_weights_that_a_product_has_waited_for_load_early(device, write, ov
     assert [overlaps(a, b), overlaps(a, b)] == [False, write is not in_inference_mode]
 
 
+def test_each_part_counts(device, overlaps):
+    a, *parts = (quantize(randn(device, rows, 64)) for rows in (5, 16, 8))
+    assert [overlaps(a, parts), overlaps(a, parts)] == [False, True]
+    by_torch(randn(device, 8, 64), parts[1])
+    assert [overlaps(a, parts), overlaps(a, parts)] == [False, True]
+
+
 def test_scales_count_as_weights(device, overlaps):
     a, b = quantize(randn(device, 5, 64)), quantize(randn(device, 16, 64))
     overlaps(a, b)

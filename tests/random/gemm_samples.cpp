@@ -2,6 +2,7 @@
 
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/weight_parts_case.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {
@@ -66,6 +67,31 @@ void add_cast(Sample& sample, const GemmSpec& plain, const GemmInputs& wanted) {
   };
 }
 
+// N is cut into parts, whose rows are numbers.
+Sample in_parts(GemmSpec spec, GemmInputs wanted) {
+  i64 left = wanted.dims["N"];
+  Extents rows(spec.activation ? 2 : draw::between(1, 4), left / 2);
+  if (!spec.activation) {
+    const i64 grain = one_of({1, 8, 64, 64, 128});  // Stores by TMA, and wide ones, depend on the seams.
+    for (i64& part : rows) left -= part = draw::between(0, left / grain) * grain;
+    rows.back() += left;
+  }
+  for (auto& [name, input] : spec.inputs)
+    std::ranges::replace(input.shape, Size("N"), Size(wanted.dims["N"]));
+  if (spec.bias) spec.bias->shape = {};
+  spec.dims.erase("N");
+  wanted.dims.erase("N");
+  const InParts parts{spec, rows, {}, static_cast<unsigned>(draw::between(0, 15))};
+  Sample sample{Spec(parts.spec()).canonical(), wanted.dims,
+                [=] { return make_inputs(parts.spec(), wanted); },
+                [=](const HostTensors& before, const HostTensors& after) {
+                  parts.expect_exact(before, after.at("out"));
+                }};
+  if (chance(80)) sample.for_tma = {"a", "b0", "b1", "b2", "b3"};
+  if (chance(40)) sample.for_tma.insert("out");
+  return sample;
+}
+
 }  // namespace
 
 Sample draw_gemm() {
@@ -124,6 +150,7 @@ Sample draw_gemm() {
   }
 
   if (!wide && chance(15)) return with_four_bits(spec, wanted);
+  if (!wide && chance(15)) return in_parts(spec, wanted);
 
   Sample sample{Spec(spec).canonical(), wanted.dims, [=] { return make_inputs(spec, wanted); },
                 [=](const HostTensors& before, const HostTensors& after) {

@@ -24,6 +24,8 @@ i64 divisor_of(const json& spec, const std::string& name) {
 void replace_in_shapes(json& operands, const json& name, const json& value) {
   if (operands.contains("inputs")) replace_in_shapes(operands["inputs"], name, value);
   for (json& operand : operands) {
+    for (size_t i = 0; operand.is_array() && i < operand.size(); ++i)
+      replace_in_shapes(operand[i], name, value);
     if (operand.contains("shape"))
       std::replace(operand["shape"].begin(), operand["shape"].end(), name, value);
   }
@@ -82,16 +84,23 @@ void draw_layout(json& keys, Sample& sample, const OperandInfo& operand, bool ro
   }
 }
 
+// Where the spec describes an operand.
+json::json_pointer place_of(const json& spec, const std::string& name) {
+  if (const json::json_pointer input("/inputs/" + name); spec.contains(input)) return input;
+  if (!spec.value("b", json()).is_array() || !name.starts_with('b')) return json::json_pointer("/" + name);
+  return json::json_pointer("/b") / name.substr(1, 1) / (name.size() == 2 ? "codes" : name.substr(3));
+}
+
 void draw_layouts(json& spec, Sample& sample) {
   DimValues roomy = sample.dims;
   for (auto& [name, value] : roomy) value = std::max({value, i64{2}, divisor_of(spec, name)});
   const int percent = one_of({0, 15, 15, 50, 100});
   for (const OperandInfo& operand : Spec::parse(spec.dump()).operands(roomy)) {
     if (sample.dense.contains(operand.name)) continue;
-    json& holder = spec.contains(json::json_pointer("/inputs/" + operand.name)) ? spec["inputs"] : spec;
-    json keys = holder.value(operand.name, json::object());
+    const json::json_pointer place = place_of(spec, operand.name);
+    json keys = spec.value(place, json::object());
     draw_layout(keys, sample, operand, chance(percent));
-    if (!keys.empty() || holder.contains(operand.name)) holder[operand.name] = keys;
+    if (!keys.empty() || spec.contains(place)) spec[place] = keys;
   }
 }
 

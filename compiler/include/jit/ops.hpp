@@ -151,6 +151,16 @@ struct PackingSpec {
   KERNJIT_KEYS(format, version, shape, group, scale_dtype, zeros);
 };
 
+// One matrix of a `b` that is a list. Its fields are those of a whole `b`: b, b_scale, bias and b_packing.
+struct WeightPartSpec {
+  TensorSpec codes = {};
+  ScaleSpec scale = {};
+  std::optional<TensorSpec> bias = {};
+  std::optional<PackingSpec> packing = {};
+
+  KERNJIT_KEYS(codes, scale, bias, packing);
+};
+
 struct GemmSpec {
   TensorSpec a, b = {};
   ScaleSpec a_scale, b_scale = {};
@@ -165,10 +175,11 @@ struct GemmSpec {
   std::optional<RecipeSpec> recipe = {};
   std::optional<TensorSpec> out_scale = {}, scale_ub = {}, multiplier = {}, amax = {}, k_ends = {};
   std::optional<PackingSpec> b_packing = {};
+  std::vector<WeightPartSpec> b_parts = {};  // In JSON this list is `b` itself.
 
   KERNJIT_KEYS(a, b, a_scale, b_scale, out, bias, group_sizes, row_counts, accumulate, fast_accum,
                batch_invariant, constant_weights, activation, dims, expected_rows, epilogue, inputs, recipe,
-               out_scale, scale_ub, multiplier, amax, k_ends, b_packing);
+               out_scale, scale_ub, multiplier, amax, k_ends, b_packing, b_parts);
   operator Spec() const;
 };
 

@@ -17,6 +17,8 @@ constexpr double kStragglerPrice = 1.1;
 // time that the SM's units are busy with them.
 constexpr double kWidening = 0.10, kPromotionPerColumn = 5e-4, kWideningLoad = 0.15;
 constexpr double kGatherPerRow = 0.005;  // Likewise. Beside FP8 weights it steers to worse tiles.
+// An estimate of what TMA needs for a box of eight rows. It keeps long products from tiles that have those.
+constexpr double kSmallBox = 0.01;
 
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
@@ -109,6 +111,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
       widening_(op.b.packed ? kWideningLoad * tile.mma_tiles * tile.warpgroups : 0),
       gather_(op.sources ? kGatherPerRow * tile.m() : 0),
+      small_boxes_(op.paired() && tile.swap && !op.b.packed ? kSmallBox * tile.n() / 8 / tile.cluster_m : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
@@ -121,7 +124,7 @@ double TileModel::step(double tokens, double blocks) const {
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
   if (widening_ != 0)
     return slowest(tensor_, widening_, port, gather_, (tensor_ / tile_.warpgroups + stall_) / blocks);
-  return slowest(tensor_, port) + stall_ / blocks;
+  return slowest(tensor_, port, small_boxes_) + stall_ / blocks;
 }
 
 double TileModel::on_sm(const Work& work) const {

@@ -34,9 +34,9 @@ class TileModel {
   double weight_bytes_;
   double price_in_a_model_;
   double launch_, epilogue_, between_tiles_;
-  double tensor_, reads_, stall_, widening_, gather_, least_step_;  // Of one step on an SM.
-  double steps_;                                                    // Of one block.
-  double out_bytes_;                                                // For each sum.
+  double tensor_, reads_, stall_, widening_, gather_, small_boxes_, least_step_;  // Of one step on an SM.
+  double steps_;                                                                  // Of one block.
+  double out_bytes_;                                                              // For each sum.
 };
 
 }  // namespace jit

@@ -22,6 +22,8 @@ struct Gemm final : Op, GemmFlags {
 
   static constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
 
+  static constexpr size_t kMostWeightParts = 4;
+
   enum class Groups : std::uint8_t { none, stacked, masked };
 
   // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
@@ -40,7 +42,16 @@ struct Gemm final : Op, GemmFlags {
     bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
   };
 
+  // One of the matrices that b is joined from. The "parts" of a step, below, are another thing.
+  struct WeightPart {
+    Factor b;
+    std::optional<Operand> bias;
+  };
+
   Factor a, b;
+  // None, or at least two that have rows. Then `b` and `bias` only give the types, the kind of scale and the
+  // joined shape.
+  std::vector<WeightPart> weight_parts;
   Operand out;  // With a recipe: FP8 if `casts_itself`, else cast->x.
   // With a recipe: from the rounded result, in the workspace, to the output. See cast.hpp.
   std::optional<Quantize> cast;
@@ -57,6 +68,14 @@ struct Gemm final : Op, GemmFlags {
   const Extent& batches() const { return b.codes.extent(0); }
   const Extent& n() const { return b.codes.extent(1); }
   const Extent& k() const { return b.codes.extent(2); }
+  // The parts of b, or b as the only one.
+  std::vector<WeightPart> weights() const;
+  // Whether gate and up are a part each. Otherwise parts lie side by side in the output, with seams between.
+  bool paired() const { return epilogue.gated && !weight_parts.empty(); }
+  // Of the columns at which the seams lie; 0 with none. Each part's tiles begin at its seam.
+  i64 seam_divisor() const;
+  // Of the output or an epilogue's input, as tiles may access it.
+  int vector_width(const Operand& operand) const;
   // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
   int parts() const;
   // Ranges of rows are this much longer for stacked groups, where what counts is the rows of one.
@@ -65,9 +84,12 @@ struct Gemm final : Op, GemmFlags {
   bool uses_wgmma(Target target) const;
   // Whether a tile can hold all that one of the recipe's scales depends on.
   static bool tile_may_cast(const Recipe& recipe);
+  bool seams_allow_cast() const { return seam_divisor() % kScaledColumns == 0; }
   // Whether all wgmma tiles cast. Packed weights need swapped tiles for any number of rows, and only narrow
   // ones can.
-  bool casts_itself(const Recipe& recipe) const { return tile_may_cast(recipe) && !b.packed; }
+  bool casts_itself(const Recipe& recipe) const {
+    return tile_may_cast(recipe) && seams_allow_cast() && !b.packed;
+  }
   bool casts_itself() const { return cast && casts_itself(cast->recipe); }
   // Whether a quantize follows the GEMM kernel in any plan.
   bool casts_later(Target target) const;

@@ -16,6 +16,7 @@ constexpr int kLargestCluster = 8;
 bool stores_by_tma(const Gemm& op, const GemmTile& tile) {
   const int bytes = size_of(op.out.dtype);
   if (op.out.vector_width(op.dims) * bytes != 16 || tile.panel_columns(op) * bytes < 32) return false;
+  if (op.seam_divisor() % tile.panel_columns(op) != 0) return false;  // TMA does not clip a panel at a seam.
   if (bytes == 4 && tile.swap) return false;
   return !op.accumulate || (bytes == 4 && op.groups == Gemm::Groups::none && !op.batch_invariant);
 }
@@ -62,8 +63,12 @@ bool fill_with_stages(const Gemm& op, GemmTile& tile) {
 
 std::vector<std::string> tma_obstacles(const Gemm& op) {
   std::vector<std::string> obstacles;
-  for (const Operand* codes : {&op.a.codes, &op.b.codes}) {
-    if (codes == &op.b.codes && op.b.packed) continue;  // Plain bulk copies load those.
+  std::vector<const Operand*> operands = {&op.a.codes};
+  if (!op.b.packed) {  // Plain bulk copies load those.
+    if (op.weight_parts.empty()) operands.push_back(&op.b.codes);
+    for (const Gemm::WeightPart& part : op.weight_parts) operands.push_back(&part.b.codes);
+  }
+  for (const Operand* codes : operands) {
     const auto add = [&](const std::string& what) {
       obstacles.push_back(fmt::format("TMA cannot read {}: {}", codes->name, what));
     };
@@ -84,7 +89,7 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       break;
     }
   }
-  if (op.epilogue.gated && !op.b.packed && op.n().known_divisor(op.dims) % 16 != 0) {
+  if (op.epilogue.gated && !op.paired() && !op.b.packed && op.n().known_divisor(op.dims) % 16 != 0) {
     obstacles.push_back(fmt::format("TMA cannot pair gate and up: the {} rows of b are no multiple of 16",
                                     op.n().text(op.dims)));
   }

@@ -14,13 +14,42 @@ using Groups = Gemm::Groups;
 void describe_output(const Gemm& op, bool quantizes, Launch& launch) {
   const Operand out = !op.cast ? op.out : (quantizes ? op.cast->outputs[0].q : op.cast->x).with_rank(3);
   launch.view("out", out);
-  launch.constant("kOutWidth", out.vector_width(op.dims));
+  launch.constant("kOutWidth", op.vector_width(out));
   launch.constant("kQuantizes", quantizes);
   if (op.cast && quantizes) {
     op.cast->describe_scaling(launch);
     launch.view("out_scale", op.cast->recipe.grid.view(op.cast->outputs[0].scale, 4));
   } else {
     launch.type("Out", out.dtype);
+  }
+}
+
+// Each view takes the number of a part.
+void describe_weights(const Gemm& op, Launch& launch) {
+  member::Views codes, scales, packed, biases;
+  int biased = 0;
+  for (const auto& [b, bias] : op.weights()) {
+    if (bias) biased |= 1 << codes.size();
+    codes.push_back(b.codes);
+    scales.push_back(b.scales);
+    if (b.packed) packed.push_back(b.packed->bytes);
+    if (op.bias) biases.push_back(bias.value_or(*op.bias));
+  }
+  launch.constant("kWeightParts", codes.size());
+  launch.constant("kBiasedParts", biased);
+  i64 seam = 0;
+  for (size_t i = 1; i < Gemm::kMostWeightParts && op.seam_divisor() != 0; ++i) {
+    if (i < codes.size()) seam += codes[i - 1].extent(1).evaluate({});
+    launch.constant(fmt::format("kSeam{}", i), seam);
+  }
+  launch.add("b", codes);
+  launch.add("b_scale", scales);
+  if (op.bias) launch.add("bias", biases);
+  if (op.b.packed) {
+    op.b.packed->packing.describe(launch);
+    launch.add("packed", packed);
+  } else {
+    launch.enumerator("kPacking", "Packing", "none");
   }
 }
 
@@ -45,31 +74,27 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n, bool cast
   }
   launch.view("a", op.a.codes);
   launch.view("a_scale", op.a.scales);
-  launch.view("b", op.b.codes);
-  launch.view("b_scale", op.b.scales);
-  if (op.b.packed) {
-    op.b.packed->packing.describe(launch);
-    launch.view("packed", op.b.packed->bytes);
-  } else {
-    launch.enumerator("kPacking", "Packing", "none");
-  }
+  describe_weights(op, launch);
   describe_output(op, casts, launch);
-  if (op.bias) launch.view("bias", *op.bias);
   if (op.counts) launch.view("counts", *op.counts);
   if (op.sources) launch.view("sources", *op.sources);
   if (op.k_ends) launch.view("k_ends", *op.k_ends);
   member::Inputs inputs;
   for (const Operand& input : op.epilogue.inputs)
-    inputs.push_back({input.with_rank(3), input.vector_width(op.dims)});
+    inputs.push_back({input.with_rank(3), op.vector_width(input)});
   launch.formula(op.epilogue, std::move(inputs));
   return launch;
+}
+
+Extent covered_rows(const Gemm& op, int tile_n) {
+  return op.seam_divisor() == 0 ? op.n() : GemmProblem(op, 1).covered_n(tile_n);
 }
 
 Launch cpu_launch(const Gemm& op) {
   constexpr int kTile = 32;
   const int columns = op.casts_itself() ? Gemm::kScaledColumns * (op.epilogue.gated ? 2 : 1) : kTile;
   Launch launch = begin(op, "gemm/cpu/gemm.hpp", kTile, columns, op.casts_itself());
-  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(op.n(), columns);
+  launch.work = op.out.extent(0) * ceil_div(op.rows(), kTile) * ceil_div(covered_rows(op, columns), columns);
   return launch;
 }
 
@@ -89,7 +114,8 @@ std::string label_of(const Gemm& op, bool casts) {
                                                           : "tensor");
   }
   if (op.b.packed) words.back() = op.b.packed->packing.name();
-  for (const auto& [word, present] : {std::pair{"fast", op.fast_accum},
+  for (const auto& [word, present] : {std::pair{"parts", !op.weight_parts.empty()},
+                                      {"fast", op.fast_accum},
                                       {"bias", op.bias.has_value()},
                                       {op.epilogue.gated ? "gated" : "epilogue", !op.epilogue.is_identity()},
                                       {"add", op.accumulate}}) {
@@ -103,7 +129,7 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
   launch.label = label_of(op, casts) + ' ' + tile.name();
   // With groups this is an upper bound, and the kernel counts the tiles itself.
   launch.work = op.batches() * ceil_div(op.rows(), i64{tile.m()} * tile.cluster_m) *
-                ceil_div(op.n(), i64{tile.n()} * tile.cluster_n);
+                ceil_div(covered_rows(op, tile.n()), i64{tile.n()} * tile.cluster_n);
   launch.cluster = tile.cluster();
   launch.blocks_per_sm = tile.resident;
   launch.shared_bytes = tile.shared_bytes(op);
@@ -132,7 +158,11 @@ Launch mma_launch(const Gemm& op, const GemmTile& tile) {
   launch.threads = 128;
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
-  launch.constant("kWidthB", op.b.codes.aligned_elements(op.dims));
+  int width = 16;
+  for (const Gemm::WeightPart& part : op.weights())
+    width = std::min(width, part.b.codes.aligned_elements(op.dims));
+  launch.constant("kWidthB", width);
+  launch.constant("kGateBeforeUp", false);
   launch.constant("kHeldInput", 0);
   launch.add("mma", instruction(op, tile));
   return launch;
@@ -143,15 +173,25 @@ TensorMap tensor_map(std::string name, Operand view, int box_rows, int box_colum
   return {std::move(name), view, {1, box_rows, box_columns}};
 }
 
-// Under a gated epilogue one box takes eight rows of gate and eight of up in turn.
-TensorMap weights_map(const Gemm& op, int box_rows) {
-  TensorMap map = tensor_map("b_map", op.b.codes, box_rows, Gemm::kDepth);
-  if (!op.epilogue.gated) return map;
+// Where gate and up are one matrix, one box takes eight rows of each in turn.
+TensorMap weights_map(const Gemm& op, const Operand& codes, const GemmTile& tile) {
+  const int box_rows = op.paired() ? tile.paired_box_rows() : tile.n();
+  TensorMap map = tensor_map("b_map", codes, box_rows, Gemm::kDepth);
+  if (!op.epilogue.gated || op.paired()) return map;
   const Operand b = map.view;
   map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
   map.view.strides = {b.stride(0), b.stride(1) * 8, b.stride(1) * op.out.extent(2), b.stride(1), 1};
   map.box = {1, box_rows / 16, 2, 8, Gemm::kDepth};
   return map;
+}
+
+// One for each part of an operand, side by side, since the kernel indexes them from the first.
+void add_maps(Launch& launch, std::string_view name, const std::vector<TensorMap>& maps, bool for_last_rows) {
+  for (int part = 0; const TensorMap& map : maps) {
+    launch.maps.push_back(
+        {part == 0 ? std::string(name) : fmt::format("{}{}", name, part), map.view, map.box, for_last_rows});
+    ++part;
+  }
 }
 
 }  // namespace
@@ -171,18 +211,22 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  const TensorMap a_map = tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth);
-  const TensorMap b_map = weights_map(op, tile.n());
-  if (!op.sources) launch.maps.push_back(a_map);
-  if (!op.b.packed) launch.maps.push_back(b_map);
+  const std::vector a_maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth)};
+  std::vector<TensorMap> b_maps;
+  for (const Gemm::WeightPart& part : op.weights()) b_maps.push_back(weights_map(op, part.b.codes, tile));
+  if (!op.sources) add_maps(launch, "a_map", a_maps, false);
+  if (!op.b.packed) add_maps(launch, "b_map", b_maps, false);
   // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
-  const auto add_edge = [&](const char* constant, const char* name, TensorMap map, bool in_place) {
-    const bool ragged = in_place && map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+  const auto add_edge = [&](const char* constant, const char* name, const auto& maps, bool in_place) {
+    const bool ragged = in_place && std::ranges::any_of(maps, [&](const TensorMap& map) {
+                          return map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+                        });
     launch.constant(constant, ragged);
-    if (ragged) launch.maps.push_back({name, map.view, map.box, true});
+    if (ragged) add_maps(launch, name, maps, true);
   };
-  add_edge("kEdgeA", "a_edge", a_map, op.groups != Groups::stacked);
-  add_edge("kEdgeB", "b_edge", b_map, !op.epilogue.gated && !op.b.packed);
+  add_edge("kEdgeA", "a_edge", a_maps, op.groups != Groups::stacked);
+  add_edge("kEdgeB", "b_edge", b_maps, !op.epilogue.gated && !op.b.packed);
+  launch.constant("kGateBeforeUp", op.paired() && !tile.swap);
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDynamicSchedule", launch.has_counter);

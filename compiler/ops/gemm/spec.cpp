@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "compiler/ops/gemm/cast.hpp"
+#include "compiler/ops/gemm/weight_parts.hpp"
 #include "compiler/spec/k_groups.hpp"
 
 namespace jit {
@@ -122,16 +123,20 @@ int Gemm::parts() const {
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
-  const WeightCodes weights = WeightCodes::read(spec, "b", 2);
-  const Operand& b = weights.codes;
-  check_shapes(spec, a, b, weights.holder["shape"]);
+  const std::vector<WeightCodes> weights = read_weight_codes(spec);
+  const Operand& b = weights[0].codes;
+  for (const WeightCodes& part : weights) check_shapes(spec, a, part.codes, part.holder["shape"]);
 
   auto op = std::make_unique<Gemm>();
   op->a = read_factor(spec, a);
-  op->b = read_factor(spec, weights);
+  if (spec["b"].is_array()) {
+    read_weight_parts(spec, weights, *op);
+  } else {
+    op->b = read_factor(spec, weights[0]);
+  }
   op->k_ends = read_k_ends(
       spec, {"group_sizes", "row_counts", "bias", "epilogue", "activation", "recipe", "b_packing"});
-  op->bias = read_bias(spec, "bias", b);
+  if (spec["bias"]) op->bias = read_bias(spec, "bias", b);
   if (spec["group_sizes"] || spec["row_counts"]) {
     op->groups = spec["group_sizes"] ? Gemm::Groups::stacked : Gemm::Groups::masked;
     op->counts =
@@ -148,6 +153,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
     out.insert(out.begin(), op->b.codes.shape[0] = op->k_ends->extent(0));
   }
   op->epilogue = Formula::read(spec, "epilogue", "y", op->n(), "the rows of b");
+  arrange_weight_parts(spec, *op);
   out.back() = op->epilogue.width(op->n());
   op->epilogue.read_inputs(spec, out);
   spec["recipe"] ? read_cast_output(spec, *op, out) : read_plain_output(spec, *op, out);

@@ -48,7 +48,8 @@ int GemmTile::stagger_steps(const Gemm& op) const {
 
 // A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
 bool GemmTile::casts(const Gemm& op) const {
-  if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || (swap && right > 32)) return false;
+  if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || !op.seams_allow_cast() || (swap && right > 32))
+    return false;
   const bool in_runs = op.cast_columns() == Gemm::kScaledColumns;
   const int width = columns(op);
   if (in_runs && width < Gemm::kScaledColumns) return teams == 1 && (width == 32 || width == 64);
@@ -84,7 +85,7 @@ int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   if (!factor.block_scaled()) return of_b ? n() : m();
   if (!of_b && op.groups == Gemm::Groups::stacked) return 1;  // A group starts at any row.
   const bool gated = of_b && op.epilogue.gated;
-  const i64 up_begins = gated ? op.n().known_divisor(op.dims) / 2 : 0;
+  const i64 up_begins = gated && !op.paired() ? op.n().known_divisor(op.dims) / 2 : 0;
   const auto span =
       static_cast<int>(std::gcd(std::gcd(of_b ? columns(op) : m(), factor.grid.rows), up_begins));
   return span % 8 != 0 ? 1 : gated ? 2 * span : span;
@@ -119,7 +120,7 @@ int GemmTile::held_input(const Gemm& op) const {
   const int others = 28 + 8 * static_cast<int>(op.epilogue.inputs.size());  // Addresses, and other inputs.
   if (mma_tiles * right / 2 + input_registers(op, *this) + others > most_registers(op, *this)) return 0;
   for (int slot = Formula::kFirstInput; const Operand& input : op.epilogue.inputs) {
-    if (size_of(input.dtype) == 2 && input.vector_width(op.dims) >= 2 && input.with_rank(3).stride(1) != 0)
+    if (size_of(input.dtype) == 2 && op.vector_width(input) >= 2 && input.with_rank(3).stride(1) != 0)
       return slot;
     ++slot;
   }
@@ -133,7 +134,7 @@ bool GemmTile::holds_early(const Gemm& op) const {
 
 bool GemmTile::holds_eights(const Gemm& op) const {
   if (held_input(op) == 0 || holds_early(op) || swap || columns(op) % 32 != 0) return false;
-  return op.epilogue.inputs[held_input(op) - Formula::kFirstInput].vector_width(op.dims) >= 8;
+  return op.vector_width(op.epilogue.inputs[held_input(op) - Formula::kFirstInput]) >= 8;
 }
 
 int GemmTile::shared_bytes(const Gemm& op) const {
@@ -174,6 +175,10 @@ GemmProblem::GemmProblem(const Gemm& op, i64 rows)
       m(std::max<i64>(rows, 1)),
       n(std::max<i64>(op.n().constant().value_or(kTypicalExtent), 1)),
       k(op.k().constant().value_or(kTypicalExtent)) {
+  if (op.seam_divisor() != 0) {
+    for (const Gemm::WeightPart& part : op.weight_parts)
+      parts_n.push_back(part.b.codes.extent(1).evaluate({}));
+  }
   if (op.k_ends) k = op.k().constant() ? k / batches : kTypicalGroupDepth;
   const bool stacked = op.groups == Gemm::Groups::stacked;
   if (stacked) batches = std::min(batches, m);  // The other groups are empty.
@@ -192,12 +197,18 @@ bool GemmProblem::is_long() const {
   return 2 * tokens() * static_cast<double>(n) * static_cast<double>(k) > kFlopsOfLongProduct;
 }
 
+i64 GemmProblem::covered_n(int tile_n) const {
+  i64 covered = parts_n.empty() ? n : 0;
+  for (const i64 part_n : parts_n) covered += round_up(part_n, tile_n);
+  return covered;
+}
+
 double GemmProblem::clusters(const GemmTile& tile) const {
   const int rows = tile.m() * tile.cluster_m;
   const double of_group =
       std::max(mean_group / rows + 0.5, std::min(mean_group, 1.0));  // The last is half full.
   const double down = mean_group == 0 ? static_cast<double>(ceil_div(m, rows)) : of_group;
-  return down * static_cast<double>(batches * ceil_div(n, tile.n() * tile.cluster_n));
+  return down * static_cast<double>(batches * ceil_div(covered_n(tile.n()), tile.n() * tile.cluster_n));
 }
 
 }  // namespace jit

@@ -35,6 +35,8 @@ struct GemmTile {
   bool schedules_dynamically() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
 
+  // Where gate and up are a part each, the rows of one that a TMA box holds. See gemm_wgmma_load.cuh.
+  int paired_box_rows() const { return swap ? 8 : n() / 2; }
   int gather_warps(const Gemm& op) const;
   // The last steps of a tile, which its first warpgroup takes ahead of its second.
   int stagger_steps(const Gemm& op) const;
@@ -77,11 +79,15 @@ struct GemmProblem {
   i64 batches, m, n, k;   // m is per batch or group.
   double mean_group = 0;  // Rows, where the groups differ in size.
 
+  std::vector<i64> parts_n;  // Of the parts of b, if seams divide n.
+
   GemmProblem(const Gemm& op, i64 rows);
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }
   double tokens() const;  // Rows, in all batches or groups.
   // Over about 100 µs, and so bound by the GPU's power.
   bool is_long() const;
+  // n, with each part of b padded to whole tiles.
+  i64 covered_n(int tile_n) const;
   // Of work, on average.
   double clusters(const GemmTile& tile) const;
 };

@@ -24,16 +24,19 @@ KJ_FN void store_row(const K& k, i64 batch, i64 row, i64 n, float* values, i64 c
   }
 }
 
-// Rows [m, m_end) of one matrix, by the tile's columns from n.
+// Rows [m, m_end) of one matrix, by the tile's columns.
 template <class K>
-KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
+KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, const TileColumns& columns) {
   using A = Factor<K, false>;
   using B = Factor<K, true>;
   constexpr int kTerms = K::kTileN / kTileColumns<K>;  // Rows of b for each column, side by side in the tile.
   constexpr int kPart = kDepth / K::kParts;
-  const i64 depth = k.a().shape[2], width = k.out().shape[2];
-  const i64 cols = lesser<i64>((width - n) * kTerms, K::kTileN);
-  const auto b_row = [&](i64 c) { return n + c / kTerms + c % kTerms * width; };
+  const i64 depth = k.a().shape[2], n = columns.first;
+  const i64 cols = lesser<i64>((columns.end - n) * kTerms, K::kTileN);
+  const auto b_part = [&](i64 c) -> u32 { return B::kPaired ? c % 2 : B::weight_part_at(n).b_part; };
+  const auto b_row = [&](i64 c) {
+    return n - B::weight_part_at(n).seam + c / kTerms + (B::kPaired ? 0 : c % kTerms * columns.end);
+  };
   float sums[K::kTileM][K::kTileN] = {};
   float b[kPart][K::kTileN] = {};  // Transposed, so that the innermost loop vectorizes with no reordered sum.
 
@@ -45,11 +48,11 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
       if constexpr (B::kPacked) {
         for (i64 at = 0; at < count; at += kChunk) {
           float weights[kChunk];
-          unpack_chunk(k, batch, b_row(c), (first + at) / kChunk, weights);
+          unpack_chunk(k, b_part(c), batch, b_row(c), (first + at) / kChunk, weights);
           for (int i = 0; i < kChunk; ++i) b[at + i][c] = weights[i];
         }
       } else {
-        for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b().at(batch, b_row(c), first + i));
+        for (i64 i = 0; i < count; ++i) b[i][c] = widen(*k.b(b_part(c)).at(batch, b_row(c), first + i));
       }
     }
     for (i64 row = m; row < m_end; ++row) {
@@ -62,7 +65,7 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
       const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;
       for (i64 c = 0; c < cols; ++c) {
         sums[row - m][c] +=
-            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), part) : 1));
+            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), part, b_part(c)) : 1));
       }
     }
   }
@@ -70,9 +73,10 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
   for (i64 row = m; row < m_end; ++row) {
     const auto finished = [&](i64 c) {
       float bias = 0;
-      if constexpr (K::kHasBias) bias = widen(*k.bias().at(batch, b_row(c)));
+      if constexpr (K::kHasBias)
+        bias = has_bias<K>(b_part(c)) ? widen(*k.bias(b_part(c)).at(batch, b_row(c))) : 0;
       return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
-                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0), bias);
+                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0, b_part(c)), bias);
     };
     float results[kTileColumns<K>];
     for (i64 c = 0; c < cols; c += kTerms) {
@@ -88,18 +92,18 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, i64 n) {
 template <class K>
 void gemm(const K& k, i64 index) {
   const i64 rows = k.a().shape[1];
-  const i64 n = peel(index, ceil_div(k.out().shape[2], kTileColumns<K>)) * kTileColumns<K>;
+  const TileColumns columns = tile_columns(k, peel(index, tiles_across(k)));
   const i64 m = peel(index, ceil_div(rows, K::kTileM)) * K::kTileM, m_end = lesser<i64>(m + K::kTileM, rows);
   if constexpr (K::kGroups == Groups::stacked) {
     for (i64 group = 0, start = 0; group < k.b().shape[0] && start < m_end; ++group) {
       const i64 end = start + rows_of_group(k, group);
-      if (end > greater(start, m)) multiply_rows(k, group, greater(start, m), lesser(end, m_end), n);
+      if (end > greater(start, m)) multiply_rows(k, group, greater(start, m), lesser(end, m_end), columns);
       start = end;
     }
   } else if constexpr (K::kGroups == Groups::masked) {
     const i64 end = lesser<i64>(rows_of_group(k, index), m_end);
-    if (end > m) multiply_rows(k, index, m, end, n);
+    if (end > m) multiply_rows(k, index, m, end, columns);
   } else {
-    multiply_rows(k, index, m, m_end, n);
+    multiply_rows(k, index, m, m_end, columns);
   }
 }

@@ -5,8 +5,8 @@
 
 // The weights of one chunk of a row of b, but for the row's own scale. They are widened as on the GPU.
 template <class K>
-KJ_FN void unpack_chunk(const K& k, i64 batch, i64 row, i64 chunk, float (&weights)[kChunk]) {
-  const u8* unit = k.packed().at(batch, chunk / kChunks, row / kUnitRows);
+KJ_FN void unpack_chunk(const K& k, u32 b_part, i64 batch, i64 row, i64 chunk, float (&weights)[kChunk]) {
+  const u8* unit = k.packed(b_part).at(batch, chunk / kChunks, row / kUnitRows);
   const int c = chunk % kChunks, slice = c * K::kStepScales / kChunks;
   for (int thread = 0; thread < 4; ++thread) {
     const PackedRow<K> packed(row % kUnitRows, thread);

@@ -57,10 +57,13 @@ class OuterTerms {
   template <class Side>
   KJ_FN static Terms load(const K& k, const Tile& tile, int offset) {
     Terms terms{};
-    if constexpr (!Side::kBlockScaled) terms.scale = *Side::scale(k, tile.batch, tile.row<Side>(offset), 0);
+    const u32 b_part = tile.b_part_of<Side>(offset);
+    if constexpr (!Side::kBlockScaled)
+      terms.scale = *Side::scale(k, tile.batch, tile.row<Side>(offset), 0, b_part);
     if constexpr (Side::kIsB && K::kHasBias) {
       // Of the blocks that split K, one adds it.
-      if (Cluster<K>::part() == 0) terms.bias = *k.bias().at(tile.batch, tile.row<Side>(offset));
+      if (Cluster<K>::part() == 0 && has_bias<K>(b_part))
+        terms.bias = *k.bias(b_part).at(tile.batch, tile.row<Side>(offset));
     }
     return terms;
   }

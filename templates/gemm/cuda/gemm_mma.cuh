@@ -20,7 +20,7 @@ template <class K, class Side>
 KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
   constexpr int kWidth = Side::kIsB ? K::kWidthB : K::kWidthA;
   constexpr int kPiece = greater(kWidth, 4), kAcross = kDepth / kPiece;
-  const auto codes = Side::codes(k);
+  const auto codes = Side::codes(k, tile.b_part_of<Side>(0));
   const bool rows_adjacent = codes.stride[1] == 1 && codes.stride[2] != 1;  // Then lanes go down the rows.
 #pragma unroll 2
   for (u32 piece = threadIdx.x; piece < Side::kTile * kAcross; piece += K::kThreads) {
@@ -28,14 +28,15 @@ KJ_FN void fetch_tile(const K& k, const Tile& tile, int step, u8* to) {
     const int col = (rows_adjacent ? piece / Side::kTile : piece % kAcross) * kPiece;
     const int count = clamp(int(codes.shape[2]) - step * kDepth - col, 0, kPiece);
     const int source = Side::source(k, tile.row<Side>(row));
-    const auto* from = codes.at(tile.batch, source, count > 0 ? step * kDepth + col : 0);
+    const auto own = Side::kPaired ? Side::codes(k, tile.b_part_of<Side>(row)) : codes;
+    const auto* from = own.at(tile.batch, source, count > 0 ? step * kDepth + col : 0);
     u8* place = to + swizzled<kDepth>(row * kDepth + col);
     if constexpr (kWidth >= 4) {
       copy_async<kPiece>(shared_address(place), from, count);
     } else {
       u32 word = 0;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) word |= i < count ? from[i * codes.stride[2]].bits << 8 * i : 0;
+      for (int i = 0; i < 4; ++i) word |= i < count ? from[i * own.stride[2]].bits << 8 * i : 0;
       *reinterpret_cast<u32*>(place) = word;
     }
   }

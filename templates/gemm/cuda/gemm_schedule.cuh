@@ -8,23 +8,32 @@
 struct Tile {
   u32 batch;
   int m, n;
-  int m_end, n_end;  // Of its group's rows, and of the output's columns.
+  int m_end, n_end;  // Of its group's rows, and of the output's columns that its part of b makes.
   int group_rows;
 
+  // Rows of b are counted within its part.
   template <class Side>
   KJ_FN int first() const {
+    if constexpr (Side::kWeightParts > 1) return n - Side::weight_part_at(n).seam;
     return Side::kIsB ? n : m;
   }
   template <class Side>
   KJ_FN int end() const {
+    if constexpr (Side::kWeightParts > 1) return n_end - Side::weight_part_at(n).seam;
     return Side::kIsB ? n_end : m_end;
   }
   // A row of the tile, or the nearest one that exists. Gate and up alternate in eights, which puts each pair
   // in one thread whichever way round the tensor cores take the operands.
   template <class Side>
   KJ_FN int row(u32 offset) const {
+    if (Side::kPaired) return min(n + int(offset / 16 * 8 + offset % 8), n_end - 1);
     if (Side::kGated) return min(n + int(offset / 16 * 8 + offset % 8), n_end - 1) + offset / 8 % 2 * n_end;
     return min(first<Side>() + int(offset), end<Side>() - 1);
+  }
+  // The part of b in which that row is counted.
+  template <class Side>
+  KJ_FN u32 b_part_of(u32 offset) const {
+    return Side::kPaired ? offset / 8 % 2 : Side::weight_part_at(n).b_part;
   }
 };
 
@@ -35,7 +44,8 @@ class TileOrder {
  public:
   // False past the last one. `index` may never be less than in the call before.
   KJ_FN bool find(const K& k, u32 index, Tile& tile) {
-    const u32 across = ceil_div(k.out().shape[2], kCols);
+    const u32 across =
+        kHasSeams<K> ? ceil_div(tiles_across(k), K::kClusterN) : ceil_div(k.out().shape[2], kCols);
     tile = {0, 0, 0, int(k.a().shape[1]), int(k.out().shape[2])};
     if constexpr (K::kGroups == Groups::none) {
       const u32 per_batch = u32(ceil_div(tile.m_end, kRows)) * across;
@@ -53,6 +63,10 @@ class TileOrder {
     const u32 column = height == 1 ? index : index / height;
     tile.m += (top + index - column * height) * kRows + Cluster<K>::row() * K::kTileM;
     tile.n = column * kCols + Cluster<K>::column() * kTileColumns<K>;
+    if constexpr (kHasSeams<K>) {
+      const TileColumns columns = tile_columns(k, column * K::kClusterN + Cluster<K>::column());
+      tile.n = columns.first, tile.n_end = columns.end;
+    }
     return true;
   }
 

@@ -34,6 +34,19 @@ struct Sums {
     }
   }
 
+  // With K::kGateBeforeUp a stage has all of gate's rows and then all of up's, and so have the sums in the
+  // main loop. This is the place of sum `i` once the two alternate in eights, as everything else has them.
+  KJ_FN static constexpr int alternated(int i) {
+    return i % (kCount / 2) / 4 * 8 + i / (kCount / 2) * 4 + i % 4;
+  }
+
+  // It only renames registers.
+  KJ_FN void alternate() {
+    float staged[K::kMmaTiles][kCount];
+    for_each([&](float sum, int mma_tile, int i) { staged[mma_tile][alternated(i)] = sum; });
+    for_each([&](float& sum, int mma_tile, int i) { sum = staged[mma_tile][i]; });
+  }
+
   KJ_FN void clear() {
     for_each([](float& sum, int, int) { sum = 0; });
   }
@@ -65,9 +78,10 @@ KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, 
     for (int first = 0; first < Scales::kCount; first += kThreads) {
       const u32 i = first + threadIdx.x % kThreads;
       if (i >= Scales::kCount) continue;
-      const int row = tile.row<Side>(i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8);
+      const u32 offset = i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8;
+      const int row = tile.row<Side>(offset);
       copy_async<4>(shared_address(&parts[part].value[Scales::shift(tile) + i]),
-                    Side::scale(k, tile.batch, row, step * K::kParts + part));
+                    Side::scale(k, tile.batch, row, step * K::kParts + part, tile.b_part_of<Side>(offset)));
     }
   }
 }
@@ -117,8 +131,9 @@ struct StepScales {
   KJ_FN void promote(Sums<K>& sums, int mma_tile, const float (&partial)[kCount], int first = 0) const {
 #pragma unroll
     for (int i = first; i < first + kCount; ++i) {
+      const int j = K::kGateBeforeUp ? Sums<K>::alternated(i) : i;
       const float scale =
-          left[mma_tile][i / 2 % 2] * right[kByColumn ? i / 4 * 2 + i % 2 : Rights::index_of(i / 4 * 8)];
+          left[mma_tile][i / 2 % 2] * right[kByColumn ? j / 4 * 2 + j % 2 : Rights::index_of(j / 4 * 8)];
       sums.value[mma_tile][i] = fused(partial[i - first], scale, sums.value[mma_tile][i]);
     }
   }

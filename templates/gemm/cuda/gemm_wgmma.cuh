@@ -52,6 +52,7 @@ class Consumer {
       // Strictly in turn: a team that ran a lap ahead would take an old phase for its own.
       if (K::kTeams > 1 && turn > 0) sync_threads(kTurnBarrier + team(), 256);
       loop.run(tile, steps, sums, Hooks{*this, tile, terms, sums});
+      if constexpr (K::kGateBeforeUp) sums.alternate();
       terms.apply(sums, shared.exchange[warpgroup]);
       arrange_held_input(sums);
       if constexpr (K::kSplit > 1) {

@@ -5,11 +5,15 @@
 #include "gemm/cuda/gemm_wgmma_queue.cuh"
 
 // Scales for each row in the gemm layout come as one bulk copy, which is much faster than a copy for each.
-// Only the launch tells whether they are aligned for it.
-template <class K, class Side>
+// Only the launch tells whether they are aligned for it. All parts must be, since a barrier's count of
+// arrivals cannot change.
+template <class K, class Side, u32 kWeightPart = 0>
 KJ_FN bool scales_come_in_bulk(const K& k) {
   if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated) return false;
-  const auto scales = Side::scales(k);
+  if constexpr (kWeightPart + 1 < Side::kWeightParts) {
+    if (!scales_come_in_bulk<K, Side, kWeightPart + 1>(k)) return false;
+  }
+  const auto scales = Side::scales(k, kWeightPart);
   return scales.stride[1] == 1 &&
          (u64(scales.data) / 4 | scales.shape[1] | scales.stride[0] | scales.stride[2]) % 4 == 0;
 }
@@ -32,11 +36,12 @@ KJ_FN u32 arrivals(const K& k) {
 template <class K, class Side>
 constexpr bool kHasEdge = Side::kIsB ? K::kEdgeB : K::kEdgeA;
 
+// The maps of b's further parts follow those of the first.
 template <class K, class Side>
-KJ_FN const TensorMap& map_of(const K& k, bool at_edge) {
+KJ_FN const TensorMap& map_of(const K& k, bool at_edge, [[maybe_unused]] u32 b_part) {
   if constexpr (Side::kIsB) {
-    if constexpr (K::kEdgeB) return at_edge ? k.b_edge : k.b_map;
-    return k.b_map;
+    if constexpr (K::kEdgeB) return (at_edge ? &k.b_edge : &k.b_map)[b_part];
+    return (&k.b_map)[b_part];
   } else {
     if constexpr (K::kEdgeA) return at_edge ? k.a_edge : k.a_map;
     return k.a_map;
@@ -46,8 +51,11 @@ KJ_FN const TensorMap& map_of(const K& k, bool at_edge) {
 template <class K, class Side>
 KJ_FN void prefetch_maps(const K& k) {
   if constexpr (!Side::kPacked && !Side::kGathered) {
-    prefetch_map(map_of<K, Side>(k, false));
-    if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true));
+#pragma unroll
+    for (u32 b_part = 0; b_part < Side::kWeightParts; ++b_part) {
+      prefetch_map(map_of<K, Side>(k, false, b_part));
+      if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true, b_part));
+    }
   }
 }
 
@@ -110,15 +118,31 @@ class Producer {
   // That are loaded. A tile wholly past the end has none.
   KJ_FN int rows_of(const Tile& tile) const {
     if (Side::kGated) return tile.n < tile.n_end ? Side::kTile : 0;
-    const int rest = Side::codes(k).shape[1] - tile.first<Side>();
+    const int rest = Side::codes(k, tile.b_part_of<Side>(0)).shape[1] - tile.first<Side>();
     return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
   }
 
   KJ_FN Box box(const Tile& tile, int step) const {
+    const u32 b_part = tile.b_part_of<Side>(0);
     // A gated map counts rows in eights of the output.
-    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile), step * kDepth,
-            Side::kGated ? tile.n / 8 : tile.first<Side>(),
-            Side::codes(k).stride[0] == 0 ? 0 : int(tile.batch)};
+    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), step * kDepth,
+            Side::kGated ? tile.n / 8 : tile.first<Side>(), batch_in(tile, b_part)};
+  }
+
+  KJ_FN int batch_in(const Tile& tile, u32 b_part) const {
+    return Side::codes(k, b_part).stride[0] == 0 ? 0 : int(tile.batch);
+  }
+
+  // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
+  // operand, so there one box of each will do. Of a left one it holds two rows that lie eight apart.
+  KJ_FN void load_paired(const Tile& tile, int step, u32 full) const {
+    constexpr int kRows = K::kGateBeforeUp ? Side::kTile / 2 : 8;
+#pragma unroll
+    for (int i = 0; i < Side::kTile / kRows; ++i) {
+      const Box rows{map_of<K, Side>(k, false, i % 2), step * kDepth, tile.n + i / 2 * kRows,
+                     batch_in(tile, i % 2)};
+      load_box<3, (kSharers > 1)>(stage_address() + i * kRows * kDepth, rows, full, sharers(), policy(tile));
+    }
   }
 
   // Weights that only this cluster and its neighbour read should not push the tokens out of L2.
@@ -155,7 +179,7 @@ class Producer {
   KJ_FN void load(const Tile& tile) {
     const int rows = rows_of(tile);
     const int first_scale = tile.first<Side>() - Scales::shift(tile);
-    const int scales_left = Side::scales(k).shape[1] - first_scale;
+    const int scales_left = Side::scales(k, tile.b_part_of<Side>(0)).shape[1] - first_scale;
     const u32 bulk_bytes =
         scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof(Scales::value) / 4) : 0;
     const auto [first, end] = Place::steps_of(k, tile.batch);
@@ -167,12 +191,19 @@ class Producer {
       if (elected()) {
         arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
         if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
-          load_box<kMapRank, (kSharers > 1)>(stage_address(), box(tile, step), full, sharers(), policy(tile));
+          if constexpr (Side::kPaired) {
+            load_paired(tile, step, full);
+          } else {
+            load_box<kMapRank, (kSharers > 1)>(stage_address(), box(tile, step), full, sharers(),
+                                               policy(tile));
+          }
         }
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
-          load_bytes(shared_address(&scales[part]),
-                     Side::scale(k, tile.batch, first_scale, step * K::kParts + part), bulk_bytes, full);
+          load_bytes(
+              shared_address(&scales[part]),
+              Side::scale(k, tile.batch, first_scale, step * K::kParts + part, tile.b_part_of<Side>(0)),
+              bulk_bytes, full);
         }
       }
       if (threadIdx.x % 32 < scale_lanes<K, Side>(k)) {

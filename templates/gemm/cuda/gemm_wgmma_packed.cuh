@@ -28,7 +28,8 @@ class PackedRuns {
   KJ_FN static void load(const K& k, const Tile& tile, int step, u32 stage, u32 barrier, u64 policy) {
 #pragma unroll
     for (u32 run = 0; run < kRuns; ++run) {
-      load_bytes(stage + run * kRunUnits * kUnitBytes, k.packed().at(tile.batch, step, first_unit(tile, run)),
+      load_bytes(stage + run * kRunUnits * kUnitBytes,
+                 k.packed(tile.b_part_of<B>(8 * run)).at(tile.batch, step, first_unit(tile, run)),
                  run_bytes(tile, run), barrier, policy);
     }
   }

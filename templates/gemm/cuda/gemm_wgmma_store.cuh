@@ -122,6 +122,7 @@ class PanelStore {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       if (!by_tma(first + i)) continue;
+      if (kHasSeams<K> && column_of(first + i) >= tile.n_end) continue;  // No panel lies across a seam.
       store_box<K::kAccumulate>({k.out_map, column_of(first + i), row_of(first + i),
                                  K::kGroups == Groups::stacked ? 0 : int(tile.batch)},
                                 panels + i * kBytes);

@@ -15,8 +15,9 @@ namespace {
 
 std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
-  for (const auto& family : {quantize_suites(), gemm_suites(seed), kv_suites(), attention_suites(seed),
-                             mlp_suites(), epilogue_suites(), moe_suites(seed), packed_suites(seed)})
+  for (const auto& family :
+       {quantize_suites(), gemm_suites(seed), kv_suites(), attention_suites(seed), mlp_suites(),
+        epilogue_suites(), moe_suites(seed), packed_suites(seed), parts_suites()})
     std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }

@@ -43,8 +43,11 @@ std::optional<RandomWeights> RandomWeights::of(const Spec& spec, std::string_vie
   const Op* op = spec.parsed().op.get();
   if (const auto* moe = dynamic_cast<const Moe*>(op)) op = operand == "w1" ? &moe->up : &moe->down;
   const auto* gemm = dynamic_cast<const Gemm*>(op);
-  if (gemm == nullptr || !gemm->b.packed || gemm->b.codes.name != operand) return std::nullopt;
-  return RandomWeights(gemm->b.packed->packing);
+  if (gemm == nullptr) return std::nullopt;
+  for (const auto& [b, bias] : gemm->weights()) {
+    if (b.packed && b.codes.name == operand) return RandomWeights(b.packed->packing);
+  }
+  return std::nullopt;
 }
 
 std::uint64_t RandomWeights::sixteen_codes(i64 index) { return mixed(index + 1); }

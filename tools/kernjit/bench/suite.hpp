@@ -58,6 +58,7 @@ std::vector<Suite> kv_suites();
 std::vector<Suite> attention_suites(std::uint64_t seed);
 std::vector<Suite> mlp_suites();
 std::vector<Suite> epilogue_suites();
+std::vector<Suite> parts_suites();
 std::vector<Suite> moe_suites(std::uint64_t seed);
 std::vector<Suite> packed_suites(std::uint64_t seed);
 

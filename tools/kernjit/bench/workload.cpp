@@ -101,7 +101,12 @@ Noise noise_for(const Spec& spec, const OperandInfo& operand, std::span<const Op
   const bool is_moe = as_moe(spec) != nullptr;
   const auto about = [](float mean) { return Noise{mean, mean / 5}; };
   // These keep a product near 1. Else it would saturate under a static scale, or overflow f16.
-  if (is_moe ? name == "w1_scale" || name == "w2_scale" : name == "b_scale" && quantizes_a_product(spec)) {
+  const auto* gemm = dynamic_cast<const Gemm*>(spec.parsed().op.get());
+  const bool of_b =
+      gemm != nullptr && std::ranges::any_of(gemm->weights(), [&](const Gemm::WeightPart& part) {
+        return part.b.scales.name == name;
+      });
+  if (is_moe ? name == "w1_scale" || name == "w2_scale" : of_b && quantizes_a_product(spec)) {
     const i64 depth = std::max<i64>(shape_of(all, name.substr(0, name.find('_'))).back(), 1);
     return about((is_moe ? 0.01F : 0.005F) / std::sqrt(static_cast<float>(depth)));
   }

@@ -12,20 +12,27 @@ from .. import _native
 
 # An attribute of a storage: its version at such a launch. A weak dictionary would double the check's time.
 _SETTLED = "_kernjit_settled_version"
+_PARTS = [f"b{i}{suffix}" for i in range(4) for suffix in ("", "_scale")]
 
 
 def launch(kernel: _native.Kernel, tensors: dict[str, Any], workspace: object) -> None:
-    b, scale = tensors["b"], tensors["b_scale"]
-    if b.is_inference() or scale.is_inference():  # It has no version, so any call may have written it.
-        _native.launch_checked(kernel, tensors, workspace, False)
-        return
-    settled = (
-        getattr(b.untyped_storage(), _SETTLED, None) == b._version
-        and getattr(scale.untyped_storage(), _SETTLED, None) == scale._version
-    )
+    if "b" in tensors:
+        weights = [tensors["b"], tensors["b_scale"]]
+    else:
+        weights = [tensors[name] for name in _PARTS if name in tensors]
+    settled = True
+    for tensor in weights:
+        if tensor.is_inference():  # It has no version, so any call may have written it.
+            _native.launch_checked(kernel, tensors, workspace, False)
+            return
+        settled = settled and getattr(tensor.untyped_storage(), _SETTLED, None) == tensor._version
     _native.launch_checked(kernel, tensors, workspace, settled)
     # An empty product launches nothing, and a captured one has not run.
-    if settled or tensors["out"].numel() == 0 or (b.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if (
+        settled
+        or tensors["out"].numel() == 0
+        or (weights[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
         return
-    for tensor in b, scale:
+    for tensor in weights:
         setattr(tensor.untyped_storage(), _SETTLED, tensor._version)

@@ -1,6 +1,6 @@
 """Scaled FP8 matrix products."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
 
 import torch
@@ -16,6 +16,7 @@ from ._quantize import Quantized
 from ._recipes import describe_scalars, grid_of
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
+from ._weight_parts import PARTS_SCHEMA, Weights, add_parts, describe_parts, split_parts
 
 
 def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
@@ -28,6 +29,7 @@ def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     a_block, a_layout, b_block, b_layout = options.pop("scales")
     dtype, tokens, inputs = options.pop("dtype"), options.pop("tokens"), options.pop("inputs", ())
+    parts = options.pop("parts")
     builder = SpecBuilder("gemm", tensors, **options)
     if "recipe" in builder.spec:
         describe_scalars(builder, "out_scale")
@@ -41,13 +43,17 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         builder.convert("a_scale", _for_each_row)
         a_block = "row"
     _scales.grid(builder, "a_scale", "a", a_block, a_layout)
-    describe_weight_scales(builder, "b", b_block, b_layout)
+    if parts:
+        describe_parts(builder, [(b_block, b_layout), *parts])
+    else:
+        describe_weight_scales(builder, "b", b_block, b_layout)
     if tokens == "m":
         builder.data("a", -2)
         builder.data("b")
         builder.data("out", -2)
-    elif b_block == "packed":
-        raise ValueError(f'tokens is {tokens!r}: packed weights have a fixed K, so expected "m"')
+    elif b_block == "packed" or parts:
+        kind = "weights in parts" if parts else "packed weights"
+        raise ValueError(f'tokens is {tokens!r}: {kind} have a fixed K, so expected "m"')
     elif tokens == "k":
         builder.data("a", -1, multiple_of=16)
         builder.data("b", -1, multiple_of=16)
@@ -60,6 +66,13 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     return builder
 
 
+def _add_rest(tensors: Tensors, options: Mapping[str, Any], rest: Sequence[Tensor | None]) -> None:
+    """An op's last arguments: the inputs, and then the further parts of b."""
+    add_inputs(tensors, options["inputs"], rest)
+    if options["parts"]:
+        add_parts(tensors, len(options["parts"]), rest[len(options["inputs"]) :])
+
+
 def _gemm(
     a: Tensor,
     b: Tensor,
@@ -69,7 +82,7 @@ def _gemm(
     group_sizes: Tensor | None,
     row_counts: Tensor | None,
     options: str,
-    *inputs: Tensor | None,
+    *rest: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
     tensors = {
@@ -82,8 +95,8 @@ def _gemm(
         "row_counts": row_counts,
         "out": out,
     }
-    if inputs:
-        add_inputs(tensors, decoded(options)["inputs"], inputs)
+    if rest:
+        _add_rest(tensors, decoded(options), rest)
     result: Tensor = run(_describe, options, tensors)["out"]
     return result
 
@@ -101,16 +114,19 @@ def _gemm_fp8(*arguments: Any) -> list[Tensor]:
     names = ("a", "b", "a_scale", "b_scale", "bias", "group_sizes", "row_counts", "options", *_SCALARS)
     given = dict(zip(names, arguments, strict=False))
     options = given.pop("options")
-    add_inputs(given, decoded(options)["inputs"], arguments[len(names) :])
+    _add_rest(given, decoded(options), arguments[len(names) :])
     tensors = run(_describe, options, given.copy())
     return [tensors[name] for name in _OUTPUTS if given.get(name) is None and name in tensors]
 
 
-def _fake_outputs(a: Tensor, b: Tensor, *others: Any) -> list[Tensor]:
+def _fake_outputs(a: Tensor, b: Tensor, *others: Any, scalars: int = len(_SCALARS)) -> list[Tensor]:
     options = decoded(others[5])
     query = ShapeQuery("gemm", options, "activation epilogue recipe")
     *batches, rows = query.sizes(a.shape[:-1])
-    n = others[1].shape[-1] if options["scales"][2] == "packed" else b.shape[-2]
+    further = others[6 + scalars + len(options["inputs"]) :]
+    parts = [(b, others[1], options["scales"][2])]
+    parts += [(further[3 * i], further[3 * i + 1], block) for i, (block, _) in enumerate(options["parts"])]
+    n = sum(scale.shape[-1] if block == "packed" else codes.shape[-2] for codes, scale, block in parts)
     for name, extent in ("a", rows), ("b", query.width(n, "epilogue")):
         query.spec[name] = {"dtype": "e4m3", "shape": [*batches, extent, 1]}  # K bears on no output.
         query.spec[f"{name}_scale"] = {"block": "tensor"}
@@ -121,43 +137,47 @@ def _fake_outputs(a: Tensor, b: Tensor, *others: Any) -> list[Tensor]:
 
 
 _INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
+_REST = f"{INPUTS_SCHEMA}, {PARTS_SCHEMA}"
 _gemm_op = CustomOp(
     "gemm",
-    f"({_INPUTS}, str options, {INPUTS_SCHEMA}) -> Tensor",
+    f"({_INPUTS}, str options, {_REST}) -> Tensor",
     _gemm,
-    lambda *arguments: _fake_outputs(*arguments)[0],
+    lambda *arguments: _fake_outputs(*arguments, scalars=0)[0],
 )
 _gemm_fp8_op = CustomOp(
     "gemm_fp8",
-    f"({_INPUTS}, str options, {', '.join(f'Tensor? {name}' for name in _SCALARS)}, {INPUTS_SCHEMA}) -> Tensor[]",
+    f"({_INPUTS}, str options, {', '.join(f'Tensor? {name}' for name in _SCALARS)}, {_REST}) -> Tensor[]",
     _gemm_fp8,
     _fake_outputs,
 )
 _gemm_out_op = CustomOp(
     "gemm_out",
-    f"({_INPUTS}, str options, Tensor(a!) out, {INPUTS_SCHEMA}) -> ()",
+    f"({_INPUTS}, str options, Tensor(a!) out, {_REST}) -> ()",
     _gemm_out,
     writes_views=True,
 )
 
 
+_Bias = Tensor | Sequence[Tensor | None] | None
+
+
 @overload
 def gemm(
-    a: Quantized, b: Quantized | Packed4, bias: Tensor | None = None, *, recipe: None = None, **keys: Any
+    a: Quantized, b: Weights | Sequence[Weights], bias: _Bias = None, *, recipe: None = None, **keys: Any
 ) -> Tensor: ...
 @overload
 def gemm(
     a: Quantized,
-    b: Quantized | Packed4,
-    bias: Tensor | None = None,
+    b: Weights | Sequence[Weights],
+    bias: _Bias = None,
     *,
     recipe: str | Mapping[str, Any],
     **keys: Any,
 ) -> Quantized: ...
 def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to this signature.
     a: Quantized,
-    b: Quantized | Packed4,
-    bias: Tensor | None = None,
+    b: Weights | Sequence[Weights],
+    bias: _Bias = None,
     *,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
@@ -179,6 +199,7 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
 ) -> Tensor | Quantized:
     """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups. The result is bfloat16 by default.
 
+    `b` may be a list of up to four matrices, which count as joined along N. `bias` is then a list too.
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
     `epilogue` is what to store, as an expression in y and the names of `inputs`. If it uses gate and up
     instead, as "swiglu" does, those are the halves of b's rows and the result has N / 2 columns.
@@ -187,11 +208,12 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
-    if not (isinstance(a, Quantized) and isinstance(b, (Quantized, Packed4))):
-        raise TypeError(
-            "a and b must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block). "
-            "b may also come from kernjit.pack4"
-        )
+    if not isinstance(a, Quantized):
+        raise TypeError("a must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block)")
+    parts: tuple[Any, ...] = ()
+    further: tuple[Tensor | None, ...] = ()
+    if not isinstance(b, (Quantized, Packed4)):
+        b, bias, parts, further = split_parts(b, bias)
     if out is None and accumulate:
         raise ValueError("accumulate needs an out to add to")
     if out is not None and dtype not in (None, out.dtype):
@@ -206,7 +228,7 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(
         "scales dtype accumulate activation epilogue inputs recipe expected_rows fast_accum batch_invariant "
-        "constant_weights tokens",
+        "constant_weights tokens parts",
         (a.block, a.layout, b.block, b.layout),
         dtype or torch.bfloat16,
         accumulate,
@@ -219,13 +241,16 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
         batch_invariant,
         constant_weights,
         tokens,
+        parts,
     )
     arguments = (a.q, b.q, a.scale, b.scale, bias, group_sizes, row_counts, options)
     if recipe is not None:
-        q, *rest = dispatch(_gemm_fp8, _gemm_fp8_op, *arguments, out_scale, scale_ub, multiplier, *more)
+        q, *rest = dispatch(
+            _gemm_fp8, _gemm_fp8_op, *arguments, out_scale, scale_ub, multiplier, *more, *further
+        )
         scale = rest[0] if out_scale is None else out_scale
         return Quantized(q, scale, *grid_of(options), amax=None if multiplier is None else rest[-1])
     if out is None:
-        return dispatch(_gemm, _gemm_op, *arguments, *more)
-    dispatch(_gemm_out, _gemm_out_op, *arguments, out, *more)
+        return dispatch(_gemm, _gemm_op, *arguments, *more, *further)
+    dispatch(_gemm_out, _gemm_out_op, *arguments, out, *more, *further)
     return out

@@ -1,0 +1,57 @@
+"""Weights in parts: a list of matrices as arguments of a custom op, and as operands of a spec."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ._pack4 import Packed4, describe_weight_scales
+from ._quantize import Quantized
+from ._spec import SpecBuilder, Tensors
+
+Weights = Quantized | Packed4
+_MOST_PARTS = 4
+_SUFFIXES = ("", "_scale", "_bias")
+# The first part takes the places of a whole b. The others follow an expression's inputs, with no gap.
+PARTS_SCHEMA = ", ".join(f"Tensor? further{i}=None" for i in range(len(_SUFFIXES) * (_MOST_PARTS - 1)))
+
+
+def split_parts(
+    b: Sequence[Weights], bias: Any
+) -> tuple[Weights, Tensor | None, tuple[Any, ...], tuple[Tensor | None, ...]]:
+    """Into the first part, its bias, and the other parts' kinds of scale and tensors."""
+    if not isinstance(b, (list, tuple)) or not all([isinstance(part, (Quantized, Packed4)) for part in b]):  # noqa: C419
+        raise TypeError(
+            "b must come from kernjit.quantize or kernjit.pack4, be kernjit.Quantized(codes, scale, block), "
+            "or be a list of those"
+        )
+    if not 1 <= len(b) <= _MOST_PARTS:
+        raise ValueError(f"b has {len(b)} parts: expected 1 to {_MOST_PARTS}")
+    biases = [None] * len(b) if bias is None else bias
+    if not isinstance(biases, (list, tuple)) or len(biases) != len(b):
+        raise ValueError(f"b has {len(b)} parts, so bias must be a list with a tensor or None for each")
+    tensors: list[Tensor | None] = []
+    for part, own in zip(b[1:], biases[1:], strict=True):
+        tensors += [part.q, part.scale, own]
+    return b[0], biases[0], tuple([(part.block, part.layout) for part in b[1:]]), tuple(tensors)
+
+
+def add_parts(tensors: Tensors, others: int, further: Sequence[Tensor | None]) -> None:
+    """Names the operands of each part, those of the first too."""
+    given = [tensors.pop("b"), tensors.pop("b_scale"), tensors.pop("bias"), *further]
+    for i in range(len(_SUFFIXES) * (others + 1)):
+        # PyTorch leaves out last arguments that have their default.
+        tensors[f"b{i // 3}{_SUFFIXES[i % 3]}"] = given[i] if i < len(given) else None
+
+
+def describe_parts(builder: SpecBuilder, kinds: Sequence[Sequence[Any]]) -> None:
+    """From each part's block and layout."""
+    spec = builder.spec
+    spec["b"] = []
+    for i, (block, layout) in enumerate(kinds):
+        name = f"b{i}"
+        describe_weight_scales(builder, name, block, layout)
+        builder.data(name)
+        builder.small_with_shapes(f"{name}_bias")
+        keys = [key for key in ("scale", "bias", "packing") if f"{name}_{key}" in spec]
+        spec["b"].append({"codes": spec.pop(name), **{key: spec.pop(f"{name}_{key}") for key in keys}})
