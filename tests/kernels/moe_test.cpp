@@ -105,6 +105,11 @@ TEST_P(Moe, SkewedRoutingAmongTheMostExperts) {
   check(layer, spread(16 * 3, 1024));
 }
 
+TEST_P(Moe, TheMostChoicesOfAToken) {
+  for (const int choices : {22, 32})
+    check(MoeCase({40, 32, 32, choices}, "vllm_group"), spread(choices * 5, 40));
+}
+
 TEST_P(Moe, SeveralBlocksShareTheSort) {
   check(MoeCase({300, 32, 32, 16}, "vllm_group"), spread(16 * 401, 301));
 }
@@ -168,7 +173,7 @@ TEST(MoeSpec, RefusalsNameTheCause) {
   EXPECT_TRUE(refused([](MoeSpec& s) { s.w2.shape[2] = 128; }, "make [4, 128, 64]"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.w1.shape[2] = 64; }, "x makes H 128"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.w1.shape[0] = 1025; }, "from 1 to 1024"));
-  EXPECT_TRUE(refused([](MoeSpec& s) { s.ids.shape[1] = 17; }, "from 1 to 16"));
+  EXPECT_TRUE(refused([](MoeSpec& s) { s.ids.shape[1] = 33; }, "from 1 to 32"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.ids.shape[0] = 3; }, "a row for each token"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.recipe = {"te_128x128"}; }, "the block of tokens"));
   EXPECT_TRUE(refused([](MoeSpec& s) { s.recipe = {"te_delayed"}; }, "no delayed scaling"));
@@ -178,8 +183,9 @@ TEST(MoeSpec, RefusalsNameTheCause) {
 
 TEST(MoeCompiles, ForFewTokensAndForMany) {
   MoeCase blocks(kQwen, "vllm_group"), rows({8, 4096, 1792, 2}, "fbgemm_row");
+  MoeCase many({64, 1024, 256, 32}, "vllm_group");
   rows.spec.w1_scale = rows.spec.w2_scale = {"row"};
-  for (const auto& [layer, tokens] : {std::pair{&blocks, 8}, {&blocks, 4096}, {&rows, 16}}) {
+  for (const auto& [layer, tokens] : {std::pair{&blocks, 8}, {&blocks, 4096}, {&rows, 16}, {&many, 8}}) {
     layer->spec.dims = {{"T", {.min = tokens, .max = tokens}}};
     expect_compiles_cleanly(Spec(layer->spec).canonical(), Target::sm_90a);
   }

@@ -4,7 +4,7 @@
 
 namespace jit {
 
-inline constexpr int kMostExperts = 1024, kMostChoices = 16;
+inline constexpr int kMostExperts = 1024, kMostChoices = 32;
 
 // Sort and quantize, two grouped GEMMs, and a weighted sum. Read in spec.cpp and planned in
 // plan.cpp.

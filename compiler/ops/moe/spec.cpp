@@ -172,8 +172,8 @@ class Wiring {
 std::unique_ptr<Op> read_moe(SpecReader& spec) {
   auto op = std::make_unique<Moe>();
   op->x = spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 2, .max_rank = 2});
-  spec.limit(spec["x"]["shape"], op->rows(), Gemm::kLargestExtent / kMostChoices);
   read_routing(spec, *op);
+  spec.limit(spec["x"]["shape"], op->rows(), Gemm::kLargestExtent / std::max<i64>(op->top_k(), 16));
   read_experts(spec, *op);
   const Recipe recipe = read_recipe(spec);
   const auto x_scale = read_static_scale(spec, "x_scale", recipe);
