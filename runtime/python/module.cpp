@@ -18,6 +18,7 @@
 #include <jit/runtime.hpp>
 
 #include "compiler/spec/undisturbed.hpp"
+#include "runtime/python/checkpoint.hpp"
 #include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
 #include "runtime/python/shapes.hpp"
@@ -189,6 +190,7 @@ NB_MODULE(_native, module) {
   bind_kernel(module);
   bind_runtime(module);
   bind_shapes(module);
+  bind_checkpoint(module);
   module.attr("version") = KERNJIT_VERSION;
   module.attr("packing_version") = kPackingVersion;
   module.def("launch_checked", &launch_checked, "kernel"_a, "tensors"_a, "workspace"_a.none(),

@@ -134,6 +134,39 @@ TEST(ModelManifest, TakesTheRecipeFromTheCheckpoint) {
   EXPECT_TRUE(has(text_of(kDeepSeekV3, {.recipe = "rowwise"}), "fbgemm_row"));
 }
 
+TEST(ModelManifest, C20_TakesPyTorchsNameForE4m3) {
+  const auto in = [](const char* name) {
+    return quantized(
+        fmt::format(R"({{"quant_method": "fp8", "fmt": "{}", "weight_block_size": [128, 128]}})", name));
+  };
+  EXPECT_EQ(text_of(in("float8_e4m3fn"), {}), text_of(in("e4m3"), {}));
+  EXPECT_TRUE(is_refused(in("float8_e4m3fnuz"), {}, "$.quantization_config.fmt"));
+}
+
+TEST(ModelManifest, L3_FindsTheFormatWhereverItsToolDeclaresIt) {
+  const std::string expected = text_of(kLlama70b, {.recipe = "static"});
+  const std::string groups = R"({"config_groups": {
+      "attention": {"targets": ["LlamaAttention"], "weights": null},
+      "linear": {"weights": {"type": "float", "strategy": "tensor"},
+                 "input_activations": {"type": "float", "strategy": "tensor"}}}})";
+  for (const std::string& config :
+       {quantized(R"({"quant_algo": "FP8"})"), with(kLlama70b, R"("compression_config": )" + groups),
+        with(kLlama70b, R"("compression_config": {"quantization_config": )" + groups + '}')}) {
+    EXPECT_EQ(text_of(config, {}), expected) << config;
+  }
+  const Program kernjit;
+  write_file(kernjit / "config.json", kLlama70b);
+  write_file(kernjit / "hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})");
+  EXPECT_EQ(kernjit({"manifest", "config.json"}).out, expected);
+  write_file(kernjit / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
+  EXPECT_TRUE(refused(kernjit({"manifest", "config.json"}), "hf_quant_config.json"));
+}
+
+TEST(ModelManifest, L5_ASavedCheckpointKeepsItsRecipe) {
+  EXPECT_EQ(text_of(quantized(R"({"quant_method": "fp8", "kernjit_recipe": "te_1x128"})"), {}),
+            text_of(kLlama70b, {.recipe = "te_1x128"}));
+}
+
 TEST(ModelManifest, TheProgramPrintsTheManifestAndNamesWhatIsLeft) {
   const Program kernjit;
   write_file(kernjit / "config.json", kGemma3);

@@ -3,45 +3,28 @@
 #include <fmt/format.h>
 
 #include "compiler/spec/document.hpp"
+#include "runtime/checkpoint/declaration.hpp"
 
 namespace jit::tools {
 namespace {
 
 constexpr i64 kLargestSize = 1 << 20;
 
-// Python writes NaN and Infinity, which are not JSON, and null, which a spec has no use for. As strings they
-// pass the parser, and still fail wherever a number is needed.
-std::string quote_bare_words(std::string_view text) {
-  std::string result;
-  size_t copied = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '"') in_string = !in_string;
-    if (in_string && text[at] == '\\') ++at;
-    if (in_string || (text[at] != 'n' && text[at] != 'N' && text[at] != 'I' && text[at] != '-')) continue;
-    for (const std::string_view word : {"null", "NaN", "Infinity", "-Infinity"}) {
-      if (at < copied || !text.substr(at).starts_with(word)) continue;
-      result.append(text.substr(copied, at - copied)).append("\"").append(word).append("\"");
-      copied = at + word.size();
-    }
-  }
-  result.append(text.substr(copied));
-  return result;
-}
-
 }  // namespace
 
-bool given(const Node& node) { return node && !(node.is_string() && node.string() == "null"); }
-
-bool is_word(const Node& node, std::string_view word) {
-  return node.is_string() && find_word(node.string(), {word});
+Config Config::read(const std::filesystem::path& file) {
+  Config config = parse(read_json_text(file), file.string());
+  const std::filesystem::path beside = file.parent_path() / "hf_quant_config.json";
+  if (std::error_code ignored; std::filesystem::exists(beside, ignored))
+    config.quantization_ =
+        find_declaration(config.root_, parse_config(read_json_text(beside), beside.string()));
+  return config;
 }
-
-Config Config::read(const std::filesystem::path& file) { return parse(read_json_text(file), file.string()); }
 
 Config Config::parse(std::string_view text, const std::string& source) {
   Config config;
-  config.root_ = Node::parse(quote_bare_words(text), source);
+  config.root_ = parse_config(text, source);
+  config.quantization_ = find_declaration(config.root_, {});
   const bool nested = given(config.root_["text_config"]);
   config.text_ = nested ? config.root_["text_config"] : config.root_;
   const Node type = (given(config.text_["model_type"]) ? config.text_ : config.root_)["model_type"];

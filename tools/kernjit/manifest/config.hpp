@@ -4,23 +4,22 @@
 #include <string_view>
 #include <vector>
 
-#include "compiler/spec/node.hpp"
+#include "runtime/checkpoint/json.hpp"
 #include "tools/kernjit/manifest/families.hpp"
 
 namespace jit::tools {
 
-// Whether a key is there and is not null.
-bool given(const Node& node);
-// Whatever its letter case.
-bool is_word(const Node& node, std::string_view word);
-
 // A Hugging Face config.json. Whatever is wrong with it throws an InputError that gives the place.
 class Config {
  public:
+  // Also reads the hf_quant_config.json beside it.
   static Config read(const std::filesystem::path& file);
   static Config parse(std::string_view text, const std::string& source = "");
 
   const ModelFamily& family() const { return *family_; }
+
+  // Wherever the checkpoint declares it. It is not given for a 16-bit model.
+  const Node& quantization() const { return quantization_; }
 
   // A key of the language model, or the family's default. Beside a text_config, the keys at the top are
   // another model's.
@@ -38,7 +37,7 @@ class Config {
   bool flag(std::string_view key) const;
 
  private:
-  Node root_, text_, fixed_, defaults_, default_sizes_;
+  Node root_, quantization_, text_, fixed_, defaults_, default_sizes_;
   const ModelFamily* family_ = nullptr;
 };
 

@@ -57,9 +57,8 @@ std::string cut_block(const Linear& linear, const Scaling& scaling) {
 
 ModelKernels model_kernels(const Config& config, const Serving& serving) {
   const Writer writer(config, serving);
-  const std::vector<Scaling> scalings = serving.recipe.empty()
-                                            ? checkpoint_scalings(config.shared("quantization_config"))
-                                            : std::vector{named_scaling(serving.recipe)};
+  const std::vector<Scaling> scalings = serving.recipe.empty() ? checkpoint_scalings(config.quantization())
+                                                               : std::vector{named_scaling(serving.recipe)};
   const Layers layers = layers_of(config, serving);
   ModelKernels kernels{.notes = notes_on(config, serving)};
 

@@ -18,7 +18,7 @@ std::vector<std::string> notes_on(const Config& config, const Serving& serving) 
   if (!family.not_covered.empty()) left.append("; ").append(family.not_covered);
   if (config.size_or("num_nextn_predict_layers", 0) > 0) left += "; multi-token prediction's eh_proj";
   if (given(config.shared("vision_config"))) left += "; the vision tower and its projector";
-  const bool quantized = given(config.shared("quantization_config"));
+  const bool quantized = given(config.quantization());
   if (!quantized) left += "; quantizing the weights as they are loaded";
 
   std::vector<std::string> notes = {"not covered: " + left};

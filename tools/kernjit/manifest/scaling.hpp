@@ -13,7 +13,7 @@ namespace jit::tools {
 
 // Weights in 4 bits, as a checkpoint holds them.
 struct FourBits {
-  std::string_view format;
+  std::string format;
   i64 group = 0;  // With none, a whole row is one.
   bool zeros = false;
   bool experts_only = false;  // The other layers keep 16 bits.
@@ -35,8 +35,7 @@ struct Scaling {
 
 Scaling named_scaling(std::string_view name);
 
-// One for each scheme in a checkpoint's quantization_config. Refuses any but FP8 on both sides, and 4-bit
-// weights.
+// One for each format that a checkpoint declares.
 std::vector<Scaling> checkpoint_scalings(const Node& quantization);
 
 }  // namespace jit::tools

@@ -1,0 +1,106 @@
+#include "runtime/checkpoint/format.hpp"
+
+#include <fmt/format.h>
+#include <jit/error.hpp>
+
+namespace jit {
+namespace {
+
+using Extents = std::vector<i64>;
+
+Format whole(const char* block, const char* preset) { return {.block = block, .preset = preset}; }
+
+Format tiled(const char* preset) {
+  return {.block = std::array<i64, 2>{128, 128}, .scale_inv = true, .preset = preset, .columns = 128};
+}
+
+i64 pieces(i64 extent, i64 size) { return (extent + size - 1) / size; }
+
+// The experts' axis, if there is one, and then `last`.
+Extents ending(const Extents& shape, const Extents& last) {
+  Extents result(shape.begin(), shape.end() - 2);
+  result.insert(result.end(), last.begin(), last.end());
+  return result;
+}
+
+std::vector<Extents> one_value(const Extents& shape) {
+  return {ending(shape, {}), ending(shape, {1}), ending(shape, {1, 1})};
+}
+
+std::vector<Extents> fp8_scale_shapes(const Block& block, const Extents& shape, i64 n, i64 k) {
+  if (const auto* sides = std::get_if<std::array<i64, 2>>(&block))
+    return {ending(shape, {pieces(n, (*sides)[0]), pieces(k, (*sides)[1])})};
+  if (block == Block("row")) return {ending(shape, {n, 1}), ending(shape, {n})};
+  return one_value(shape);
+}
+
+}  // namespace
+
+Format named_format(std::string_view name, std::string_view what) {
+  const std::pair<std::string_view, Format> named[] = {
+      {"block", tiled("vllm_group")},
+      {"rowwise", whole("row", "fbgemm_row")},
+      {"tensor", whole("tensor", "te_current")},
+      {"static", whole("tensor", "static")},
+      {"fbgemm_row", whole("row", "fbgemm_row")},
+      {"mslk_row", whole("row", "mslk_row")},
+      {"vllm_group", tiled("vllm_group")},
+      {"deepgemm_1x128", tiled("deepgemm_1x128")},
+      {"deepgemm_128x128", tiled("deepgemm_1x128")},  // The weights' half of the same pair.
+      {"te_1x128", tiled("te_1x128")},
+      {"te_128x128", tiled("te_1x128")},
+      {"te_current", whole("tensor", "te_current")},
+  };
+  Words names;
+  for (const auto& entry : named) names.push_back(entry.first);
+  if (const auto index = find_word(name, names)) return named[*index].second;
+  throw InputError(fmt::format("{} is \"{}\": {}", what, name, suggest(name, names)));
+}
+
+std::vector<StoredTensor> stored_tensors(const Format& format, const std::string& matrix,
+                                         const Extents& shape) {
+  if (shape.size() < 2) throw InputError(fmt::format("{} is no matrix", matrix));
+  const i64 n = shape[shape.size() - 2], k = shape.back();
+  const i64 groups = format.group == 0 ? 1 : pieces(k, format.group);
+  const Words floats = {"float32", "bfloat16", "float16"};
+  if (format.codes == "mxfp4") {
+    return {{"codes", {matrix + "_blocks"}, {"uint8"}, {ending(shape, {n, groups, 16})}},
+            {"scale", {matrix + "_scales"}, {"uint8"}, {ending(shape, {n, groups})}}};
+  }
+  if (format.codes == "int4") {
+    std::vector<StoredTensor> row = {
+        {"codes", {matrix + "_packed"}, {"int32"}, {ending(shape, {n, pieces(k, 8)})}},
+        {"scale", {matrix + "_scale"}, floats, {ending(shape, {n, groups})}}};
+    if (format.zeros)
+      row.push_back({"zeros", {matrix + "_zero_point"}, {"int32"}, {ending(shape, {pieces(n, 8), groups})}});
+    return row;
+  }
+  // Tools write each other's methods, each with its own names.
+  const auto either = [&](const std::string& usual, const std::string& inverse) {
+    return format.scale_inv ? std::vector{inverse, usual} : std::vector{usual, inverse};
+  };
+  std::vector<StoredTensor> row = {
+      {"codes", {matrix}, {"float8_e4m3fn"}, {shape}},
+      {"scale",
+       either(matrix + "_scale", matrix + "_scale_inv"),
+       {"float32", "bfloat16", "float16", "float8_e8m0fnu", "uint8"},  // A byte is an exponent.
+       fp8_scale_shapes(format.block, shape, n, k)},
+      {"blank", {matrix + "_zero_point"}}};
+  if (format.preset == "static") {
+    row.push_back({"input_scale", either("input_scale", "activation_scale"), floats, one_value(shape)});
+    row.push_back({"blank", {"input_zero_point"}});
+  }
+  return row;
+}
+
+Words harmless_tensors() {
+  return split_list(
+      "weight_shape, "
+      // They say how activations could be rounded.
+      "input_scale, activation_scale, input_zero_point, input_scale_ub, output_scale, output_zero_point, "
+      // They belong to an FP8 KV cache or to FP8 attention.
+      "k_scale, v_scale, kv_scale, q_scale, prob_scale, prob_output_scale, k_zero_point, v_zero_point, "
+      "q_zero_point");
+}
+
+}  // namespace jit
