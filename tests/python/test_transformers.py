@@ -123,14 +123,13 @@ def test_other_tools_checkpoints(device, tmp_path, name, kind):
     assert AutoConfig.from_pretrained(tmp_path / "again").quantization_config == FORMATS[name][0]
 
 
-@pytest.mark.parametrize(
-    ("ignored", "cause"),
-    [([], "lacks model.layers.0.self_attn.o_proj"), (["o_proj", "mlp"], "has model.layers.0.mlp.* in FP8")],
-)
-def test_a_wrong_list_of_unquantized_modules_is_an_error(tmp_path, ignored, cause):
-    store_as(checkpoint(tmp_path), {**FP8, "ignored_layers": ignored}, *FORMATS["fp8 per tensor"][1:])
-    with pytest.raises(ValueError, match=cause):
-        from_pretrained(tmp_path)
+@pytest.mark.parametrize("ignored", [[], ["o_proj", "mlp"]])
+def test_the_tensors_count_for_more_than_the_list_of_unquantized_modules(device, tmp_path, ignored):
+    expected = logits(AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path)))
+    store_as(tmp_path, {**FP8, "ignored_layers": ignored}, *FORMATS["fp8 per tensor"][1:])
+    model = from_pretrained(tmp_path).to(device)
+    assert list(model.kernjit_report.left) == ["model.layers.0.self_attn.o_proj", "lm_head"]
+    assert error(logits(model), expected) < 1.5 * ACTIVATIONS_IN_FP8
 
 
 def test_layers_that_the_model_goes_around_are_left(device, tmp_path):
@@ -152,7 +151,7 @@ def test_keywords_and_casts(device, tmp_path):
 
 def test_refusals(device, tmp_path):
     folder = checkpoint(tmp_path / "llama")
-    for recipe, cause in (None, "give a recipe"), ("blok", "expected one of block"):
+    for recipe, cause in (None, "give a recipe"), ("blok", 'did you mean "block"'), ("static", "calibrated"):
         with pytest.raises(ValueError, match=cause):
             from_pretrained(folder, recipe)
     with pytest.raises(ValueError, match=r"no module of GPT2LMHeadModel(.|\n)*it is a Conv1D"):

@@ -2,18 +2,24 @@
 
 import copy
 import functools
+import importlib
+import operator
+import sys
 
 import peft
 import pytest
 import torch
+from torch.nn.modules import module as hooks
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.qwen3 import modeling_qwen3
 
-from kernjit.transformers import from_pretrained
+import kernjit
+from kernjit.transformers import from_pretrained, manifest
 from kernjit.transformers._blocks import _FAMILIES
 from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, twin
-from support import error
+from packed_checkpoints import int4_checkpoint
+from support import error, kernels_loaded
 
 EXPERTS = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 TYPES = {"Qwen2Moe": "qwen2_moe", "Qwen3Moe": "qwen3_moe", "Gemma3": "gemma3_text"}
@@ -31,9 +37,18 @@ def unfused_logits(model):
 
 
 def modules_called(model):
-    called = set()
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: called.add(module)):
+    """By a profiler, since any hook would turn the fusions off."""
+    called, before = set(), sys.getprofile()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "forward":
+            called.add(frame.f_locals.get("self"))
+
+    sys.setprofile(note)
+    try:
         logits(model)
+    finally:
+        sys.setprofile(before)
     return {
         name.removeprefix("model.layers.0.") for name, module in model.named_modules() if module in called
     }
@@ -126,6 +141,115 @@ def test_patched_functions_and_classes_are_called(device, tmp_path, monkeypatch,
     assert len(calls) == (5 if owner == "Qwen3RMSNorm" else 1)
 
 
+@pytest.mark.parametrize(
+    ("family", "path", "fusions"),
+    [
+        ("Qwen3", "rotate_half", ["qkv", "mlp"]),
+        ("Qwen3", "Qwen3MLP.forward", None),
+        ("Qwen3", "Qwen3Attention.forward", None),
+        ("Qwen3", "Qwen3RMSNorm.__call__", None),
+        ("Gemma2", "Gemma2RMSNorm._norm", None),
+        ("Mixtral", "MixtralTopKRouter.forward", ["qkv", "rope"]),
+    ],
+)
+@pytest.mark.parametrize("early", [False, True])
+def test_l8_a_patch_under_a_decorator_runs_on_tensors(
+    device, tmp_path, monkeypatch, family, path, fusions, early
+):
+    source = importlib.import_module(f"transformers.models.{family.lower()}.modeling_{family.lower()}")
+    original, seen = operator.attrgetter(path)(source), []
+
+    @torch.no_grad()  # So the code that is found is PyTorch's, under the original's name.
+    @functools.wraps(original)
+    def patch(*arguments, **keys):
+        seen.append(type(keys["hidden_states"] if "hidden_states" in keys else arguments[-1]))
+        return original(*arguments, **keys)
+
+    model = None if early else family_model(tmp_path, family)
+    monkeypatch.setattr(f"{source.__name__}.{path}", patch)
+    model = (model or family_model(tmp_path, family)).to(device)
+    logits(model)
+    assert set(seen) == {torch.Tensor}
+    assert model.kernjit_report.fusions.get("model.layers.0") == fusions
+    monkeypatch.undo()
+    assert len(model.kernjit_report.fusions["model.layers.0"]) == 3
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *arguments, **keys):
+        return self.inner(*arguments, **keys)
+
+
+def test_l8_any_module_may_be_wrapped_or_hooked(device, tmp_path):
+    model = family_model(tmp_path, "Qwen3").to(device)
+    block, report, expected = model.model.layers[0], model.kernjit_report, unfused_logits(model)
+    for name, module in list(block.named_modules())[1:]:
+        block.set_submodule(name, Wrapper(module))
+        assert torch.equal(logits(model.to(device)), expected), name
+        block.set_submodule(name, module)
+        for register in module.register_forward_hook, module.register_forward_pre_hook:
+            with register(lambda *_: None):
+                assert report.fused == [], name
+    for register in hooks.register_module_forward_hook, hooks.register_module_forward_pre_hook:
+        with register(lambda *_: None):
+            assert torch.equal(logits(model), expected)
+    assert report.fusions == {"model.layers.0": ["qkv", "rope", "mlp"]}
+
+
+def test_l8_a_replaced_sdpa_also_gets_single_tokens(device, tmp_path, monkeypatch):
+    model, lengths = family_model(tmp_path, "Qwen3").to(device), []
+
+    def attend(module, q, *others, **keys):
+        lengths.append(q.shape[2])
+        return sdpa_attention_forward(module, q, *others, **keys)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "sdpa", attend)
+    mask = torch.ones_like(TOKENS, device=device)
+    mask[1, :5] = 0
+    model.generate(TOKENS.to(device), attention_mask=mask, min_new_tokens=2, max_new_tokens=2)
+    assert lengths == [20, 1]
+
+
+def test_asking_for_outputs_leaves_a_block_fused(device, tmp_path):
+    model = family_model(tmp_path, "Qwen3", attn_implementation="eager").to(device)
+    with torch.no_grad():
+        (weights,) = model(TOKENS.to(device), output_attentions=True).attentions
+    assert weights.shape == (2, 4, 20, 20)
+    assert model.kernjit_report.fused == ["model.layers.0"]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_l9_the_manifest_covers_a_model_with_an_adapter(device, no_warm_up, tmp_path, bits):
+    sizes = {"intermediate_size": 640, "num_attention_heads": 16}  # No other test has loaded these kernels.
+    source = (
+        (checkpoint(tmp_path, **sizes), "block") if bits == 8 else int4_checkpoint(tmp_path, sizes=sizes)[:1]
+    )
+    kernjit.warmup(manifest(*source, max_tokens=64), device)
+    before = kernels_loaded(device)
+    model = from_pretrained(*source).to(device)
+    assert "qkv in 1, rope in 1, mlp in 1" in str(model.kernjit_report)
+    logits(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])))
+    assert "fused blocks: 0" in str(model.kernjit_report)
+    assert kernels_loaded(device) == before
+
+
+@pytest.mark.parametrize("family", ["Gemma3", "Mixtral"])
+def test_a_compiled_block_is_fused_until_it_is_patched(device, tmp_path, monkeypatch, family):
+    model = family_model(tmp_path, family).to(device)
+    fused, unfused = logits(model), unfused_logits(model)
+    assert not torch.equal(fused, unfused)
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    assert torch.equal(logits(model), fused)
+    norm = type(model.model.norm)
+    monkeypatch.setattr(norm, "forward", lambda self, x, forward=norm.forward: forward(self, x))
+    assert torch.equal(logits(model), unfused)
+
+
 def test_norms_that_differ_and_angles_that_train(device, tmp_path):
     model = family_model(tmp_path, "Qwen3").to(device)
     scale = torch.ones((), device=device, requires_grad=True)
@@ -140,6 +264,7 @@ def test_seams_inside_a_block_of_scales_are_not_merged(device, tmp_path):
     folder = checkpoint(tmp_path, num_key_value_heads=2)
     model = from_pretrained(folder, "block").to(device)
     assert modules_called(model) & {"input_layernorm", "mlp"} == {"input_layernorm"}
+    assert model.kernjit_report.fusions == {"model.layers.0": ["mlp"]}
     assert error(logits(model), logits(twin(folder, model))) < ACTIVATIONS_IN_FP8
 
 
@@ -189,10 +314,12 @@ def test_kept_results_are_not_overwritten(device, tmp_path):
         kept.append((tensor, tensor.clone()))
 
     first = model.model.layers[0]
-    for module in model.model.embed_tokens, first, first.self_attn:
+    for module in model.model.embed_tokens, first:
         module.register_forward_hook(keep)
     assert "mlp" not in modules_called(model)
-    assert len(kept) == 3
+    first.self_attn.register_forward_hook(keep)
+    assert "mlp" in modules_called(model)
+    assert len(kept) == 5
     assert all(torch.equal(*pair) for pair in kept)
 
 

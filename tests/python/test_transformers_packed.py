@@ -10,7 +10,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
 
 import kernjit
-from kernjit._formats import format_of
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
 from packed_checkpoints import KIMI, KIMI_IGNORES, int4_checkpoint, int4_config, mxfp4_checkpoint
@@ -110,8 +109,7 @@ def test_an_adapter_is_saved_and_loaded_apart(device, tmp_path):
     again.load_adapter(str(tmp_path / "adapter"))
     assert torch.equal(logits(again), logits(model))
     shutil.copytree(tmp_path / "adapter", folder, dirs_exist_ok=True)
-    with pytest.raises(ValueError, match="holds an adapter"):
-        from_pretrained(folder)
+    assert torch.equal(logits(from_pretrained(folder).to(device)), logits(model))
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "dense"])
@@ -145,7 +143,7 @@ def test_a_state_dict_loads_only_into_its_own_layout(device, tmp_path):
 
 def test_scales_keep_their_own_dtype(device, tmp_path):
     folder, plain = int4_pair(tmp_path, "phi3", scale_dtype=torch.float32)
-    with pytest.warns(UserWarning, match="scales are torch.float32, and its config implies torch.bfloat16"):
+    with pytest.warns(UserWarning, match="scales are not those that its config suggests"):
         model = from_pretrained(folder, dtype=torch.float16).to(device)
     ours, theirs = (each.model.layers[0].self_attn.o_proj for each in (model, plain))
     assert ours.matrix().scale_dtype == torch.float32
@@ -164,21 +162,16 @@ def test_kimi_k2_loads_as_deepseek_v3(device, tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (int4_config(num_bits=8), "num_bits=8"),
-        (int4_config(actorder="group"), "actorder='group'"),
-        (int4_config(actorder=True), "actorder=True"),
-        (int4_config(group_size=16), "group_size=16: expected a multiple of 32"),
-        (int4_config(strategy="tensor"), "strategy='tensor'"),
-        ({**int4_config(), "format": "marlin-24"}, "format='marlin-24'"),
+        (int4_config(num_bits=8), "num_bits is 8"),
+        (int4_config(actorder="group"), 'actorder is "group"'),
+        (int4_config(actorder=True), "actorder is true"),
+        (int4_config(group_size=16), "group_size is 16: expected a multiple of 32"),
+        (int4_config(strategy="tensor"), 'strategy is "tensor"'),
+        ({**int4_config(), "format": "marlin-24"}, 'format is "marlin-24"'),
         ({**int4_config(), "transform_config": {"config_groups": {}}}, "transform_config"),
-        ({"quant_method": "awq"}, "quant_method='awq': expected .*'mxfp4'"),
-        (int4_config(group_size=64), r"weight_scale as torch.bfloat16 \[128, 4\], .* \[128, 2\]"),
-        (
-            int4_config(group_size=256),
-            "has .* in int4, but it cannot run so: its 128 inputs are no multiple of 256",
-        ),
+        ({"quant_method": "awq"}, 'quant_method is "awq": .*mxfp4'),
+        (int4_config(group_size=64), r"weight_scale as bfloat16 \[128, 4\], .* \[128, 2\]"),
         (int4_config(symmetric=False), "lacks .*weight_zero_point"),
-        (int4_config(ignore=["o_proj"]), "has .*o_proj in int4, but it cannot run so"),
     ],
 )
 def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
@@ -197,9 +190,9 @@ def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
             {f"{Q_PROJ}.weight_zero_point": torch.zeros(16, 4).int()},
             "weight_zero_point, which its int4 layer",
         ),
-        ({f"{Q_PROJ}.weight_scale": None}, f"lacks {Q_PROJ}.weight_scale,"),
-        ({f"{Q_PROJ}.weight_packed": torch.zeros(128, 16).long()}, "weight_packed as torch.int64"),
-        ({"model.embed_tokens.weight_scale": torch.ones(96, 4)}, "embed_tokens in int4.*it is a Embedding"),
+        ({f"{Q_PROJ}.weight_scale": None}, f"lacks {Q_PROJ}.weight_scale$"),
+        ({f"{Q_PROJ}.weight_packed": torch.zeros(128, 16).long()}, "weight_packed as int64"),
+        ({"model.embed_tokens.weight_scale": torch.ones(96, 4)}, "lacks model.embed_tokens.weight_packed"),
     ],
 )
 def test_tensors_that_would_give_a_wrong_answer(tmp_path, tensors, cause):
@@ -207,10 +200,11 @@ def test_tensors_that_would_give_a_wrong_answer(tmp_path, tensors, cause):
         from_pretrained(rewrite(int4_checkpoint(tmp_path)[0], tensors))
 
 
-@pytest.mark.parametrize("config", [{"quant_method": "mxfp4"}, int4_config()])
-def test_the_reader_of_vllms_plugin_takes_no_4_bit_config(config):
-    with pytest.raises(ValueError, match="quantization_config has"):
-        format_of(config)
+def test_a_4_bit_layer_that_cannot_run_is_refused(tmp_path):
+    tensors = {"lm_head.weight": None, "lm_head.weight_packed": torch.zeros(96, 16).int()}
+    rewrite(int4_checkpoint(tmp_path)[0], {**tensors, "lm_head.weight_scale": torch.ones(96, 4).bfloat16()})
+    with pytest.raises(ValueError, match="has lm_head in int4, but it cannot run so: it is the output layer"):
+        from_pretrained(tmp_path / "int4")
 
 
 def test_offloading_is_refused(tmp_path):

@@ -1,11 +1,13 @@
 """The plugin inside vLLM's own loader and models. `tools/test-python --vllm` installs vLLM and runs this."""
 
 import copy
+import gc
 import multiprocessing
 import pickle
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vllm_host as host  # First, since it sets up vLLM.
 
@@ -18,6 +20,9 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_ma
 from vllm.model_executor.model_loader import get_model_loader, reload
 
 from kernjit.ops._rehearsal import rehearsal
+from kernjit.transformers import from_pretrained
+from models import rewrite
+from packed_checkpoints import int4_config
 from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python, same_bits
 from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, write
 
@@ -110,6 +115,38 @@ def test_models_match_their_twins(family, name, tmp_path):
         assert kernels_loaded("cpu") == loaded
 
 
+@pytest.mark.parametrize("recipe", ["block", "rowwise", "tensor"])
+def test_l5_vllms_loader_takes_what_from_pretrained_saves(recipe, tmp_path):
+    write(tmp_path, KINDS["fp8_block"])
+    skip = ["layers.0.self_attn", "o_proj"]
+    from_pretrained(tmp_path / "twin", recipe, skip=skip).save_pretrained(tmp_path / "saved")
+    tokens = torch.randint(256, [33])
+    with host.serve(host.configure(tmp_path / "saved")) as model:
+        assert (
+            typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.15
+        )  # It is rounded twice.
+
+
+def test_l3_each_group_of_a_config_has_its_own_format(tmp_path):
+    kinds = {"self_attn": KINDS["compressed_static"], "mlp": KINDS["compressed_channel"]}
+    groups, tensors = {}, {}
+    for part, kind in kinds.items():
+        torch.manual_seed(0)
+        write(tmp_path, kind)
+        groups[part] = {**kind.config["config_groups"]["group_0"], "targets": [f"re:.*{part}.*"]}
+        stored = load_file(tmp_path / "model.safetensors").items()
+        tensors |= {name: t.clone() for name, t in stored if ("self_attn" in name) == (part == "self_attn")}
+    rewrite(tmp_path, tensors, quantization_config={**kind.config, "config_groups": groups})
+    tokens = torch.randint(256, [33])
+    with host.serve(host.configure(tmp_path)) as model:
+        block = model.model.layers[0]
+        assert block.self_attn.o_proj.quant_method.format.recipe == "static"
+        assert block.mlp.down_proj.quant_method.format.recipe == "mslk_row"
+        assert (
+            typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.15
+        )  # Its twin has other codes.
+
+
 @pytest.mark.parametrize(
     ("name", "width", "expert_parallel"),
     [("fp8_block", 384, False), ("fp8_static", 256, False), ("compressed_channel", 256, True)],
@@ -135,6 +172,7 @@ def test_two_ranks(name, width, expert_parallel, tmp_path):
             assert kernels_loaded("cpu") == loaded
             assert rank > 0 or typical_error(logits, expected) < 0.1
 
+    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
     ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
     for rank in ranks:
         rank.start()
@@ -244,7 +282,7 @@ def test_experts_that_kernjit_cannot_compute_are_refused(quant_config):
 
 def test_layers_that_differ_from_the_config_are_refused(quant_config):
     changed = copy.copy(quant_config)
-    changed.weight_block_size = [128, 128]
+    changed.weight_block_size = [64, 128]
     with pytest.raises(
         ValueError, match="kernjit cannot serve odd: expected an FP8 weight and a weight_scale"
     ):
@@ -300,7 +338,8 @@ def test_unquantized_layers_stay_with_vllm(quant_config):
     ("arguments", "message"),
     [
         ({"hf_overrides": {"architectures": ["ZayaForCausalLM"]}}, "cannot serve ZayaForCausalLM"),
-        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, "quant_method='awq'"),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, 'quant_method is "awq"'),
+        ({"hf_overrides": {"quantization_config": int4_config()}}, "this one has int4 weights"),
         ({"quantization_config": {"linear": "fp8_per_block"}}, "cannot be combined"),
         ({"moe_backend": "triton"}, "--moe-backend"),
         ({"enable_lora": True}, "LoRA on experts"),

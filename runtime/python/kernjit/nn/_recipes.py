@@ -57,3 +57,11 @@ class Rowwise(Recipe):
     activations = "fbgemm_row"
     weights = "fbgemm_row"
     gradient_format = None
+
+
+def named(name: str) -> Recipe:
+    """The recipe whose scales cover what those of `kernjit.transformers.from_pretrained`'s do."""
+    recipes = {"block": BlockScaling(), "rowwise": Rowwise(), "tensor": CurrentScaling()}
+    if name not in recipes:
+        raise ValueError(f"recipe is {name!r}: expected one of {', '.join(recipes)}, or a Recipe")
+    return recipes[name]

@@ -1,6 +1,7 @@
 """Transformers' language models on kernjit's kernels."""
 
-from ._convert import Report
+from ._config import KernjitConfig
 from ._load import from_pretrained, manifest
+from ._report import Report
 
-__all__ = ["Report", "from_pretrained", "manifest"]
+__all__ = ["KernjitConfig", "Report", "from_pretrained", "manifest"]

@@ -6,12 +6,12 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.integrations import sdpa_attention
 
 from ..ops import kv_write
 from ..ops._options import Fields
 from ._layers import Projected
-from ._patches import is_patched
+from ._patches import has_own
 
 # Transformers' own classes that `FusedAttention.forward` stands for, without "Attention". Each has the further
 # keywords that it gives the attention function, and the attributes that hold them.
@@ -40,6 +40,15 @@ def can_rotate(x: Tensor | Projected) -> TypeGuard[Projected]:
     return isinstance(x, Projected) and x.results["q_proj"].dtype != torch.float32
 
 
+def _trains(angles: tuple[Tensor, Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(angle.requires_grad for angle in angles)
+
+
+def _is_stock_sdpa(attend: Any) -> bool:
+    names = "sdpa_attention_forward", "repeat_kv", "use_gqa_in_sdpa"
+    return attend is sdpa_attention.sdpa_attention_forward and has_own(sdpa_attention, *names)
+
+
 def _attend_in_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
     """For one token. Given a mask, Transformers would copy all keys and values for each head of a group."""
     grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
@@ -56,7 +65,6 @@ class FusedAttention(torch.nn.Module):
     attention_dropout: float
     o_proj: torch.nn.Module
     _keywords: dict[str, str]
-    _original: Any
     _source: Any  # Its Python module.
 
     def head_norms(self) -> list[Any]:
@@ -77,39 +85,40 @@ class FusedAttention(torch.nn.Module):
         new_q: Any = kv_write(k, v, new_k, new_v, rows, q=q, cos_sin=table, positions=rows, **keys)
         return [x.view(batch, tokens, x.shape[1], size).transpose(1, 2) for x in (new_q, new_k, new_v)]
 
-    def _is_as_known(self, angles: tuple[Tensor, Tensor]) -> bool:
-        if is_patched(self._original.forward) or is_patched(self._source.apply_rotary_pos_emb):
-            return False
-        if torch.is_grad_enabled() and any(angle.requires_grad for angle in angles):
-            return False
+    def is_as_known(self) -> bool:
+        """If not, the class's own `forward` runs, and its helpers get plain tensors."""
         norms = [norm_fields(norm) for norm in self.head_norms()]
-        return norms[:1] == norms[1:]
+        return norms[:1] == norms[1:] and has_own(self._source, "apply_rotary_pos_emb", "rotate_half")
 
     def forward(self, hidden_states: Tensor | Projected, *others: Any, **keys: Any) -> Any:
-        if not (can_rotate(hidden_states) and self._is_as_known(keys["position_embeddings"])):
+        if not (can_rotate(hidden_states) and self.is_as_known()) or _trains(keys["position_embeddings"]):
             return super().forward(hidden_states, *others, **keys)
         q, k, v = self.rotate(hidden_states, *keys.pop("position_embeddings"))
         if (cache := keys.pop("past_key_values", None)) is not None:
             k, v = cache.update(k, v, self.layer_idx)
         mask, kind = keys.pop("attention_mask"), self.config._attn_implementation
         dropout = self.attention_dropout if self.training else 0.0
-        if kind == "sdpa" and q.shape[2] == 1 and mask is not None and mask.shape[1] == 1 and dropout == 0:
+        attend = self._source.ALL_ATTENTION_FUNCTIONS.get_interface(
+            kind, self._source.eager_attention_forward
+        )
+        if (
+            _is_stock_sdpa(attend)
+            and q.shape[2] == 1
+            and mask is not None
+            and mask.shape[1] == 1
+            and dropout == 0
+        ):
             attended, weights = _attend_in_groups(q, k, v, mask, self.scaling), None
         else:
             for key, path in self._keywords.items():
                 keys[key] = functools.reduce(getattr, path.split("."), self)
-            attend = ALL_ATTENTION_FUNCTIONS.get_interface(kind, self._source.eager_attention_forward)
             attended, weights = attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **keys)
         return self.o_proj(attended.reshape(*hidden_states.shape[:-1], -1)), weights
 
 
 @functools.cache
 def _fused_class(original: type, family: str) -> type:
-    members = {
-        "_keywords": _FAMILIES[family],
-        "_original": original,
-        "_source": sys.modules[original.__module__],
-    }
+    members = {"_keywords": _FAMILIES[family], "_source": sys.modules[original.__module__]}
     return type(original.__name__, (FusedAttention, original), members)
 
 
@@ -117,6 +126,5 @@ def fuse_attention(attention: Any) -> None:
     """If its class is a known one."""
     kind: type = attention.__class__
     family = kind.__name__.removesuffix("Attention")
-    is_known = family in _FAMILIES and kind.__module__.startswith("transformers.models.")
-    if is_known and getattr(attention, "use_rope", True):
+    if family in _FAMILIES and getattr(attention, "use_rope", True):
         attention.__class__ = _fused_class(kind, family)

@@ -13,8 +13,8 @@ from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
 from ._layers import Linear, Projected, dense_rows
 from ._merged import Merged, can_merge
 from ._packed import PackedLinear, PackedTogether
-from ._patches import is_hooked, is_patched
-from ._routing import can_route, normed_and_routed
+from ._patches import Unchanged
+from ._routing import can_route, normed_and_routed, routing_modules
 
 # Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
 _FAMILIES = (
@@ -37,7 +37,6 @@ def _merged(parts: list[Any]) -> Merged:
 class FusedBlock(torch.nn.Module):
     """Mixed into a block's class. The modules and their names stay as they are."""
 
-    _original: Any
     self_attn: Any
     mlp: Any
     input_layernorm: Any
@@ -53,42 +52,54 @@ class FusedBlock(torch.nn.Module):
             fuse_attention(self.self_attn)
         self._gate_up = None if activation is None else _merged(_gate_up(self))
         self._epilogue = activation and activation.epilogue
-        self._types = [type(module) for module in self._bypassed()]
+        self._unchanged = Unchanged(self._bypassed(), type(self))
+        self._router_unchanged = Unchanged(routing_modules(self.mlp))
 
     def _norm_before_mlp(self) -> Any:
         return self.pre_feedforward_layernorm if self._norms_results else self.post_attention_layernorm
 
-    def _bypassed(self) -> list[torch.nn.Module]:
-        """The modules that are not called as usual, and those whose results are changed in place."""
-        modules = [] if self._qkv is None else [self.input_layernorm, *_qkv(self)]
-        if isinstance(self.self_attn, FusedAttention):
-            modules += self.self_attn.head_norms()
-        if self._gate_up is not None:
-            modules += [self.self_attn.o_proj, self.post_attention_layernorm, self._norm_before_mlp()]
-            modules += [self.mlp, *self.mlp._modules.values()]
-        return modules
+    def _bypassed(self) -> list[Any]:
+        """The modules that the fused pass skips, gives no plain tensor, or whose results it overwrites."""
+        modules = [module for module in self._modules.values() if module is not self.mlp]
+        modules += self.self_attn._modules.values()
+        return modules if self._gate_up is None else [*modules, self.mlp, *self.mlp._modules.values()]
 
-    def _follow_parameters(self, bypassed: list[torch.nn.Module]) -> bool:
-        """False if a user has wrapped or replaced anything that the fused pass would go around."""
-        return (
-            [type(module) for module in bypassed] == self._types
-            and (self._qkv is None or self._qkv.follow(_qkv(self)))
-            and (self._gate_up is None or self._gate_up.follow(_gate_up(self)))
+    def _is_fused(self) -> bool:
+        """False once a user has hooked, patched, wrapped or replaced any of those."""
+        return self._unchanged.holds(self._bypassed(), called=self.self_attn) and self._follow_parameters()
+
+    def _follow_parameters(self) -> bool:
+        return (self._qkv is None or self._qkv.follow(_qkv(self))) and (
+            self._gate_up is None or self._gate_up.follow(_gate_up(self))
         )
+
+    def _routes(self) -> bool:
+        """Not once outputs have been asked for, since Transformers collects the router's with a hook."""
+        is_known = can_route(self._norm_before_mlp(), self.mlp)
+        return is_known and self._router_unchanged.holds(routing_modules(self.mlp))
+
+    def fusions(self) -> list[str]:
+        if not self._is_fused():
+            return []
+        attention = self.self_attn
+        rotates = isinstance(attention, FusedAttention) and attention.is_as_known()
+        on = {
+            "qkv": self._qkv is not None,
+            "rope": rotates and self.input_layernorm.weight.dtype != torch.float32,
+            "mlp": self._gate_up is not None,
+            "route": self._routes(),
+        }
+        return [name for name, is_on in on.items() if is_on]
 
     def _runs_fused(self, x: Tensor) -> bool:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
             return False
-        if is_patched(self._original.forward):
-            return False
-        bypassed = self._bypassed()
-        if self.self_attn._forward_pre_hooks or any(is_hooked(module) for module in bypassed):
-            return False
-        return self._follow_parameters(bypassed)
+        return self._is_fused()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedBlock":
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._follow_parameters(self._bypassed())  # Now, which frees the memory that they have left.
+        if self._unchanged.has_types(self._bypassed()):  # Now, which frees the memory that they have left.
+            self._follow_parameters()
         return self
 
     def _attention_input(self, x: Tensor) -> Any:
@@ -105,7 +116,7 @@ class FusedBlock(torch.nn.Module):
         is_plain, norm = not attended.requires_grad and attended.dtype == x.dtype, self._norm_before_mlp()
         if self._gate_up is None or not is_plain:
             total = x + attended
-            routes = is_plain and can_route(norm, self.mlp)
+            routes = is_plain and self._routes()
             y = normed_and_routed(total, norm, self.mlp) if routes else self.mlp(norm(total))
         else:
             total, down = dense_rows(attended), self.mlp.down_proj
@@ -130,8 +141,6 @@ class FusedBlock(torch.nn.Module):
         attended = self.self_attn(hidden_states=self._attention_input(hidden_states), **keys)[0]
         if self._norms_results:
             attended = self.post_attention_layernorm(attended)
-        elif is_hooked(self.self_attn):  # A hook may have kept it. Transformers leaves some there for good.
-            attended = attended.clone()
         return self._add_mlp(hidden_states, attended)
 
     def rehearse(self) -> list[torch.nn.Module]:
@@ -143,7 +152,8 @@ class FusedBlock(torch.nn.Module):
             self.self_attn.rotate(projected, angles, angles)
         if self._gate_up is not None or can_route(self._norm_before_mlp(), self.mlp):
             self._add_mlp(x, x.clone())
-        return [module for module in self._bypassed() if module is not self.self_attn.o_proj]
+        layers = [] if self._qkv is None else _qkv(self)
+        return layers if self._gate_up is None else [*layers, *_gate_up(self), self.mlp.down_proj]
 
 
 def _qkv(block: Any) -> list[Any]:
@@ -159,29 +169,33 @@ def _fusable_activation(block: Any) -> Activation | None:
     mlp = block.mlp
     if not isinstance(getattr(mlp, "down_proj", None), Linear) or not can_merge(_gate_up(block)):
         return None
+    if not Unchanged([mlp.act_fn]).holds([mlp.act_fn]):  # The patch could be gone by the first pass.
+        return None
     return recognize(lambda y: mlp.act_fn(y.chunk(2, -1)[0]) * y.chunk(2, -1)[1], gated=True)
 
 
 @functools.cache
 def _fused_class(original: type) -> type:
     """Transformers finds blocks both by `isinstance` and by their class's name."""
-    return type(original.__name__, (FusedBlock, original), {"_original": original})
+    return type(original.__name__, (FusedBlock, original), {})
 
 
-def fuse(model: torch.nn.Module) -> list[str]:
-    """After the weights are loaded. Gives the names of the blocks that it changed."""
-    fused = []
+def fuse(model: torch.nn.Module) -> dict[str, FusedBlock]:
+    """After the weights are loaded. Gives the blocks that it changed."""
+    fused = {}
     block: Any
     for name, block in model.named_modules():
         kind = block.__class__
         family = kind.__name__.removesuffix("DecoderLayer")
         if family not in _FAMILIES or not kind.__module__.startswith("transformers.models."):
             continue
-        if any(is_hooked(module) for module in block.modules()):  # As by a device map over several devices.
+        if any(type(child).__module__ != kind.__module__ for child in block.children()):
+            continue
+        if any("forward" in vars(module) for module in block.modules()):  # As a device map leaves them.
             continue
         merges_qkv, activation = can_merge(_qkv(block)), _fusable_activation(block)
         if merges_qkv or activation:
             block.__class__ = _fused_class(kind)
             block._fuse(merges_qkv, activation)
-            fused.append(name)
+            fused[name] = block
     return fused

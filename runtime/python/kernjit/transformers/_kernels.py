@@ -1,5 +1,6 @@
 """The specs that a model asks for, and their warm-up."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,35 @@ from torch import Tensor
 from transformers.utils import logging
 
 from .._runtime import warmup
-from ._blocks import FusedBlock
-from ._layers import Layer
+from ..ops._rehearsal import rehearsal
+from ._blocks import FusedBlock, fuse
+from ._layers import layers_of
 
 
-def rehearse(model: torch.nn.Module) -> None:
-    """Within a `rehearsal`, makes every call that a pass of this model on the meta device would."""
-    covered: set[torch.nn.Module] = set()
-    for module in model.modules():
-        if isinstance(module, FusedBlock):
-            covered.update(module.rehearse())
-        elif isinstance(module, Layer) and module not in covered:
-            module.rehearse()
+def make_ready(model: torch.nn.Module, fuses: bool = True) -> dict[str, FusedBlock]:
+    """From the checkpoint's tensors to those that the kernels take. Gives the blocks that it has fused."""
+    model.requires_grad_(False)
+    for layer in layers_of(model).values():
+        layer.finish_loading()
+    blocks = fuse(model) if fuses else {}
+    for layer in layers_of(model).values():
+        layer.pack()
+    return blocks
+
+
+def specs_of(skeleton: torch.nn.Module, also_unfused: bool) -> list[dict[str, Any]]:
+    """Of loading and running a model that has its layers and is still on the meta device."""
+    with rehearsal() as specs:
+        # Layers that were never fused, as under a device map, are packed otherwise than those that were.
+        for fuses in (True, False) if also_unfused else (True,):
+            model = copy.deepcopy(skeleton)
+            for layer in layers_of(model).values():
+                layer.expect_codes()
+            covered = {layer for block in make_ready(model, fuses).values() for layer in block.rehearse()}
+            for layer in layers_of(model).values():
+                if also_unfused or layer not in covered:
+                    layer.rehearse()
+    return list(specs.values())
 
 
 class Kernels(torch.nn.Module):

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._formats import Format
+from .._checkpoint import Format, Stored
 from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
 from ._gradients import Matrix, ThroughExperts, ThroughLinear
 from ._stacking import Stacking, gate_first
+from ._tensors import like, widened
 
 FP8 = torch.float8_e4m3fn
 
@@ -38,7 +39,7 @@ class Layer(torch.nn.Module):
     ) -> None:
         torch.nn.Module.__init__(self)
         self.format, self.shapes = format, shapes  # They are [..., N, K].
-        self.expected: dict[str, Tensor] = {}
+        self.expected: dict[str, Stored] = {}  # What may be loaded into each parameter but the biases.
         self.matrices = {name: dataclasses.replace(format, block=block) for name, block in matrices.items()}
         for name, parameter in original.named_parameters(recurse=False):
             self.register_parameter(name, parameter)
@@ -48,14 +49,13 @@ class Layer(torch.nn.Module):
 
     def _declare(self, name: str) -> None:
         """Adds the parameters that the checkpoint has for this matrix."""
-        self.expect(name, getattr(self, name))
-        shape = self.matrices[name].scale_shape(self.shapes[name])
-        setattr(self, name + self.format.scale_suffix, placeholder(shape))
+        codes, scale, *_ = self.matrices[name].tensors(name, self.shapes[name])
+        self.expected[name] = codes
+        self.expect(scale, torch.float32)
 
-    def expect(self, name: str, parameter: Parameter) -> None:
-        """With a quantizer, Transformers loads a tensor of any shape. So what it should be is kept."""
-        setattr(self, name, parameter)
-        self.expected[name] = parameter.data
+    def expect(self, stored: Stored, dtype: torch.dtype) -> None:
+        setattr(self, stored.names[0], placeholder(stored.shapes[0], dtype))
+        self.expected[stored.names[0]] = stored
 
     def expect_codes(self) -> None:
         """On the meta device: the loader converts what it reads to its parameter's dtype."""
@@ -63,9 +63,16 @@ class Layer(torch.nn.Module):
             setattr(self, name, Parameter(getattr(self, name).to(FP8), requires_grad=False))
 
     def finish_loading(self) -> None:
-        for name, parameter in self.named_parameters():
-            if "scale" in name:  # Or every call would convert them.
-                parameter.data = parameter.data.float()
+        for name, stored in self.expected.items():
+            # Or every call would convert it. An offloaded one has no values yet, and does need that.
+            if stored.role != "codes" and not (scale := self.get_parameter(name)).is_meta:
+                scale.data = widened(scale.data).view(stored.shapes[0])
+
+    def pack(self) -> None:
+        """Rearranges the weights for the kernels, once it is known which layers are merged."""
+
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Raises if a state dict's tensors mean something else, though their shapes and dtypes may fit."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Layer":
         """Changes no dtype: `model.to(torch.bfloat16)` would round the scales, and widen the codes."""
@@ -101,6 +108,10 @@ class Layer(torch.nn.Module):
         return f"{shapes}, block={self.format.block}"
 
 
+def layers_of(model: torch.nn.Module) -> dict[str, Layer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, Layer)}
+
+
 class Projected(NamedTuple):
     """Stands for the input of layers whose results a merged GEMM has already computed."""
 
@@ -116,12 +127,13 @@ class Linear(Layer, torch.nn.Linear):
         self.in_features, self.out_features = original.in_features, original.out_features
         self.bias, self.role = original.bias, role
         self.register_buffer("scale_ub", None, persistent=False)
-        if format.recipe == "static":
-            setattr(self, format.static_scale, placeholder(()))
+        for stored in format.tensors("weight", original.weight.shape):
+            if stored.role == "input_scale":
+                self.expect(stored, torch.float32)
 
     def finish_loading(self) -> None:
         super().finish_loading()
-        if self.format.scale_ub is not None:
+        if self.format.scale_ub:
             self.scale_ub = self.weight.new_full([1], self.format.scale_ub, dtype=torch.float32)
 
     def rehearse(self) -> None:
@@ -129,7 +141,7 @@ class Linear(Layer, torch.nn.Linear):
 
     @property
     def static_scale(self) -> Tensor | None:
-        return getattr(self, self.format.static_scale) if self.format.recipe == "static" else None
+        return getattr(self, self.format.static_scale) if self.format.static_scale else None
 
     def quantize(self, rows: Tensor, **fused: Any) -> Quantized:
         return quantize(rows, self.format.recipe, scale=self.static_scale, scale_ub=self.scale_ub, **fused)
@@ -166,10 +178,10 @@ class Experts(Layer):
         pieces = {first: 2 if stacking.activation.gated and not stacking.transposed else 1, second: 1}
         blocks = {name: _block_of(shapes[name], count, format) for name, count in pieces.items()}
         super().__init__(original, format, blocks, shapes)
-        if format.recipe == "static":
-            for name, count in pieces.items():
-                scales = placeholder((shapes[name][0], count, 1))
-                setattr(self, f"{name}_static", torch.nn.ParameterDict({format.static_scale: scales}))
+        for name, count in pieces.items() if format.static_scale else ():
+            key, scales = f"{name}_static.{format.static_scale}", placeholder((shapes[name][0], count, 1))
+            setattr(self, f"{name}_static", torch.nn.ParameterDict({format.static_scale: scales}))
+            self.expected[key] = like("input_scale", key, scales)
         self.stacking, self.activation, self.top_k = stacking, stacking.activation, stacking.top_k
         self.num_experts, _, self.hidden_size = shapes[first]
 
@@ -187,7 +199,7 @@ class Experts(Layer):
         rows, ids = dense_rows(hidden_states), top_k_index.int().contiguous()
         weights = top_k_weights.float().contiguous()
         keys: dict[str, Any] = {"w1_bias": b1, "w2_bias": b2}
-        if self.format.recipe == "static":
+        if self.format.static_scale:
             # All experts share one quantized input, which their largest scale clips least.
             for key, name in zip(("x_scale", "h_scale"), self.matrices, strict=True):
                 keys[key] = getattr(self, f"{name}_static")[self.format.static_scale].amax()

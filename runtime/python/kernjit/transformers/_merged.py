@@ -14,7 +14,7 @@ from ._layers import Linear
 
 def can_merge(parts: Sequence[torch.nn.Module]) -> bool:
     layers = [part for part in parts if isinstance(part, Linear)]
-    if len(layers) < len(parts) or len({layer.bias is None for layer in layers}) > 1:
+    if len(layers) < len(parts) or len({(layer.format, layer.bias is None) for layer in layers}) > 1:
         return False
     block = layers[0].format.block
     return isinstance(block, str) or all(layer.out_features % block[0] == 0 for layer in layers[:-1])

@@ -1,20 +1,27 @@
 """4-bit layers. They load the checkpoint's tensors, and then trade them for what `pack4` makes of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 
+from .._checkpoint import Format
 from ..ops import Packed4, pack4
+from ..ops._options import dtype_named
 from ._gradients import Matrix
-from ._layers import Experts, Layer, Linear, placeholder
+from ._layers import Experts, Layer, Linear
 from ._merged import Merged
-from ._packed_formats import GROUP_SCALES, PackedFormat
 from ._stacking import gate_first
+from ._tensors import like
 
 Stored = list[Tensor]  # The codes, the scales and perhaps the zeros, as `pack4` takes them.
+
+
+def why_not_packed(format: Format, shape: Sequence[int]) -> str | None:
+    multiple = format.group or 32
+    return f"its {shape[-1]} inputs are no multiple of {multiple}" if shape[-1] % multiple != 0 else None
 
 
 def _zeros(words: Tensor, rows: int) -> Tensor:
@@ -23,12 +30,13 @@ def _zeros(words: Tensor, rows: int) -> Tensor:
     return nibbles.flatten(-3, -2)[..., :rows, :].contiguous()
 
 
-def _pack(stored: Stored, format: PackedFormat) -> Packed4:
+def _pack(stored: Stored, format: Format) -> Packed4:
     """On a GPU if there is one, since its host may have no compiler for the cpu target."""
     home = stored[0].device
     if home.type == "cpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
         stored = [tensor.cuda() for tensor in stored]
     codes, scales, *zeros = stored
+    assert format.codes != "e4m3"
     packed = pack4(codes, scales, format.codes, *zeros)
     return packed._replace(q=packed.q.to(home), scale=packed.scale.to(home))
 
@@ -40,48 +48,42 @@ def _text(layout: Tensor) -> str:
 class Packed(Layer):
     """Once packed, a matrix is three entries of the state dict: NAME, NAME_scale and NAME_layout."""
 
-    format: PackedFormat
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fields: dict[str, tuple[Any, ...]] = {}  # Of each Packed4, after its two tensors.
         self._is_hf_initialized = True  # Or Transformers would look for a `weight` to initialize.
 
     def _declare(self, name: str) -> None:
-        *rows, depth = self.shapes[name]
-        groups = depth // (self.format.group or depth)
         delattr(self, name)
-        if self.format.codes == "mxfp4":
-            codes = placeholder((*rows, groups, 16), torch.uint8)
-        else:
-            codes = placeholder((*rows, depth // 8), torch.int32)
-        self.expect(name + self.format.codes_suffix, codes)
-        self.expect(name + GROUP_SCALES, placeholder((*rows, groups), self.format.scale_dtype))
-        if self.format.has_zeros:
-            shape = (*rows[:-1], -(rows[-1] // -8), groups)
-            self.expect(f"{name}_zero_point", placeholder(shape, torch.int32))
+        for stored in self.format.tensors(name, self.shapes[name]):
+            # Scales keep their dtype, since a cast could round them.
+            is_chosen = stored.role == "scale" and self.format.scale_dtype
+            self.expect(stored, dtype_named(self.format.scale_dtype) if is_chosen else stored.dtypes[0])
 
     def expect_codes(self) -> None:
         """It never has 16-bit weights."""
 
     def finish_loading(self) -> None:
-        """`pack` does, once it is known which layers are merged."""
+        """`pack` does."""
 
     def take(self, name: str) -> Stored:
         """Removes the checkpoint's tensors from the layer."""
-        codes, scales, zeros = (
-            self._parameters.pop(name + suffix, None)
-            for suffix in (self.format.codes_suffix, GROUP_SCALES, "_zero_point")
-        )
-        assert codes is not None and scales is not None
         *rows, depth = self.shapes[name]
-        stored = [codes.data.view(torch.uint8).view(*rows, depth // 2), scales.data]
-        return stored if zeros is None else [*stored, _zeros(zeros.data, rows[-1])]
+        keys = [stored.names[0] for stored in self.format.tensors(name, self.shapes[name])]
+        codes, scales, *zeros = (self.get_parameter(key).data for key in keys)
+        for key in keys:
+            del self._parameters[key], self.expected[key]
+        return [
+            codes.view(torch.uint8).view(*rows, depth // 2),
+            scales,
+            *(_zeros(z, rows[-1]) for z in zeros),
+        ]
 
     def hold(self, name: str, packed: Packed4) -> None:
         """Layers that are given the same Parameters share them."""
         for key, tensor in (name, packed.q), (f"{name}_scale", packed.scale):
             setattr(self, key, tensor if isinstance(tensor, Parameter) else Parameter(tensor, False))
+            self.expected[key] = like("codes", key, tensor)
         self._fields[name] = packed[2:]
         layout = (
             f"version {packed.version} of {packed.format} {list(packed.shape)} in groups of {packed.group}, "
@@ -98,7 +100,7 @@ class Packed(Layer):
     def matrix(self, name: str = "weight") -> Packed4:
         return Packed4(getattr(self, name), getattr(self, f"{name}_scale"), *self._fields[name])
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         for name in self.matrices:
             key = prefix + name
             if any(key + suffix in state for suffix in ("", "_scale", "_layout")):
@@ -106,7 +108,6 @@ class Packed(Layer):
                 found = _text(state[f"{key}_layout"]) if f"{key}_layout" in state else "no stated layout"
                 if found != own:
                     raise ValueError(f"the state dict has {key} in {found}, and the model needs {own}")
-        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         shapes = ", ".join(f"{name}={list(shape)}" for name, shape in self.shapes.items())

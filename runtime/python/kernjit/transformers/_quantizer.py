@@ -1,131 +1,32 @@
 """The hooks by which Transformers' loader builds quantized layers and fills them."""
 
+import re
+import sys
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from transformers.core_model_loading import (
-    ConversionOps,
-    MergeModulelist,
-    SplitModulelist,
-    WeightConverter,
-    WeightRenaming,
-)
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .._formats import Format
-from ..ops._recipes import Block
+from .._checkpoint import HARMLESS
+from . import _adapters
+from ._choice import Choice
+from ._codes import dequantize
+from ._config import METHOD, LoadingConfig
+from ._conversions import Quantize, adapted
 from ._convert import convert
-from ._layers import FP8, Layer
-from ._packed_formats import GROUP_SCALES, PackedFormat
+from ._inventory import Inventory, read_tensors
+from ._kernels import Kernels, make_ready, specs_of
+from ._layers import Layer, layers_of
+from ._saving import saved_config, why_others_fail
+from ._state_dict import guard
+from ._tensors import described
 from ._transposed import TransposedExperts
-
-METHOD = "kernjit"
-
-
-@register_quantization_config(METHOD)
-class LoadingConfig(QuantizationConfigMixin):
-    """It only lasts while a model loads, and is never saved."""
-
-    def __init__(self, format: Format) -> None:
-        self.quant_method: Any = METHOD
-        self.format = format
-
-    def get(self, key: str, default: object = None) -> object:
-        """The loader reads a checkpoint's own config as a dict."""
-        return getattr(self, key, default)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD}
-
-
-def _quantize_matrix(weight: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """In PyTorch: it happens once, and so needs no compiler on the device that the model loads to."""
-    rows, columns = weight.shape
-    block = (
-        {"tensor": (rows, columns), "row": (1, columns)}[format.block]
-        if isinstance(format.block, str)
-        else format.block
-    )
-    padded = functional.pad(weight.float(), (0, -columns % block[1], 0, -rows % block[0]))
-    tiles = padded.unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
-    scale = tiles.abs().amax((1, 3), keepdim=True).clamp(min=1e-12) / torch.finfo(FP8).max
-    codes = (tiles / scale).to(FP8).view(padded.shape)[:rows, :columns].contiguous()
-    return codes, scale.view(format.scale_shape(weight.shape))
-
-
-class _Quantize(ConversionOps):
-    def convert(self, input_dict: dict[str, Any], *_: Any, model: Any = None, **__: Any) -> dict[str, Any]:
-        result = {}
-        for name, held in input_dict.items():
-            path, _dot, matrix = name.rpartition(".")
-            layer = model.get_submodule(path)
-            format = layer.matrices[matrix]
-            weight = held[0] if isinstance(held, list) else held
-            if weight.dim() == 2:
-                parts = _quantize_matrix(weight, format)
-            else:  # An expert at a time, since the work is in float32.
-                axes = (1, 2) if layer.stacking.transposed else (1, 1)
-                experts = (_quantize_matrix(expert, format) for expert in weight.transpose(*axes))
-                codes, scales = zip(*experts, strict=True)
-                parts = torch.stack(codes).transpose(*axes), torch.stack(scales).transpose(*axes)
-            result[name], result[name + format.scale_suffix] = parts
-        return result
-
-
-class _Unstack(SplitModulelist):
-    """Transformers' own drops every axis of extent 1, and with it the shape of a block scale."""
-
-    def __init__(self, dim: int, block: Block) -> None:
-        super().__init__(dim)
-        self.block = block
-
-    def convert(  # type: ignore[override]  # Its decorator hides the base's signature.
-        self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **_: Any
-    ) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for source, held in input_dict.items():
-            parts = (held[0] if isinstance(held, list) else held).unbind(self.dim)
-            if parts[0].numel() == 1 and isinstance(self.block, str):
-                parts = [part.view(()) for part in parts]
-            result.update(
-                zip(
-                    self.get_target_patterns(input_dict, source, target_patterns, len(parts)),
-                    parts,
-                    strict=True,
-                )
-            )
-        return result
-
-
-class _Stack(MergeModulelist):
-    """It gives a single scale two axes, so that those of gate and up can be joined as their weights are."""
-
-    def __init__(self, dim: int, block: Block) -> None:
-        super().__init__(dim)
-        self.block = block
-
-    def convert(self, input_dict: dict[str, Any], *others: Any, **keywords: Any) -> Any:  # type: ignore[override]
-        for source, held in input_dict.items():
-            if isinstance(held, list) and held[0].numel() == 1:
-                input_dict[source] = [scale.view(1, 1) for scale in held]
-        return super().convert(input_dict, *others, **keywords)  # type: ignore[type-var]
-
-    @property
-    def reverse_op(self) -> ConversionOps:
-        return _Unstack(self.dim, self.block)
-
-
-def _for_static_scales(stacking: WeightConverter) -> WeightConverter:
-    """Listed after `stacking`, it gets what that leaves of each expert: all but the weight and its scale."""
-    return WeightConverter(
-        [pattern.removesuffix(".weight") for pattern in stacking.source_patterns],
-        f"{stacking.target_patterns[0]}_static",
-        stacking.operations,
-    )
 
 
 @register_quantizer(METHOD)
@@ -133,25 +34,49 @@ class Quantizer(HfQuantizer):
     quantization_config: LoadingConfig
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        format = self.quantization_config.format
         places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-        if "disk" in places:
-            raise ValueError(
-                f"the device map offloads modules to disk, which {format.name} layers do not support"
-            )
-        if "cpu" in places and len(places) > 1 and isinstance(format, PackedFormat):
-            raise ValueError(
-                f"the device map offloads modules to the CPU, which {format.name} layers do not support"
-            )
+        for format, _targets, _experts_only in self.quantization_config.declared.groups:
+            if "disk" in places or ("cpu" in places and len(places) > 1 and not format.is_fp8):
+                place = "disk" if "disk" in places else "the CPU"
+                raise ValueError(
+                    f"the device map offloads modules to {place}, which {format.name} layers do not support"
+                )
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        model.kernjit_report = convert(model, self.quantization_config.format)
-        for name in model.kernjit_report.converted if self.pre_quantized else ():
-            model.get_submodule(name).expect_codes()
-        self.declared_dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
-        if isinstance(self.quantization_config.format, PackedFormat):  # The config implies the shapes.
-            ignored = model._keys_to_ignore_on_load_unexpected or ()
-            model._keys_to_ignore_on_load_unexpected = {*ignored, r"(weight|proj)_shape$"}
+    def plan(self, model: Any, tensors: Mapping[str, Tensor] | None) -> None:
+        """Gives a model on the meta device its layers. With no tensors, it goes by the config."""
+        config = self.quantization_config
+        conversions = get_model_conversion_mapping(model, config.key_mapping)
+        inventory = None if tensors is None else Inventory(tensors, model, conversions)
+        self._dequantized = convert(model, Choice(model, config, inventory))
+        self._other_names = inventory.other_names if inventory else {}
+        if inventory:
+            self._unsavable = [
+                f"{path}.{name}"
+                for path, layer in layers_of(model).items()
+                for name, shape in layer.shapes.items()
+                if not all(
+                    each.survives_loading(layer.format, shape)
+                    for each in inventory.matrices(f"{path}.{name}")
+                )
+            ]
+            inventory.account(model, adapted(conversions, model, self._other_names), config.recipe is None)
+
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: Any = None, **_: Any
+    ) -> None:
+        config = self.quantization_config
+        if not checkpoint_files and config.state_dict is None:
+            raise ValueError("to load a state_dict, give it to kernjit.transformers.from_pretrained")
+        self.plan(model, read_tensors(checkpoint_files) if checkpoint_files else config.state_dict)
+        config.state_dict = None
+        self._specs = specs_of(model, also_unfused=False)  # Now, since it refuses what no kernel can run.
+        for layer in layers_of(model).values() if self.pre_quantized else ():
+            layer.expect_codes()
+        self._declared = {name: parameter.data for name, parameter in model.named_parameters()}
+        self._model = model
+        # The inventory has found them harmless, so Transformers need not report them.
+        unused = rf"(\.({'|'.join(HARMLESS)})|proj_shape|_zero_point)$"
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), unused}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         path, _dot, name = param_name.rpartition(".")
@@ -162,35 +87,66 @@ class Quantizer(HfQuantizer):
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
 
     def get_quantize_ops(self) -> ConversionOps:
-        return _Quantize()
+        return Quantize()
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
-        """Saving undoes those that loading used."""
-        format = self.quantization_config.format
-        renamings, static = [], []
-        for conversion in weight_conversions:
-            for i, operation in enumerate(getattr(conversion, "operations", ())):
-                if type(operation) is MergeModulelist:
-                    conversion.operations[i] = _Stack(operation.dim, format.block)
-                    if format.recipe == "static":
-                        static.append(_for_static_scales(conversion))
-        if isinstance(format, PackedFormat):
-            matrix = "_proj" if format.codes == "mxfp4" else "weight"
-            renamings = [WeightRenaming(f"{matrix}{format.scale_suffix}$", matrix + GROUP_SCALES)]
-        elif format.scale_suffix != "_scale":  # vLLM's tools write the method "fp8" too, with other names.
-            other_names = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
-            renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
-        return [*renamings, *weight_conversions, *static]
+        """Saving undoes those that loading used. An adapter that is loaded later needs none of ours."""
+        model = vars(self).pop("_model", None)
+        return weight_conversions if model is None else adapted(weight_conversions, model, self._other_names)
+
+    def _settle(self, model: Any) -> None:
+        """Under a quantizer, Transformers loads a tensor of any shape, and does not cast a renamed one."""
+        dtype, declared = model.config.dtype, vars(self).pop("_declared")
+        float32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+        layers = layers_of(model).items()
+        expected = {f"{path}.{name}": each for path, layer in layers for name, each in layer.expected.items()}
+        for name, parameter in model.named_parameters():
+            wanted = declared.get(name, parameter)
+            shapes = expected[name].shapes if name in expected else [wanted.shape]
+            is_scale = name.rpartition(".")[0] in self._dequantized and "_scale" in name
+            if parameter.shape not in shapes and not is_scale:
+                raise ValueError(
+                    f"the checkpoint has {name} as {described(parameter.dtype, parameter.shape)}, "
+                    f"where the shape {list(shapes[0])} is expected"
+                )
+            if name not in expected and not is_scale and wanted.dtype == dtype != parameter.dtype:
+                is_kept = any(re.search(pattern, name) for pattern in float32)
+                parameter.data = parameter.data.to(torch.float32 if is_kept else dtype)
+            # In a mapped file it may be misaligned, and would then need kernels that no manifest lists.
+            if parameter.data_ptr() % 16 != 0:
+                parameter.data = parameter.data.clone()
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        self._settle(model)
+        for name, format in self._dequantized.items():
+            dequantize(name, model.get_submodule(name), format)
+        saved = saved_config(model, self.quantization_config, self._dequantized)
+        model.config.quantization_config = model.config.get_text_config().quantization_config = saved
+        kernels = Kernels(self._specs)
+        for device in {parameter.device for parameter in model.parameters()}:
+            kernels.warm_up(device)
+        model.kernjit_report._blocks = make_ready(model)
+        model.kernjit_kernels = kernels
+        guard(model)
+        _adapters.watch()
+        print(model.kernjit_report, file=sys.stderr)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
-        format = self.quantization_config.format
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
             return None, {}
-        if isinstance(format, PackedFormat):
-            raise ValueError(  # noqa: TRY004
-                f"save_pretrained cannot write {format.name} weights once they are packed for the kernels: "
-                "keep the checkpoint that they came from"
+        for layer in layers_of(model).values():
+            if not layer.format.is_fp8:
+                raise ValueError(
+                    f"save_pretrained cannot write {layer.format.name} weights once they are packed for the "
+                    "kernels: keep the checkpoint that they came from"
+                )
+        if self._unsavable:
+            raise ValueError(
+                f"save_pretrained would rearrange the rows of {self._unsavable[0]}, which its scales cannot "
+                'follow: name such modules in skip=, or try the recipe "rowwise"'
             )
+        if reason := why_others_fail(model):
+            warnings.warn(f"the saved checkpoint is not for every tool: {reason}", stacklevel=3)
         stored = {
             f"{path}.{name}": tensor
             for path, module in model.named_modules()

@@ -7,7 +7,6 @@ from torch.nn import functional
 
 from ..ops import route
 from ._layers import Experts, dense_rows
-from ._patches import is_hooked
 
 # Transformers' own classes that `normed_and_routed` stands for: the norm, the MLP and its router.
 _KNOWN = [
@@ -16,10 +15,12 @@ _KNOWN = [
 ]
 
 
+def routing_modules(mlp: Any) -> list[Any]:
+    return [mlp, mlp._modules.get("gate")]
+
+
 def can_route(norm: Any, mlp: Any) -> bool:
-    """Not once router logits have been asked for, since Transformers collects them with a hook."""
-    bypassed = [norm, mlp, mlp._modules.get("gate")]
-    if [type(module).__name__ for module in bypassed] not in _KNOWN or any(map(is_hooked, bypassed)):
+    if [type(module).__name__ for module in (norm, *routing_modules(mlp))] not in _KNOWN:
         return False
     return isinstance(mlp.experts, Experts) and not (mlp.training and getattr(mlp, "jitter_noise", 0))
 

@@ -8,15 +8,16 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from ._layers import Experts, placeholder
+from ._layers import Experts
 from ._stacking import gate_first, interleaved
 
 
 class TransposedExperts(Experts):
     def _declare(self, name: str) -> None:
-        super()._declare(name)
-        scale = name + self.format.scale_suffix
-        self.expect(scale, placeholder(getattr(self, scale).mT.shape))
+        codes, scale, *_ = self.matrices[name].tensors(name, self.shapes[name])
+        self.expected[name] = codes._replace(shapes=[tuple(getattr(self, name).shape)])
+        experts, rows, columns = scale.shapes[0]
+        self.expect(scale._replace(shapes=[(experts, columns, rows)]), torch.float32)
 
     def finish_loading(self) -> None:
         super().finish_loading()
@@ -34,6 +35,8 @@ class TransposedExperts(Experts):
                     self.matrices[name] = dataclasses.replace(format, block=(rows // 2, columns))
             codes.data = codes.data.contiguous()
             scale.data = scale.data.clone(memory_format=torch.contiguous_format)  # Axes of extent 1 too.
+        for name, stored in self.expected.items():  # A state dict has them as they are now.
+            self.expected[name] = stored._replace(shapes=[tuple(self.get_parameter(name).shape)])
 
     def as_stored(self) -> dict[str, Tensor]:
         """Copies, which stay off the GPU since saving holds those of every layer at once."""

@@ -3,7 +3,6 @@
 They are subclasses and keep their `get_name`, because models choose how to load by the class and the name.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -19,13 +18,14 @@ from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.platforms import current_platform
 
-from .._formats import Format, format_of
+from .._checkpoint import Format, declaration_of
 from ._linear import KernjitLinearMethod
+from ._loading import by_token
 from ._moe import KernjitMoEMethod
 
 
 class _OnKernjit(QuantizationConfig):
-    kernjit_format: Format
+    kernjit_formats: list[Format]
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -39,9 +39,9 @@ class _OnKernjit(QuantizationConfig):
         if isinstance(stock, UnquantizedFusedMoEMethod):  # This one does run, so it needs its kernels.
             return super().get_quant_method(layer, prefix)
         if isinstance(stock, FusedMoEMethodBase):
-            return KernjitMoEMethod(stock, self.kernjit_format, prefix)
+            return KernjitMoEMethod(stock, self.kernjit_formats, prefix)
         if isinstance(stock, LinearMethodBase) and not isinstance(stock, UnquantizedLinearMethod):
-            return KernjitLinearMethod(stock, self.kernjit_format, prefix)
+            return KernjitLinearMethod(stock, self.kernjit_formats, prefix)
         return stock
 
 
@@ -73,11 +73,18 @@ _CONFIGS: dict[str, type[_OnKernjit]] = {
 def config_of(checkpoint: dict[str, Any]) -> QuantizationConfig:
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         raise ValueError(f"kernjit needs an NVIDIA GPU, and vLLM runs on {current_platform.device_name!r}")
-    # hf_quant_config.json nests its keys.
-    format = format_of(checkpoint | checkpoint.get("quantization", {}))
+    # vLLM has built its layers by the method, so the recipe that kernjit saved beside that does not count.
+    keys = {key: value for key, value in checkpoint.items() if key != "kernjit_recipe" and value != ""}
+    declared = declaration_of({"quantization_config": keys})
+    assert declared is not None
+    formats = [group.format for group in declared.groups]
+    for format in formats:
+        if not format.is_fp8:
+            raise ValueError(
+                f"--quantization kernjit needs an FP8 checkpoint: this one has {format.name} weights"
+            )
+    method = declared.config["quant_method"]
+    config = _CONFIGS[method].from_config({**checkpoint, "quant_method": method})
     # One scale for a batch would let requests and padding affect each other.
-    if format.recipe == "te_current":
-        format = dataclasses.replace(format, recipe="mslk_row")
-    config = _CONFIGS[checkpoint["quant_method"]].from_config(checkpoint)
-    config.kernjit_format = format
+    config.kernjit_formats = [by_token(each) if each.preset == "te_current" else each for each in formats]
     return config

@@ -1,6 +1,6 @@
 """FP8 linear layers: vLLM's own method creates and loads the weights, and kernjit multiplies."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-from .._formats import Format
+from .._checkpoint import Format
 from ..ops import gemm, quantize
-from ._loading import Matrix, merge_static_scales, warm_up
+from ._loading import Matrix, by_token, merge_static_scales, warm_up
 
 # Latent attention recovers these layers' weights by passing them an identity matrix. A static scale would
 # round or clip its ones.
@@ -24,10 +24,8 @@ _READ_BY_IDENTITY = (".kv_b_proj", ".indexer.wk")
 
 
 class KernjitLinearMethod(LinearMethodBase):
-    def __init__(self, stock: LinearMethodBase, format: Format, prefix: str) -> None:
-        if format.recipe == "static" and prefix.endswith(_READ_BY_IDENTITY):
-            format = dataclasses.replace(format, recipe="mslk_row")
-        self.stock, self.format, self.prefix = stock, format, prefix
+    def __init__(self, stock: LinearMethodBase, formats: Sequence[Format], prefix: str) -> None:
+        self.stock, self.formats, self.prefix = stock, formats, prefix
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
         offload = get_current_vllm_config().offload_config  # Offloaded weights are copied in during a pass.
         self.constant_weights = not (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
@@ -44,11 +42,14 @@ class KernjitLinearMethod(LinearMethodBase):
             self.stock.create_weights(
                 layer, input_size_per_partition, output_partition_sizes, *arguments, **keywords
             )
-        self.matrix = Matrix.find(layer, self.prefix, "weight", self.format, output_partition_sizes)
+        self.matrix = Matrix.find(layer, self.prefix, "weight", self.formats, output_partition_sizes)
+        self.format = self.matrix.format
+        if self.format.static_scale and self.prefix.endswith(_READ_BY_IDENTITY):
+            self.format = by_token(self.format)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.matrix.finish(layer)
-        if self.format.recipe == "static":
+        if self.format.static_scale:
             merge_static_scales(layer, "input_scale", self.prefix)
         added_elsewhere = getattr(layer, "skip_bias_add", False) or (
             isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
@@ -61,8 +62,8 @@ class KernjitLinearMethod(LinearMethodBase):
         rows = quantize(
             x.reshape(-1, x.shape[-1]).contiguous(),  # Any other layout would be a spec that is not warm.
             self.format.recipe,
-            scale=layer.input_scale if self.format.recipe == "static" else None,
-            scale_ub=None if self.format.scale_ub is None else layer.input_scale_ub,
+            scale=layer.input_scale if self.format.static_scale else None,
+            scale_ub=layer.input_scale_ub if self.format.scale_ub else None,
         )
         y = gemm(
             rows,

@@ -1,13 +1,13 @@
 """What linear layers and experts share, between vLLM's loading of their weights and the first pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
-from .._formats import Format
+from .._checkpoint import Format
 from .._runtime import warmup
 from ..ops import Quantized
 from ..ops._rehearsal import rehearsal
@@ -15,9 +15,15 @@ from ..ops._rehearsal import rehearsal
 _UNLOADED = torch.finfo(torch.float32).min  # vLLM fills a linear layer's new scales with it.
 
 
+def by_token(format: Format) -> Format:
+    return replace(format, preset="mslk_row")
+
+
 def _replace_scale(layer: torch.nn.Module, name: str, scale: Tensor, prefix: str) -> None:
     if (scale == _UNLOADED).any():
         raise ValueError(f"the checkpoint lacks {prefix}.{name}, or its value for one of the merged layers")
+    if not scale.isfinite().all():
+        raise ValueError(f"the checkpoint has NaN or infinity in {prefix}.{name}")
     replace_parameter(layer, name, scale)
 
 
@@ -33,9 +39,22 @@ class Matrix:
 
     @classmethod
     def find(
+        cls, layer: torch.nn.Module, prefix: str, codes: str, formats: Sequence[Format], shards: Sequence[int]
+    ) -> "Matrix":
+        """In the format whose parameters vLLM has made, since it matches targets itself."""
+        is_static = getattr(layer, codes.replace("weight", "input_scale"), None) is not None
+        errors = []
+        for format in sorted(formats, key=lambda format: bool(format.static_scale) != is_static):
+            try:
+                return cls._in_format(layer, prefix, codes, format, shards)
+            except ValueError as error:
+                errors.append(error)
+        raise errors[0]
+
+    @classmethod
+    def _in_format(
         cls, layer: torch.nn.Module, prefix: str, codes: str, format: Format, shards: Sequence[int]
     ) -> "Matrix":
-        """Checks that vLLM made the parameters that `format` describes. A model may override its config."""
         name = codes + format.scale_suffix if isinstance(format.block, tuple) else f"{codes}_scale"
         weight, scale = getattr(layer, codes, None), getattr(layer, name, None)
         if weight is None or scale is None or weight.dtype != torch.float8_e4m3fn:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, FusedMoeWeightScaleSupported
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
-from .._formats import Format
+from .._checkpoint import Format
 from ..compat._vllm_moe import EPILOGUES
 from ..ops import moe
 from ._loading import Matrix, merge_static_scales, warm_up
@@ -61,15 +61,17 @@ def _without_up(load: Callable[..., bool | None]) -> Callable[..., bool | None]:
 
 
 class KernjitMoEMethod(FusedMoEMethodBase):
-    def __init__(self, stock: FusedMoEMethodBase, format: Format, prefix: str) -> None:
+    def __init__(self, stock: FusedMoEMethodBase, formats: Sequence[Format], prefix: str) -> None:
         super().__init__(stock.moe)
         # Where tensor parallelism cuts a block, vLLM's loader repeats its scale over smaller blocks.
         self.weight_scale_refine = getattr(stock, "weight_scale_refine", None)
-        if self.weight_scale_refine is not None and not isinstance(format.recipe, str):
+        if self.weight_scale_refine is not None:
             rows, columns = stock.moe_block_shape
-            recipe = {**format.recipe, "block": (1, columns)}
-            format = dataclasses.replace(format, block=(rows, columns), recipe=recipe)
-        self.stock, self.format, self.prefix = stock, format, prefix
+            cut = {"block": (rows, columns), "columns": columns}
+            formats = [
+                each if isinstance(each.block, str) else dataclasses.replace(each, **cut) for each in formats
+            ]
+        self.stock, self.formats, self.prefix = stock, formats, prefix
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def create_weights(self, layer: Any, **keywords: Any) -> None:
@@ -79,18 +81,19 @@ class KernjitMoEMethod(FusedMoEMethodBase):
             self.stock.create_weights(layer, **keywords)
         self.epilogue = _epilogue(self.moe)
         halves = [keywords["intermediate_size_per_partition"]] * self.moe.w13_num_shards
-        self.w1 = Matrix.find(layer, self.prefix, "w13_weight", self.format, halves)
-        self.w2 = Matrix.find(layer, self.prefix, "w2_weight", self.format, [keywords["hidden_size"]])
+        self.w1 = Matrix.find(layer, self.prefix, "w13_weight", self.formats, halves)
+        self.format = self.w1.format
+        self.w2 = Matrix.find(layer, self.prefix, "w2_weight", [self.format], [keywords["hidden_size"]])
         if self.format.block == "tensor":  # ModelOpt's method omits this: the loader knows it by its name.
             for matrix in self.w1, self.w2:
                 getattr(layer, matrix.scale).quant_method = FusedMoeWeightScaleSupported.TENSOR.value
-        if self.format.recipe == "static":
+        if self.format.static_scale:
             layer.w13_input_scale.weight_loader = _without_up(layer.w13_input_scale.weight_loader)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.w1.finish(layer)
         self.w2.finish(layer)
-        if self.format.recipe == "static":
+        if self.format.static_scale:
             merge_static_scales(layer, "w13_input_scale", self.prefix)
             merge_static_scales(layer, "w2_input_scale", self.prefix)
         x = torch.empty(2, self.moe.hidden_dim, dtype=layer.params_dtype, device="meta")
@@ -112,7 +115,7 @@ class KernjitMoEMethod(FusedMoEMethodBase):
         """The caller runs the shared experts, since this method has no `moe_kernel` to overlap them with."""
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        static = self.format.recipe == "static"
+        static = self.format.static_scale
         return moe(  # Routers differ in dtypes and layouts, and only one spec is warm.
             x.contiguous(),
             self.w1.of(layer),

@@ -1,0 +1,101 @@
+"""What Transformers does to a stored tensor on its way to a layer, and undoes when it saves."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers.core_model_loading import (
+    ConversionOps,
+    MergeModulelist,
+    SplitModulelist,
+    WeightConverter,
+    WeightRenaming,
+)
+
+from ._codes import quantized
+from ._layers import Experts
+
+
+class Quantize(ConversionOps):
+    def convert(self, input_dict: dict[str, Any], *_: Any, model: Any = None, **__: Any) -> dict[str, Any]:
+        result = {}
+        for name, held in input_dict.items():
+            path, _dot, matrix = name.rpartition(".")
+            layer = model.get_submodule(path)
+            format = layer.matrices[matrix]
+            weight = held[0] if isinstance(held, list) else held
+            if weight.dim() == 2:
+                parts = quantized(weight, format)
+            else:  # An expert at a time, since the work is in float32.
+                axes = (1, 2) if layer.stacking.transposed else (1, 1)
+                experts = (quantized(expert, format) for expert in weight.transpose(*axes))
+                codes, scales = zip(*experts, strict=True)
+                parts = torch.stack(codes).transpose(*axes), torch.stack(scales).transpose(*axes)
+            result[name], result[name + format.scale_suffix] = parts
+        return result
+
+
+class _Unstack(SplitModulelist):
+    """Transformers' own drops every axis of extent 1, and with it the shape of a block scale."""
+
+    def __init__(self, dim: int, per_tensor: bool) -> None:
+        super().__init__(dim)
+        self.per_tensor = per_tensor
+
+    def convert(  # type: ignore[override]  # Its decorator hides the base's signature.
+        self, input_dict: dict[str, Any], source_patterns: list[str], target_patterns: list[str], **_: Any
+    ) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for source, held in input_dict.items():
+            parts = (held[0] if isinstance(held, list) else held).unbind(self.dim)
+            if parts[0].numel() == 1 and self.per_tensor:
+                parts = [part.view(()) for part in parts]
+            result.update(
+                zip(
+                    self.get_target_patterns(input_dict, source, target_patterns, len(parts)),
+                    parts,
+                    strict=True,
+                )
+            )
+        return result
+
+
+class _Stack(MergeModulelist):
+    """It gives every scale two axes, so that those of gate and up can be joined as their weights are."""
+
+    def __init__(self, dim: int, per_tensor: bool) -> None:
+        super().__init__(dim)
+        self.per_tensor = per_tensor
+
+    def convert(self, input_dict: dict[str, Any], *others: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        for source, held in input_dict.items():
+            if isinstance(held, list):
+                input_dict[source] = [each.view(-1, 1) if each.dim() < 2 else each for each in held]
+        return super().convert(input_dict, *others, **keywords)  # type: ignore[type-var]
+
+    @property
+    def reverse_op(self) -> ConversionOps:
+        return _Unstack(self.dim, self.per_tensor)
+
+
+def _for_static_scales(stacking: WeightConverter) -> WeightConverter:
+    """Listed after `stacking`, it gets what that leaves of each expert: all but the weight and its scale."""
+    return WeightConverter(
+        [pattern.removesuffix(".weight") for pattern in stacking.source_patterns],
+        f"{stacking.target_patterns[0]}_static",
+        stacking.operations,
+    )
+
+
+def adapted(conversions: list[Any], model: Any, other_names: Mapping[str, str]) -> list[Any]:
+    """A model's own conversions, with those that the scales of its layers need."""
+    formats = {module.format for module in model.modules() if isinstance(module, Experts)}
+    per_tensor, static = any(format.block == "tensor" for format in formats), []
+    for conversion in conversions if formats else ():
+        for i, operation in enumerate(getattr(conversion, "operations", ())):
+            if type(operation) is MergeModulelist:
+                conversion.operations[i] = _Stack(operation.dim, per_tensor)
+                if any(format.static_scale for format in formats):
+                    static.append(_for_static_scales(conversion))
+    renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
+    return [*renamings, *conversions, *static]

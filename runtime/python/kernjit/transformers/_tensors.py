@@ -1,0 +1,42 @@
+"""Holds a tensor against what a format's row says of it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._checkpoint import Stored
+
+
+def like(role: str, name: str, tensor: Tensor) -> Stored:
+    return Stored(role, [name], [tensor.dtype], [tuple(tensor.shape)])
+
+
+def widened(scale: Tensor) -> Tensor:
+    """A byte is an exponent."""
+    return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+
+
+def holds_values(tensor: Tensor) -> bool:
+    """And not codes."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def described(dtype: torch.dtype, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')} {list(shape)}"
+
+
+def misfit(key: str, tensor: Tensor, stored: Stored) -> str | None:
+    """What is wrong with it, as the object of "the checkpoint has"."""
+    if stored.role == "blank":
+        return f"{key}, which is not all zeros" if tensor.float().any() else None
+    if tensor.dtype not in stored.dtypes or tensor.shape not in stored.shapes:
+        dtype = tensor.dtype if tensor.dtype in stored.dtypes else stored.dtypes[0]
+        found, expected = described(tensor.dtype, tensor.shape), described(dtype, stored.shapes[0])
+        return f"{key} as {found}, where {expected} is expected"
+    if stored.role not in ("scale", "input_scale") or tensor.is_meta:
+        return None
+    values = tensor if holds_values(tensor) else widened(tensor)
+    if not values.isfinite().all():
+        return f"NaN or infinity in {key}"
+    return f"{key}, which is not above 0" if stored.role == "input_scale" and values.max() <= 0 else None
