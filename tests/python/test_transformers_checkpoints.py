@@ -331,6 +331,7 @@ def test_l6_a_state_dict_may_have_a_scales_other_name(device, tmp_path):
     "config",
     [
         peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"]),
+        peft.LoraConfig(target_modules=["o_proj", "gate_proj", "up_proj", "down_proj"]),
         peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),
         peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
         peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"),
@@ -339,9 +340,10 @@ def test_l6_a_state_dict_may_have_a_scales_other_name(device, tmp_path):
 )
 def test_l6_an_adapter_that_needs_the_weights_values_is_refused(device, tmp_path, config):
     model = from_pretrained(checkpoint(tmp_path, "qwen3_moe"), "block").to(device)
-    before = logits(model)
+    before, names = logits(model), model.state_dict().keys()
     with pytest.raises(ValueError, match="Apply the adapter to the 16-bit model"):
         peft.get_peft_model(model, config)
+    assert model.state_dict().keys() == names
     assert torch.equal(logits(model), before)
     peft.get_peft_model(from_pretrained(tmp_path, "block", skip=["experts", "q_proj"]), config)
 

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ._layers import Layer, Linear
+from ._layers import Layer, Linear, layers_of
 
 # PEFT's methods whose forward pass calls the layer, and adds to its result.
 _METHODS = ("lora", "adalora", "loha", "lokr", "vera")
+_ON_PARAMETERS = "an adapter on experts, or on target_parameters, changes the base weight"
 
 
 def _refuse(what: str) -> NoReturn:
@@ -34,6 +35,10 @@ class _OnCodes:
 
     def update_layer(self, *arguments: Any, **keywords: Any) -> Any:
         layer = self.get_base_layer()
+        # PEFT comes to these last, when it has already changed the model.
+        for target in getattr(keywords.get("config"), "target_parameters", None) or ():
+            if any(f".{name}".endswith(f".{target}") for name in layer.model_matrices):
+                _refuse(_ON_PARAMETERS)
         codes = layer._parameters["weight"]
         layer._parameters["weight"] = Tensor._make_wrapper_subclass(
             _Unreadable, layer.shapes["weight"], dtype=layer.compute_dtype, device=codes.device
@@ -61,12 +66,20 @@ def _on_registration(wrapper: Any, name: str, layer: Any) -> None:
     if not isinstance(layer, Layer) or isinstance(wrapper, _OnCodes):
         return
     if not isinstance(layer, Linear) or hasattr(wrapper, "parameter_name"):
-        _refuse("an adapter on experts, or on target_parameters, changes the base weight")
+        _refuse(_ON_PARAMETERS)
     if (method := type(wrapper).__module__.split(".")[2]) not in _METHODS:
         _refuse(f"only {', '.join(_METHODS)} are known to leave the base weight alone. {method} may read it")
     wrapper.__class__ = _on_codes(wrapper.__class__)
 
 
 @functools.cache
-def watch() -> None:
+def _register() -> None:
     register_module_module_registration_hook(_on_registration)
+
+
+def watch(model: Any) -> None:
+    layers = layers_of(model)
+    matrices = tuple(f"{path}.{name}" for path, layer in layers.items() for name in layer.matrices)
+    for layer in layers.values():
+        layer.model_matrices = matrices
+    _register()

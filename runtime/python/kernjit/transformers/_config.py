@@ -1,9 +1,8 @@
 """What a model is to be loaded with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -18,9 +17,7 @@ class LoadingConfig(QuantizationConfigMixin):
     recipe: str | None = (
         None  # With one, the checkpoint is in 16 bits and `declared` is what it is to become.
     )
-    # Keywords of `from_pretrained` that Transformers does not show to a quantizer.
-    key_mapping: dict[str, str] | None = None
-    state_dict: Mapping[str, Tensor] | None = None
+    key_mapping: dict[str, str] | None = None  # Transformers does not show that keyword to a quantizer.
 
     def __init__(self, declared: Declaration) -> None:
         self.quant_method: Any = METHOD
@@ -29,10 +26,6 @@ class LoadingConfig(QuantizationConfigMixin):
     def get(self, key: str, default: object = None) -> object:
         """The loader reads a checkpoint's own config as a dict."""
         return getattr(self, key, default)
-
-    def __deepcopy__(self, memo: object) -> "LoadingConfig":
-        """Transformers copies its configs, and this one may hold all the weights."""
-        return self
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": METHOD}

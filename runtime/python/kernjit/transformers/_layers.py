@@ -30,6 +30,8 @@ def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> P
 class Layer(torch.nn.Module):
     """Takes over the parameters of a 16-bit module, and adds a scale for each of its `matrices`."""
 
+    model_matrices: tuple[str, ...] = ()  # The names of all the quantized ones in its model.
+
     def __init__(
         self,
         original: torch.nn.Module,

@@ -51,9 +51,9 @@ def _with_scale_dtype(group: Group, dtype: torch.dtype) -> Group:
     return group._replace(format=dataclasses.replace(group.format, scale_dtype=str(dtype)))
 
 
-def _declaration(source: Source | None, config: Any, keywords: dict[str, Any]) -> Declaration | None:
+def _declaration(source: Source, config: Any, keywords: dict[str, Any]) -> Declaration | None:
     declared = declaration_of(config.to_dict())
-    if declared is None and source is not None:
+    if declared is None:
         file = cached_file(
             source,
             "hf_quant_config.json",
@@ -110,7 +110,7 @@ def _read_config(
         raise ValueError(f'{source} is not quantized: give a recipe, such as "block", "rowwise" or "tensor"')
     else:
         loading = KernjitConfig(recipe, skip)
-    loading.key_mapping, loading.state_dict = keywords.get("key_mapping"), keywords.get("state_dict")
+    loading.key_mapping = keywords.get("key_mapping")
     return config, loading
 
 

@@ -64,11 +64,9 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Any = None, **_: Any
     ) -> None:
-        config = self.quantization_config
-        if not checkpoint_files and config.state_dict is None:
-            raise ValueError("to load a state_dict, give it to kernjit.transformers.from_pretrained")
-        self.plan(model, read_tensors(checkpoint_files) if checkpoint_files else config.state_dict)
-        config.state_dict = None
+        if not checkpoint_files:
+            raise ValueError("kernjit loads a checkpoint's files, and not a state_dict: save the model first")
+        self.plan(model, read_tensors(checkpoint_files))
         self._specs = specs_of(model, also_unfused=False)  # Now, since it refuses what no kernel can run.
         for layer in layers_of(model).values() if self.pre_quantized else ():
             layer.expect_codes()
@@ -128,7 +126,7 @@ class Quantizer(HfQuantizer):
         model.kernjit_report._blocks = make_ready(model)
         model.kernjit_kernels = kernels
         guard(model)
-        _adapters.watch()
+        _adapters.watch(model)
         print(model.kernjit_report, file=sys.stderr)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
