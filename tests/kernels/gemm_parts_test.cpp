@@ -16,7 +16,7 @@ using enum DType;
 constexpr std::int64_t kK = 784;  // Seven steps, the last a short one.
 const FourBit::Kind kMxfp4, kInt4 = {"int4", 32, bf16, true};
 
-InParts parts_of(Size m, const Extents& rows, ScaleSpec b_scale = per_row(), std::int64_t k = kK) {
+InParts parts_of(const Size& m, const Extents& rows, ScaleSpec b_scale = per_row(), std::int64_t k = kK) {
   const ScaleSpec a_scale = b_scale.layout ? per_block(1, 128, "gemm") : per_row();
   InParts parts{gemm_of({m, k}, {std::reduce(rows.begin(), rows.end()), k}, a_scale, std::move(b_scale)),
                 rows};
