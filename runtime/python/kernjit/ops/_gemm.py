@@ -68,9 +68,10 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
 
 def _add_rest(tensors: Tensors, options: Mapping[str, Any], rest: Sequence[Tensor | None]) -> None:
     """An op's last arguments: the inputs, and then the further parts of b."""
-    add_inputs(tensors, options["inputs"], rest)
+    if options["inputs"]:
+        add_inputs(tensors, options["inputs"], rest)
     if options["parts"]:
-        add_parts(tensors, len(options["parts"]), rest[len(options["inputs"]) :])
+        add_parts(tensors, rest[len(options["inputs"]) :][: 3 * len(options["parts"])])
 
 
 def _gemm(
@@ -211,7 +212,7 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     if not isinstance(a, Quantized):
         raise TypeError("a must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block)")
     parts: tuple[Any, ...] = ()
-    further: tuple[Tensor | None, ...] = ()
+    further: Sequence[Tensor | None] = ()
     if not isinstance(b, (Quantized, Packed4)):
         b, bias, parts, further = split_parts(b, bias)
     if out is None and accumulate:

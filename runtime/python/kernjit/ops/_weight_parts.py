@@ -11,37 +11,38 @@ from ._spec import SpecBuilder, Tensors
 
 Weights = Quantized | Packed4
 _MOST_PARTS = 4
-_SUFFIXES = ("", "_scale", "_bias")
+_OPERANDS = [f"b{i}{suffix}" for i in range(_MOST_PARTS) for suffix in ("", "_scale", "_bias")]
 # The first part takes the places of a whole b. The others follow an expression's inputs, with no gap.
-PARTS_SCHEMA = ", ".join(f"Tensor? further{i}=None" for i in range(len(_SUFFIXES) * (_MOST_PARTS - 1)))
+PARTS_SCHEMA = ", ".join(f"Tensor? further{i}=None" for i in range(len(_OPERANDS) - 3))
+_EXPECTED = (
+    "b must come from kernjit.quantize or kernjit.pack4, be kernjit.Quantized(codes, scale, block), "
+    "or be a list of those"
+)
 
 
-def split_parts(
-    b: Sequence[Weights], bias: Any
-) -> tuple[Weights, Tensor | None, tuple[Any, ...], tuple[Tensor | None, ...]]:
+def split_parts(b: Sequence[Weights], bias: Any) -> tuple[Weights, Any, tuple[Any, ...], Sequence[Any]]:
     """Into the first part, its bias, and the other parts' kinds of scale and tensors."""
-    if not isinstance(b, (list, tuple)) or not all([isinstance(part, (Quantized, Packed4)) for part in b]):  # noqa: C419
-        raise TypeError(
-            "b must come from kernjit.quantize or kernjit.pack4, be kernjit.Quantized(codes, scale, block), "
-            "or be a list of those"
-        )
+    if not isinstance(b, (list, tuple)):
+        raise TypeError(_EXPECTED)
     if not 1 <= len(b) <= _MOST_PARTS:
         raise ValueError(f"b has {len(b)} parts: expected 1 to {_MOST_PARTS}")
     biases = [None] * len(b) if bias is None else bias
     if not isinstance(biases, (list, tuple)) or len(biases) != len(b):
         raise ValueError(f"b has {len(b)} parts, so bias must be a list with a tensor or None for each")
-    tensors: list[Tensor | None] = []
-    for part, own in zip(b[1:], biases[1:], strict=True):
-        tensors += [part.q, part.scale, own]
-    return b[0], biases[0], tuple([(part.block, part.layout) for part in b[1:]]), tuple(tensors)
+    kinds, tensors = [], []
+    for i, part in enumerate(b):
+        if not isinstance(part, (Quantized, Packed4)):
+            raise TypeError(_EXPECTED)
+        if i > 0:
+            kinds.append((part.block, part.layout))
+            tensors += [part.q, part.scale, biases[i]]
+    return b[0], biases[0], tuple(kinds), tensors
 
 
-def add_parts(tensors: Tensors, others: int, further: Sequence[Tensor | None]) -> None:
-    """Names the operands of each part, those of the first too."""
-    given = [tensors.pop("b"), tensors.pop("b_scale"), tensors.pop("bias"), *further]
-    for i in range(len(_SUFFIXES) * (others + 1)):
-        # PyTorch leaves out last arguments that have their default.
-        tensors[f"b{i // 3}{_SUFFIXES[i % 3]}"] = given[i] if i < len(given) else None
+def add_parts(tensors: Tensors, further: Sequence[Tensor | None]) -> None:
+    """Names the operands of each part, those of the first too. Those at the end may be left out if None."""
+    given = tensors.pop("b"), tensors.pop("b_scale"), tensors.pop("bias"), *further
+    tensors.update(zip(_OPERANDS, given, strict=False))
 
 
 def describe_parts(builder: SpecBuilder, kinds: Sequence[Sequence[Any]]) -> None:
