@@ -9,6 +9,8 @@ import sys
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as hooks
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -17,9 +19,9 @@ from transformers.models.qwen3 import modeling_qwen3
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
 from kernjit.transformers._blocks import _FAMILIES
-from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, twin
+from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, rewrite, twin
 from packed_checkpoints import int4_checkpoint
-from support import error, kernels_loaded
+from support import E4M3, error, kernels_loaded
 
 EXPERTS = {"num_experts": 3, "num_local_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 TYPES = {"Qwen2Moe": "qwen2_moe", "Qwen3Moe": "qwen3_moe", "Gemma3": "gemma3_text"}
@@ -260,12 +262,29 @@ def test_norms_that_differ_and_angles_that_train(device, tmp_path):
     assert "self_attn.q_norm" in modules_called(model)
 
 
-def test_seams_inside_a_block_of_scales_are_not_merged(device, tmp_path):
-    folder = checkpoint(tmp_path, num_key_value_heads=2)
+def test_seams_inside_a_block_of_scales_are_fused(device, tmp_path):
+    folder = checkpoint(tmp_path, num_key_value_heads=2, intermediate_size=96)
     model = from_pretrained(folder, "block").to(device)
-    assert modules_called(model) & {"input_layernorm", "mlp"} == {"input_layernorm"}
-    assert model.kernjit_report.fusions == {"model.layers.0": ["mlp"]}
+    assert not modules_called(model) & {"input_layernorm", "mlp"}
+    assert model.kernjit_report.fusions == {"model.layers.0": ["qkv", "rope", "mlp"]}
     assert error(logits(model), logits(twin(folder, model))) < ACTIVATIONS_IN_FP8
+
+
+def test_l6_layers_with_one_input_use_their_largest_static_scale(device, tmp_path):
+    tensors = {}
+    for name, weight in load_file(checkpoint(tmp_path) / "model.safetensors").items():
+        if name.endswith("_proj.weight"):
+            scale = tensors[f"{name}_scale"] = weight.float().abs().max() / 448
+            tensors[name] = (weight.float() / scale).to(E4M3)
+            tensors[name.replace("weight", "input_scale")] = torch.tensor(0.04)
+    config = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
+    model = from_pretrained(rewrite(tmp_path, tensors, quantization_config=config)).to(device)
+    before, block = logits(model), model.model.layers[0]
+    for layer in block.self_attn.q_proj, block.self_attn.v_proj, block.mlp.gate_proj:
+        layer.static_scale.fill_(1e-4)
+    assert torch.equal(logits(model), before)
+    block.mlp.up_proj.static_scale.fill_(1e-4)
+    assert error(logits(model), before) > ACTIVATIONS_IN_FP8
 
 
 def assign_data(model, state):
@@ -294,15 +313,17 @@ def test_new_weights_are_used(device, tmp_path, change, recipe):
     model, other = (from_pretrained(checkpoint(tmp_path / n, "qwen2"), recipe).to(device) for n in "ab")
     assert error(logits(model), logits(other)) > 1
     changed = CHANGES[change](model, other.state_dict())
-    assert torch.equal(logits(changed), unfused_logits(other) if change == "assign" else logits(other))
+    assert torch.equal(logits(changed), logits(other))
 
 
-def test_a_write_to_a_part_counts_as_one_to_the_merged_weight(tmp_path):
-    """Or `constant_weights` would let a GEMM read it early."""
-    block = from_pretrained(checkpoint(tmp_path), "block").model.layers[0]
-    before = block._qkv.weight.q._version
-    block.self_attn.k_proj.weight.copy_(block.self_attn.v_proj.weight)
-    assert block._qkv.weight.q._version > before
+def test_l7_a_compiled_model_follows_swapped_data_and_frees_the_old(device, tmp_path):
+    model, other = (from_pretrained(checkpoint(tmp_path / n), "block").to(device) for n in "ab")
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    logits(model)
+    old = StorageWeakRef(model.model.layers[0].self_attn.k_proj.weight.untyped_storage())
+    assert torch.equal(logits(assign_data(model, other.state_dict())), logits(other))
+    assert old.expired()
 
 
 def test_kept_results_are_not_overwritten(device, tmp_path):

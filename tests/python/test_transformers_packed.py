@@ -6,6 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
 
@@ -13,7 +14,7 @@ import kernjit
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
 from packed_checkpoints import KIMI, KIMI_IGNORES, int4_checkpoint, int4_config, mxfp4_checkpoint
-from support import error, kernels_loaded
+from support import all_same_bits, error, kernels_loaded
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
@@ -139,6 +140,44 @@ def test_a_state_dict_loads_only_into_its_own_layout(device, tmp_path):
     assert torch.equal(logits(model), logits(other))
     with pytest.raises(ValueError, match="save_pretrained cannot write int4"):
         model.save_pretrained(tmp_path / "saved")
+
+
+def test_each_layer_holds_only_its_own_rows(device, tmp_path):
+    folders = (CHECKPOINTS["dense"](tmp_path / n)[0] for n in "ab")
+    own, other = (from_pretrained(folder).to(device).model.layers[0].self_attn for folder in folders)
+    assert [layer.matrix().shape for layer in (own.q_proj, own.v_proj)] == [(128, 128), (32, 128)]
+    x = torch.randn(3, 128).to(device, torch.bfloat16)
+    before = own.q_proj(x)
+    own.v_proj.load_state_dict(other.v_proj.state_dict())
+    assert torch.equal(own.q_proj(x), before)
+    assert torch.equal(own.v_proj(x), other.v_proj(x))
+
+
+def as_released(folder, state, device):
+    """Release 0.1.0 packed these layers together, and saved the whole matrix under each one's name."""
+    stored, state = load_file(folder / "model.safetensors", device), dict(state)
+    for parent, roles in ("self_attn", ["q", "k", "v"]), ("mlp", ["gate", "up"]):
+        names = [f"model.layers.0.{parent}.{role}_proj.weight" for role in roles]
+        codes, scales = (torch.cat([stored[name + end] for name in names]) for end in ("_packed", "_scale"))
+        whole = kernjit.pack4(codes.view(torch.uint8), scales, "int4")
+        text = f"version 1 of int4 [{len(codes)}, 256] in groups of 32, with torch.bfloat16 scales"
+        layout = torch.tensor(list(text.encode()), dtype=torch.uint8)
+        for name in names:
+            state.update({name: whole.q, f"{name}_scale": whole.scale, f"{name}_layout": layout})
+    return state
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_released_state_dict_with_joined_layers_loads(device, tmp_path, assign):
+    sizes = {"hidden_size": 256, "num_key_value_heads": 1}
+    folders = [int4_checkpoint(tmp_path / n, sizes=sizes)[0] for n in "ab"]
+    model, other = (from_pretrained(folder).to(device) for folder in folders)
+    state = as_released(folders[1], other.state_dict(), device)
+    with pytest.raises(ValueError, match=r"q_proj.weight in version 1 of int4 \[192, 256\]"):
+        model.load_state_dict({**state, f"{Q_PROJ}.weight": state[f"{Q_PROJ}.weight"][:, 1:]})
+    model.load_state_dict(state, assign=assign)
+    assert all_same_bits(model.state_dict().values(), other.state_dict().values())
+    assert torch.equal(logits(model), logits(other))
 
 
 def test_scales_keep_their_own_dtype(device, tmp_path):

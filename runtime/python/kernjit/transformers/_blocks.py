@@ -1,7 +1,6 @@
 """Decoder blocks whose norms, residual adds and activation run inside the FP8 kernels."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,8 @@ from ..ops import Quantized
 from ._activations import Activation, recognize
 from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
 from ._layers import Linear, Projected, dense_rows
-from ._merged import Merged, can_merge
-from ._packed import PackedLinear, PackedTogether
 from ._patches import Unchanged
+from ._projections import can_share_input, project, quantize_for
 from ._routing import can_route, normed_and_routed, routing_modules
 
 # Transformers' own classes that `FusedBlock.forward` stands for, without "DecoderLayer".
@@ -23,15 +21,11 @@ _FAMILIES = (
 )
 
 
-def _normed(rows: Tensor, norm: Any, reader: Linear, residual: Tensor | None = None) -> Quantized:
-    """The input of `reader`. `rows` are first added to `residual`, in place."""
-    if reader.format.recipe == "te_current":  # Its scale needs every row of the norm's result.
-        return reader.quantize(norm(rows if residual is None else residual.add_(rows)))
-    return reader.quantize(rows, weight=norm.weight, norm=norm_fields(norm), residual=residual)
-
-
-def _merged(parts: list[Any]) -> Merged:
-    return PackedTogether(parts) if isinstance(parts[0], PackedLinear) else Merged(parts)
+def _normed(rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None) -> Quantized:
+    """The input of `readers`. `rows` are first added to `residual`, in place."""
+    if readers[0].format.recipe == "te_current":  # Its scale needs every row of the norm's result.
+        return quantize_for(readers, norm(rows if residual is None else residual.add_(rows)))
+    return quantize_for(readers, rows, weight=norm.weight, norm=norm_fields(norm), residual=residual)
 
 
 class FusedBlock(torch.nn.Module):
@@ -44,13 +38,12 @@ class FusedBlock(torch.nn.Module):
     pre_feedforward_layernorm: Any
     post_feedforward_layernorm: Any
 
-    def _fuse(self, merges_qkv: bool, activation: Activation | None) -> None:
+    def _fuse(self, fuses_qkv: bool, activation: Activation | None) -> None:
         # Gemma 2 and 3 also normalize what attention and the MLP give.
         self._norms_results = hasattr(self, "post_feedforward_layernorm")
-        self._qkv = _merged(_qkv(self)) if merges_qkv else None
-        if merges_qkv:
+        self._fuses_qkv, self._fuses_mlp = fuses_qkv, activation is not None
+        if fuses_qkv:
             fuse_attention(self.self_attn)
-        self._gate_up = None if activation is None else _merged(_gate_up(self))
         self._epilogue = activation and activation.epilogue
         self._unchanged = Unchanged(self._bypassed(), type(self))
         self._router_unchanged = Unchanged(routing_modules(self.mlp))
@@ -62,16 +55,11 @@ class FusedBlock(torch.nn.Module):
         """The modules that the fused pass skips, gives no plain tensor, or whose results it overwrites."""
         modules = [module for module in self._modules.values() if module is not self.mlp]
         modules += self.self_attn._modules.values()
-        return modules if self._gate_up is None else [*modules, self.mlp, *self.mlp._modules.values()]
+        return [*modules, self.mlp, *self.mlp._modules.values()] if self._fuses_mlp else modules
 
     def _is_fused(self) -> bool:
         """False once a user has hooked, patched, wrapped or replaced any of those."""
-        return self._unchanged.holds(self._bypassed(), called=self.self_attn) and self._follow_parameters()
-
-    def _follow_parameters(self) -> bool:
-        return (self._qkv is None or self._qkv.follow(_qkv(self))) and (
-            self._gate_up is None or self._gate_up.follow(_gate_up(self))
-        )
+        return self._unchanged.holds(self._bypassed(), called=self.self_attn)
 
     def _routes(self) -> bool:
         """Not once outputs have been asked for, since Transformers collects the router's with a hook."""
@@ -84,9 +72,9 @@ class FusedBlock(torch.nn.Module):
         attention = self.self_attn
         rotates = isinstance(attention, FusedAttention) and attention.is_as_known()
         on = {
-            "qkv": self._qkv is not None,
+            "qkv": self._fuses_qkv,
             "rope": rotates and self.input_layernorm.weight.dtype != torch.float32,
-            "mlp": self._gate_up is not None,
+            "mlp": self._fuses_mlp,
             "route": self._routes(),
         }
         return [name for name, is_on in on.items() if is_on]
@@ -96,32 +84,29 @@ class FusedBlock(torch.nn.Module):
             return False
         return self._is_fused()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedBlock":
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self._unchanged.has_types(self._bypassed()):  # Now, which frees the memory that they have left.
-            self._follow_parameters()
-        return self
-
     def _attention_input(self, x: Tensor) -> Any:
-        if self._qkv is None:
+        if not self._fuses_qkv:
             return self.input_layernorm(x)
         parts = _qkv(self)
-        y = self._qkv.multiply(_normed(dense_rows(x), self.input_layernorm, parts[0]), dtype=x.dtype)
-        results = y.view(*x.shape[:-1], y.shape[1]).split_with_sizes(self._qkv.sizes, -1)
+        y = project(parts, _normed(dense_rows(x), self.input_layernorm, parts), dtype=x.dtype)
+        results = y.view(*x.shape[:-1], y.shape[1]).split_with_sizes(
+            [part.out_features for part in parts], -1
+        )
         return Projected(x.shape, {part.role: result for part, result in zip(parts, results, strict=True)})
 
     def _add_mlp(self, x: Tensor, attended: Tensor) -> Tensor:
         """Overwrites `attended`, and not `x`, which the caller may keep as a hidden state."""
         # A gradient may come in through the KV cache, and autocast may have changed attention's dtype.
         is_plain, norm = not attended.requires_grad and attended.dtype == x.dtype, self._norm_before_mlp()
-        if self._gate_up is None or not is_plain:
+        if not (self._fuses_mlp and is_plain):
             total = x + attended
             routes = is_plain and self._routes()
             y = normed_and_routed(total, norm, self.mlp) if routes else self.mlp(norm(total))
         else:
-            total, down = dense_rows(attended), self.mlp.down_proj
-            hidden = self._gate_up.multiply(
-                _normed(dense_rows(x), norm, self.mlp.gate_proj, total),
+            total, gate_up, down = dense_rows(attended), _gate_up(self), self.mlp.down_proj
+            hidden = project(
+                gate_up,
+                _normed(dense_rows(x), norm, gate_up, total),
                 epilogue=self._epilogue,
                 recipe=down.format.recipe,
                 out_scale=down.static_scale,
@@ -150,10 +135,10 @@ class FusedBlock(torch.nn.Module):
         if isinstance(self.self_attn, FusedAttention) and can_rotate(projected):
             angles = x.new_empty(1, 2, self.self_attn.head_dim)
             self.self_attn.rotate(projected, angles, angles)
-        if self._gate_up is not None or can_route(self._norm_before_mlp(), self.mlp):
+        if self._fuses_mlp or can_route(self._norm_before_mlp(), self.mlp):
             self._add_mlp(x, x.clone())
-        layers = [] if self._qkv is None else _qkv(self)
-        return layers if self._gate_up is None else [*layers, *_gate_up(self), self.mlp.down_proj]
+        layers = _qkv(self) if self._fuses_qkv else []
+        return [*layers, *_gate_up(self), self.mlp.down_proj] if self._fuses_mlp else layers
 
 
 def _qkv(block: Any) -> list[Any]:
@@ -167,7 +152,7 @@ def _gate_up(block: Any) -> list[Any]:
 
 def _fusable_activation(block: Any) -> Activation | None:
     mlp = block.mlp
-    if not isinstance(getattr(mlp, "down_proj", None), Linear) or not can_merge(_gate_up(block)):
+    if not isinstance(getattr(mlp, "down_proj", None), Linear) or not can_share_input(_gate_up(block)):
         return None
     if not Unchanged([mlp.act_fn]).holds([mlp.act_fn]):  # The patch could be gone by the first pass.
         return None
@@ -193,9 +178,9 @@ def fuse(model: torch.nn.Module) -> dict[str, FusedBlock]:
             continue
         if any("forward" in vars(module) for module in block.modules()):  # As a device map leaves them.
             continue
-        merges_qkv, activation = can_merge(_qkv(block)), _fusable_activation(block)
-        if merges_qkv or activation:
+        fuses_qkv, activation = can_share_input(_qkv(block)), _fusable_activation(block)
+        if fuses_qkv or activation:
             block.__class__ = _fused_class(kind)
-            block._fuse(merges_qkv, activation)
+            block._fuse(fuses_qkv, activation)
             fused[name] = block
     return fused

@@ -14,29 +14,24 @@ from ._blocks import FusedBlock, fuse
 from ._layers import layers_of
 
 
-def make_ready(model: torch.nn.Module, fuses: bool = True) -> dict[str, FusedBlock]:
+def make_ready(model: torch.nn.Module) -> dict[str, FusedBlock]:
     """From the checkpoint's tensors to those that the kernels take. Gives the blocks that it has fused."""
     model.requires_grad_(False)
     for layer in layers_of(model).values():
         layer.finish_loading()
-    blocks = fuse(model) if fuses else {}
-    for layer in layers_of(model).values():
-        layer.pack()
-    return blocks
+    return fuse(model)
 
 
 def specs_of(skeleton: torch.nn.Module, also_unfused: bool) -> list[dict[str, Any]]:
     """Of loading and running a model that has its layers and is still on the meta device."""
+    model = copy.deepcopy(skeleton)
     with rehearsal() as specs:
-        # Layers that were never fused, as under a device map, are packed otherwise than those that were.
-        for fuses in (True, False) if also_unfused else (True,):
-            model = copy.deepcopy(skeleton)
-            for layer in layers_of(model).values():
-                layer.expect_codes()
-            covered = {layer for block in make_ready(model, fuses).values() for layer in block.rehearse()}
-            for layer in layers_of(model).values():
-                if also_unfused or layer not in covered:
-                    layer.rehearse()
+        for layer in layers_of(model).values():
+            layer.expect_codes()
+        covered = {layer for block in make_ready(model).values() for layer in block.rehearse()}
+        for layer in layers_of(model).values():
+            if also_unfused or layer not in covered:
+                layer.rehearse()
     return list(specs.values())
 
 

@@ -70,9 +70,6 @@ class Layer(torch.nn.Module):
             if stored.role != "codes" and not (scale := self.get_parameter(name)).is_meta:
                 scale.data = widened(scale.data).view(stored.shapes[0])
 
-    def pack(self) -> None:
-        """Rearranges the weights for the kernels, once it is known which layers are merged."""
-
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Raises if a state dict's tensors mean something else, though their shapes and dtypes may fit."""
 
@@ -115,7 +112,7 @@ def layers_of(model: torch.nn.Module) -> dict[str, Layer]:
 
 
 class Projected(NamedTuple):
-    """Stands for the input of layers whose results a merged GEMM has already computed."""
+    """Stands for the input of layers whose results one GEMM has already computed."""
 
     shape: torch.Size
     results: Mapping[str, Tensor]  # By each layer's `role`.
@@ -145,23 +142,19 @@ class Linear(Layer, torch.nn.Linear):
     def static_scale(self) -> Tensor | None:
         return getattr(self, self.format.static_scale) if self.format.static_scale else None
 
-    def quantize(self, rows: Tensor, **fused: Any) -> Quantized:
-        return quantize(rows, self.format.recipe, scale=self.static_scale, scale_ub=self.scale_ub, **fused)
-
     def multiply(self, rows: Quantized, dtype: torch.dtype, **fused: Any) -> Tensor:
         y: Tensor = gemm(rows, self.matrix(), self.bias, dtype=dtype, constant_weights=True, **fused)
-        return y
-
-    def _project(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = gemm(self.quantize(rows), self.matrix(), bias, dtype=rows.dtype, constant_weights=True)
-        if self._is_differentiated(rows, bias):
-            y = ThroughLinear.apply(y, rows, bias, self.matrix())  # type: ignore[no-untyped-call]
         return y
 
     def forward(self, input: Tensor | Projected) -> Tensor:
         if isinstance(input, Projected):
             return input.results[self.role]
-        return self._project(dense_rows(input), self.bias).view(*input.shape[:-1], self.out_features)
+        rows = dense_rows(input)
+        codes = quantize(rows, self.format.recipe, scale=self.static_scale, scale_ub=self.scale_ub)
+        y = self.multiply(codes, rows.dtype)
+        if self._is_differentiated(rows, self.bias):
+            y = ThroughLinear.apply(y, rows, self.bias, self.matrix())  # type: ignore[no-untyped-call]
+        return y.view(*input.shape[:-1], self.out_features)
 
 
 def _block_of(shape: tuple[int, ...], pieces: int, format: Format) -> Block:

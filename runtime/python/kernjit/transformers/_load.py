@@ -125,7 +125,7 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
 
 
-@torch.inference_mode(False)  # Merging and `constant_weights` need tensors that count their writes.
+@torch.inference_mode(False)  # `constant_weights` needs tensors that count their writes.
 def from_pretrained(
     name_or_path: Source, recipe: str | None = None, *, skip: Sequence[str] | None = None, **keywords: Any
 ) -> Any:

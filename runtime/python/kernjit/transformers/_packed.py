@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter, functional
+from torch.nn import Parameter
 
 from .._checkpoint import Format
 from ..ops import Packed4, pack4
 from ..ops._options import dtype_named
-from ._gradients import Matrix
 from ._layers import Experts, Layer, Linear
-from ._merged import Merged
 from ._stacking import gate_first
 from ._tensors import like
 
@@ -41,7 +39,7 @@ def _pack(stored: Stored, format: Format) -> Packed4:
     return packed._replace(q=packed.q.to(home), scale=packed.scale.to(home))
 
 
-def _text(layout: Tensor) -> str:
+def text_of(layout: Tensor) -> str:
     return bytes(layout.tolist()).decode(errors="replace")
 
 
@@ -64,7 +62,8 @@ class Packed(Layer):
         """It never has 16-bit weights."""
 
     def finish_loading(self) -> None:
-        """`pack` does."""
+        for name in self.matrices:
+            self._hold(name, _pack(self.take(name), self.format))
 
     def take(self, name: str) -> Stored:
         """Removes the checkpoint's tensors from the layer."""
@@ -79,10 +78,9 @@ class Packed(Layer):
             *(_zeros(z, rows[-1]) for z in zeros),
         ]
 
-    def hold(self, name: str, packed: Packed4) -> None:
-        """Layers that are given the same Parameters share them."""
+    def _hold(self, name: str, packed: Packed4) -> None:
         for key, tensor in (name, packed.q), (f"{name}_scale", packed.scale):
-            setattr(self, key, tensor if isinstance(tensor, Parameter) else Parameter(tensor, False))
+            setattr(self, key, Parameter(tensor, False))
             self.expected[key] = like("codes", key, tensor)
         self._fields[name] = packed[2:]
         layout = (
@@ -92,11 +90,6 @@ class Packed(Layer):
         text = torch.tensor(list(layout.encode()), dtype=torch.uint8, device=packed.q.device)
         self.register_buffer(f"{name}_layout", text)
 
-    def pack(self) -> None:
-        for name in self.matrices:
-            if name not in self._fields:
-                self.hold(name, _pack(self.take(name), self.format))
-
     def matrix(self, name: str = "weight") -> Packed4:
         return Packed4(getattr(self, name), getattr(self, f"{name}_scale"), *self._fields[name])
 
@@ -104,8 +97,8 @@ class Packed(Layer):
         for name in self.matrices:
             key = prefix + name
             if any(key + suffix in state for suffix in ("", "_scale", "_layout")):
-                own = _text(getattr(self, f"{name}_layout"))
-                found = _text(state[f"{key}_layout"]) if f"{key}_layout" in state else "no stated layout"
+                own = text_of(getattr(self, f"{name}_layout"))
+                found = text_of(state[f"{key}_layout"]) if f"{key}_layout" in state else "no stated layout"
                 if found != own:
                     raise ValueError(f"the state dict has {key} in {found}, and the model needs {own}")
 
@@ -115,13 +108,7 @@ class Packed(Layer):
 
 
 class PackedLinear(Packed, Linear):
-    neighbours = (0, 0)  # How many of the matrix's rows belong to other layers, before and after its own.
-
-    def _project(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        if self.neighbours == (0, 0):
-            return super()._project(rows, bias)
-        y = super()._project(rows, None if bias is None else functional.pad(bias, self.neighbours))
-        return y.narrow(1, self.neighbours[0], self.out_features).contiguous()
+    pass
 
 
 class PackedExperts(Packed, Experts):
@@ -131,20 +118,3 @@ class PackedExperts(Packed, Experts):
             return stored
         self._put_gate_biases_first()
         return [gate_first(tensor) for tensor in stored]
-
-
-class PackedTogether(Merged):
-    """Packed rows cannot be sliced. So each part holds the whole matrix, and knows which rows are its own."""
-
-    def __init__(self, parts: Sequence[PackedLinear]) -> None:
-        stored = [torch.cat(pieces) for pieces in zip(*(part.take("weight") for part in parts), strict=True)]
-        parts[0].hold("weight", _pack(stored, parts[0].format))
-        before, shared = 0, parts[0].matrix()
-        for part in parts:
-            part.hold("weight", shared)
-            part.neighbours = before, len(stored[0]) - before - part.out_features
-            before += part.out_features
-        super().__init__(parts)
-
-    def _join_weights(self, parts: Sequence[Linear]) -> Matrix:
-        return parts[0].matrix()

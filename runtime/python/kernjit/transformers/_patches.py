@@ -55,14 +55,13 @@ class Unchanged:
         kinds = dict.fromkeys([*self._types, *others])
         self._methods = list(dict.fromkeys(method for kind in kinds for method in _methods(kind)))
 
-    def has_types(self, bypassed: Sequence[Any]) -> bool:
-        return [type(module) for module in bypassed] == self._types
-
     def holds(self, bypassed: Sequence[Any], called: Any = None) -> bool:
         """`called` is the one among them that the fused pass still calls."""
         if modules._global_forward_hooks or modules._global_forward_pre_hooks:
             return False
-        if not self.has_types(bypassed) or any(_is_hooked(module, module is called) for module in bypassed):
+        if [type(module) for module in bypassed] != self._types:
+            return False
+        if any(_is_hooked(module, module is called) for module in bypassed):
             return False
         if any(kind.__call__ is not torch.nn.Module.__call__ for kind in self._types):
             return False

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._checkpoint import HARMLESS, Format, Stored
 from ._codes import dequantized
+from ._joined_state import keep_own_rows
 from ._layers import Layer
 from ._tensors import described, holds_values, misfit, widened
 
@@ -41,8 +42,9 @@ def _for_16_bits(
 
 def _check(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """`state` is PyTorch's own copy of the dict, so entries may be renamed and converted in it."""
-    paths = ((prefix + (path and f"{path}."), each) for path, each in module.named_modules())
-    layers = {path: each for path, each in paths if isinstance(each, Layer)}
+    modules = {prefix + (path and f"{path}."): each for path, each in module.named_modules()}
+    keep_own_rows(state, modules)
+    layers = {path: each for path, each in modules.items() if isinstance(each, Layer)}
     tensors = *module.named_parameters(remove_duplicate=False), *module.named_buffers()
     own, expected = {prefix + name: tensor for name, tensor in tensors}, {}
     for path, layer in layers.items():

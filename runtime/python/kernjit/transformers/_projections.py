@@ -1,0 +1,29 @@
+"""Linear layers that read the same input, as one GEMM over their own parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import Quantized, gemm, quantize
+from ._layers import Linear
+
+
+def can_share_input(layers: Sequence[torch.nn.Module]) -> bool:
+    formats = [layer.format for layer in layers if isinstance(layer, Linear)]
+    return len(formats) == len(layers) and len(set(formats)) == 1
+
+
+def quantize_for(layers: Sequence[Linear], rows: Tensor, **fused: Any) -> Quantized:
+    """Of static scales the largest clips least. It is found in each call, since a kept one could go stale."""
+    largest = layers[0].static_scale
+    if largest is not None:
+        for layer in layers[1:]:
+            largest = torch.maximum(largest, getattr(layer, layer.format.static_scale))
+    return quantize(rows, layers[0].format.recipe, scale=largest, scale_ub=layers[0].scale_ub, **fused)
+
+
+def project(layers: Sequence[Linear], rows: Quantized, **fused: Any) -> Any:
+    weights, biases = [layer.matrix() for layer in layers], [layer.bias for layer in layers]
+    return gemm(rows, weights, biases, constant_weights=True, **fused)
