@@ -76,7 +76,7 @@ KJ_FN int sequence_of_row(const K& k, int row) {
 // The keys that the length, kCausal and kWindow leave to a query. Neither end falls as q_pos grows.
 template <class K>
 KJ_FN Range keys_in_reach(const Sequence& sequence, int q_pos) {
-  return {K::kWindow != 0 ? greater(q_pos - K::kWindow + 1, 0) : 0,
+  return {K::kWindow != 0 ? clamp(q_pos - K::kWindow + 1, 0, sequence.keys) : 0,
           K::kCausal ? clamp(q_pos + 1, 0, sequence.keys) : sequence.keys};
 }
 

@@ -43,7 +43,7 @@ class Operands {
 
  private:
   std::vector<OperandInfo> at(i64 rows) const {
-    return kernel_.operands({{"M", rows}, {"P", 8}, {"blocks", 2}});
+    return kernel_.operands({{"M", rows}, {"P", 8}, {"blocks", 2}, {"sequences", 1}, {"columns", 1}});
   }
 
   Kernel kernel_;

@@ -36,6 +36,8 @@ std::optional<DecodeTile> decode_tile(const Attention& op, int rows, int heads) 
                       slices};
       const int most_registers = warps == 1 ? kRegistersAlone : kRegistersInTeam;
       if (tile.registers(op) > most_registers || tile.stage_bytes(op) > kLargestStage) continue;
+      // The values follow the keys, and their swizzle repeats every 1024 bytes.
+      if (!op.latent && tile.heads * tile.tokens() * op.keys.channels * op.code_bytes() % 1024 != 0) continue;
       tile.stages = std::max(kDecodeRingBytes / tile.stage_bytes(op), 3);
       while (tile.stages >= 3 && tile.shared_bytes(op) > kMostSharedBytes) --tile.stages;
       if (tile.stages >= 3) return tile;
@@ -44,12 +46,16 @@ std::optional<DecodeTile> decode_tile(const Attention& op, int rows, int heads) 
   return std::nullopt;
 }
 
+bool has_prefill_channels(const Attention& op) {
+  const int values = op.values.channels;
+  return op.keys.channels % 64 == 0 && values % (values > 256 ? 128 : 64) == 0 && values <= 512;
+}
+
 std::optional<PrefillTile> prefill_tile(const Attention& op) {
   const int values = op.values.channels;
   const bool widens = PrefillTile::widens(op);
   PrefillTile tile{.value_split = values > 256 ? 2 : 1};
-  if (op.keys.channels % 64 != 0 || values % (64 * tile.value_split) != 0 || values > 512)
-    return std::nullopt;
+  if (!has_prefill_channels(op)) return std::nullopt;
   // The code has a copy of it for each of a thread's logits.
   const bool has_long_expression = (op.score && is_long(*op.score)) || (op.mask && is_long(*op.mask));
   // Beside the sums of 256 channels, the registers hold the logits of 64 keys.
@@ -128,13 +134,12 @@ std::vector<std::string> tile_obstacles(const Attention& op) {
     if (cache->channels * op.code_bytes() % 32 != 0)
       return {fmt::format("a head of {} channels is no multiple of 32 bytes", cache->channels)};
   }
-  if ((op.q_starts || decode_rows(op) == 0) && !prefill_tile(op)) {
-    return {
-        fmt::format("for many queries, wgmma takes heads that are multiples of 64 channels, up to 576 with "
-                    "values of 512; these have {} and {}",
-                    op.keys.channels, op.values.channels)};
-  }
-  return {};
+  if ((!op.q_starts && decode_rows(op) != 0) || prefill_tile(op)) return {};
+  return {fmt::format("heads of {} channels with values of {} {}the prefill kernel {}", op.keys.channels,
+                      op.values.channels, op.q_starts ? "are slow, since " : "fit no decode tile, and ",
+                      has_prefill_channels(op)
+                          ? "lacks the shared memory for them"
+                          : "takes multiples of 64, and values of 384, 512 or at most 256")};
 }
 
 std::vector<AttentionTiles> offered_tiles(const Attention& op, i64 most_tokens) {

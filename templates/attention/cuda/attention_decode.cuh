@@ -20,6 +20,7 @@ struct DecodeShared {
   static constexpr u32 kKeyBytes = kSlice * K::kChannels * sizeof(Code);
   static constexpr u32 kValueBytes = K::kLatent ? 0 : kSlice * K::kValueChannels * sizeof(Code);
   static_assert(kStates * S::kHeads * kTeam == kDecodeWarps && K::kWarpSlices <= 2);
+  static_assert(K::kLatent || kSlices * S::kHeads * kKeyBytes % 1024 == 0, "TMA swizzles by the address");
 
   // Each slice's heads in turn: of the keys, and then of the values.
   u8 tiles[K::kStages][kSlices * S::kHeads * (kKeyBytes + kValueBytes)];

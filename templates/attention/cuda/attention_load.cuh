@@ -22,6 +22,7 @@ struct PartQueue {
       const Part& part = queue.stage().of(parts);  // A copy would take registers that wide heads need.
       if (part.count == 0) return;
       visit(part);
+      __syncwarp();  // One lane releases for all, and a visit may end in a divergent loop.
       queue.release(queue.stage());
     }
   }

@@ -97,8 +97,9 @@ class Widener {
     for (u32 i = (kWideningWarps - 1 - warp) * 32 + lane(); i < sizeof shared.notes[0] / 16;
          i += 32 * kWideningWarps)
       reinterpret_cast<uint4*>(&to.stage_of(shared.notes))[i] = notes[i];
-    from.release(from.stage());  // Its fence also shows the stores to wgmma.
+    const auto finished = from.finish(from.stage());  // Its fence also shows the stores to wgmma.
     __syncwarp();
+    from.release(finished);
     if (lane() == 0) arrive(to.full());
     from.advance(), to.advance();
   }

@@ -22,6 +22,7 @@ constexpr int kSlice = 16;
 template <class K>
 struct Places {
   static constexpr u32 kPage = K::Keys::kBlockSize, kPadded = ceil_div(kPage, kSlice) * kSlice;
+  static constexpr int kMostKeys = kLongestSequence / kPadded * kPage;  // So that no place overflows.
 
   KJ_FN static u32 of(u32 position) {
     return kPage == kPadded ? position : position / kPage * kPadded + position % kPage;
@@ -123,6 +124,7 @@ class Schedule {
   KJ_FN Sequence sequence_or_none(int index) const {
     Sequence sequence = sequence_at(k, lesser(index, sequence_count(k) - 1));
     if (index >= sequence_count(k)) sequence.rows.end = sequence.rows.begin;
+    if (Places<K>::kPage != Places<K>::kPadded) sequence.keys = lesser(sequence.keys, Places<K>::kMostKeys);
     return sequence;
   }
 

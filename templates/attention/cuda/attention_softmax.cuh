@@ -109,8 +109,10 @@ struct RunningSoftmax {
     if (!__any_sync(kAllLanes, passes)) return false;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      // The largest weight is then 2^9, which leaves f16 room for very small ones.
-      const float raised = fmaxf(reference[row], across_lanes(largest[row], fmaxf) - 9);
+      // The largest weight is then 2^9, which leaves f16 room for very small ones. From a huge logit
+      // the rounding could take 16 instead, and the weight would overflow.
+      const float top = across_lanes(largest[row], fmaxf);
+      const float raised = fmaxf(reference[row], fabsf(top) < 0x1p24f ? top - 9 : top);
       fade[row] = fn::exp2(reference[row] - raised);
       reference[row] = raised, total[row] *= fade[row];
     }

@@ -105,6 +105,14 @@ TEST_P(AttentionHazards, A1LengthsMayHoldAnything) {
   }
 }
 
+TEST_P(AttentionHazards, A1AWindowMayLieFarPastTheTable) {
+  const AttentionCase c{
+      .sequences = {{1, 100}, {40, 100}, {1, 100}}, .page = 1, .window = 128, .poison = false};
+  HostTensors inputs = c.inputs();
+  inputs["seq_lens"] = tensor_of(i32, {3}, {0x1p31 - 1, 0x1p31 - 1, 100});
+  check(c, inputs);
+}
+
 TEST_P(AttentionHazards, A1StartsMayHoldAnything) {
   for (const int rows : {2, 70}) {
     const AttentionCase c{.sequences = Sequences(4, {rows, 150}), .lse = true};
@@ -185,6 +193,13 @@ TEST_P(AttentionHazards, A2OneLogitFarAboveTheRest) {
     });
     check(c, inputs);
   }
+}
+
+TEST_P(AttentionHazards, A2AScoreThatHidesKeysByAHugeTerm) {
+  const auto value = [](auto& v) { return v.s - 1e8 * (v.kv_pos < v.q_pos - 100); };
+  const AttentionCase c{.sequences = {{1, 1000}, {40, 1000}},
+                        .score = {"s - 1e8 * (kv_pos < q_pos - 100)", value}};
+  check(c, c.inputs());
 }
 
 TEST_P(AttentionHazards, A3RowsWithNothingToSeeGetZeros) {
@@ -385,6 +400,14 @@ TEST_P(AttentionHazards, A8HeadsOnTheFastPath) {
 
 TEST_P(AttentionHazards, A8OtherHeads) {
   check_batches({.channels = 80});
+  const AttentionCase uneven{.sequences = {{1, 300}},
+                             .has_starts = false,
+                             .kv_heads = 1,
+                             .group = 8,
+                             .channels = 144,
+                             .v_channels = 512,
+                             .cache_dtype = bf16};
+  check(uneven, uneven.inputs());
   check_batches({.kv_heads = 1, .group = 2, .channels = 512, .cache_dtype = bf16});
   check_batches({.kv_heads = 1, .group = 1, .channels = 2048, .v_channels = 1100});
   check_batches({.channels = 1, .v_channels = 3, .v_mean = 3});
