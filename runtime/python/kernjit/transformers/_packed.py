@@ -8,35 +8,17 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._checkpoint import Format
-from ..ops import Packed4, pack4
+from .._four_bits import pack_stored
+from ..ops import Packed4
 from ..ops._options import dtype_named
 from ._layers import Experts, Layer, Linear
 from ._stacking import gate_first
 from ._tensors import like
 
-Stored = list[Tensor]  # The codes, the scales and perhaps the zeros, as `pack4` takes them.
-
 
 def why_not_packed(format: Format, shape: Sequence[int]) -> str | None:
     multiple = format.group or 32
     return f"its {shape[-1]} inputs are no multiple of {multiple}" if shape[-1] % multiple != 0 else None
-
-
-def _zeros(words: Tensor, rows: int) -> Tensor:
-    """Each int32 holds those of eight rows, with the first in its lowest bits."""
-    nibbles = torch.stack([(words >> shift & 15).to(torch.uint8) for shift in range(0, 32, 4)], -2)
-    return nibbles.flatten(-3, -2)[..., :rows, :].contiguous()
-
-
-def _pack(stored: Stored, format: Format) -> Packed4:
-    """On a GPU if there is one, since its host may have no compiler for the cpu target."""
-    home = stored[0].device
-    if home.type == "cpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
-        stored = [tensor.cuda() for tensor in stored]
-    codes, scales, *zeros = stored
-    assert format.codes != "e4m3"
-    packed = pack4(codes, scales, format.codes, *zeros)
-    return packed._replace(q=packed.q.to(home), scale=packed.scale.to(home))
 
 
 def text_of(layout: Tensor) -> str:
@@ -63,20 +45,19 @@ class Packed(Layer):
 
     def finish_loading(self) -> None:
         for name in self.matrices:
-            self._hold(name, _pack(self.take(name), self.format))
+            self._hold(name, self._pack(name, self._take(name)))
 
-    def take(self, name: str) -> Stored:
-        """Removes the checkpoint's tensors from the layer."""
-        *rows, depth = self.shapes[name]
-        keys = [stored.names[0] for stored in self.format.tensors(name, self.shapes[name])]
-        codes, scales, *zeros = (self.get_parameter(key).data for key in keys)
-        for key in keys:
+    def _take(self, name: str) -> dict[str, Tensor]:
+        """Removes the checkpoint's tensors from the layer, and gives them by their roles."""
+        taken = {}
+        for stored in self.format.tensors(name, self.shapes[name]):
+            key = stored.names[0]
+            taken[stored.role] = self.get_parameter(key).data
             del self._parameters[key], self.expected[key]
-        return [
-            codes.view(torch.uint8).view(*rows, depth // 2),
-            scales,
-            *(_zeros(z, rows[-1]) for z in zeros),
-        ]
+        return taken
+
+    def _pack(self, name: str, stored: Mapping[str, Tensor]) -> Packed4:
+        return pack_stored(self.format, stored)
 
     def _hold(self, name: str, packed: Packed4) -> None:
         for key, tensor in (name, packed.q), (f"{name}_scale", packed.scale):
@@ -112,9 +93,8 @@ class PackedLinear(Packed, Linear):
 
 
 class PackedExperts(Packed, Experts):
-    def take(self, name: str) -> Stored:
-        stored = super().take(name)
+    def _pack(self, name: str, stored: Mapping[str, Tensor]) -> Packed4:
         if not self.stacking.is_interleaved(name):
-            return stored
+            return super()._pack(name, stored)
         self._put_gate_biases_first()
-        return [gate_first(tensor) for tensor in stored]
+        return pack_stored(self.format, stored, gate_first)
