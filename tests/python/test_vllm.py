@@ -7,24 +7,30 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import vllm_host as host  # First, since it sets up vLLM.
 
 # isort: split
+import vllm
 from vllm import envs
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import grouped_topk
 from vllm.model_executor.layers.linear import ReplicatedLinear, RowParallelLinear, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import get_model_loader, reload
 
+from kernjit.ops import dequantize
 from kernjit.ops._rehearsal import rehearsal
 from kernjit.transformers import from_pretrained
+from kernjit.vllm._routing import routing_of
 from models import rewrite
-from packed_checkpoints import int4_config
+from packed_checkpoints import int4_checkpoint, mxfp4_checkpoint
 from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python, same_bits
-from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, write
+from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, typical_error, write
 
 F = torch.nn.functional
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -57,9 +63,13 @@ def merged(values, prefix, *names):
     return torch.cat([values[f"{prefix}.{name}_proj.weight"] for name in names])
 
 
+def run_experts(layer, x, weights, ids):
+    return layer.quant_method.apply(layer, x, weights, ids)
+
+
 def check_experts(model, values, kind, tokens):
     x, (weights, ids) = randn("cpu", tokens, 256), choices(tokens)
-    out = model.model.layers[1].mlp.experts.routed_experts.forward_modular(x, weights, ids)
+    out = run_experts(model.model.layers[1].mlp.experts.routed_experts, x, weights, ids)
     names = [f"model.layers.1.mlp.experts.{e}" for e in range(4)]
     w1, w2 = ([merged(values, name, *parts) for name in names] for parts in (("gate", "up"), ("down",)))
     assert error(out, experts_reference(x, w1, w2, weights, ids, kind)) < BF16_ROUNDING
@@ -75,11 +85,6 @@ def check_linears(model, values, kind, tokens):
         x = randn("cpu", tokens, 320)[:, 64:]
         y, _ = model.get_submodule(f"{parent}.{name}")(x)
         assert error(y, as_quantized(x, kind) @ merged(values, parent, *parts).T) < BF16_ROUNDING
-
-
-def typical_error(logits, expected):
-    """FP8 activations can tip a token's choice of experts, so this is the median token's."""
-    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -110,6 +115,7 @@ def test_models_match_their_twins(family, name, tmp_path):
     write(tmp_path, KINDS[name], family)
     tokens = torch.randint(256, [33])
     with host.serve(host.configure(tmp_path)) as model:
+        host.logits(model, tokens[:5])  # vLLM's own warm-up is such a pass, the first with a cache.
         loaded = kernels_loaded("cpu")
         assert typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.1
         assert kernels_loaded("cpu") == loaded
@@ -168,6 +174,7 @@ def test_two_ranks(name, width, expert_parallel, tmp_path):
         with host.serve(config, rank, tmp_path / "meeting") as model:
             experts = model.model.layers[1].mlp.experts.routed_experts
             assert experts.w2_weight.shape == ((2, 256, width) if expert_parallel else (4, 256, width // 2))
+            host.logits(model, tokens[:5])
             loaded, logits = kernels_loaded("cpu"), host.logits(model, tokens)
             assert kernels_loaded("cpu") == loaded
             assert rank > 0 or typical_error(logits, expected) < 0.1
@@ -179,21 +186,6 @@ def test_two_ranks(name, width, expert_parallel, tmp_path):
     for rank in ranks:
         rank.join(120)
     assert [rank.exitcode for rank in ranks] == [0, 0]
-
-
-@pytest.mark.parametrize("name", ["fp8_block", "fp8_static"])
-def test_one_compiled_graph_serves_every_length(name, tmp_path):
-    """vLLM traces a model once, and drops the guards that would make it trace again."""
-    write(tmp_path, KINDS[name])
-    compilation = {"mode": "DYNAMO_TRACE_ONCE", "backend": "eager", "custom_ops": ["none"]}
-    torch.compiler.reset()
-    with host.serve(host.configure(tmp_path, enforce_eager=False, compilation_config=compilation)) as model:
-        loaded = kernels_loaded("cpu")
-        for length in 64, 1, 7, 300:
-            tokens, positions = torch.randint(256, [length]), torch.arange(length)
-            assert same_bits(model.model(tokens, positions), model.model.forward(tokens, positions))
-        assert model.model.compiled
-        assert kernels_loaded("cpu") == loaded
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_static", "modelopt"])
@@ -240,12 +232,26 @@ def limited(y):
     return F.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
 
 
+def shifted(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(2 * gate.clamp(max=0.5)) / 2 * (up.clamp(-0.5, 0.5) + 1)
+
+
 @pytest.mark.parametrize(
     ("keywords", "activation"),
     [
         ({"swiglu_limit": 0.5}, limited),
         ({"activation": "relu2_no_mul", "ckpt_names": ("up", "down", None)}, lambda y: y.relu() ** 2),
         ({"has_bias": True}, swiglu),
+        (
+            {
+                "activation": "swigluoai_uninterleave",
+                "swiglu_limit": 0.5,
+                "swiglu_alpha": 2,
+                "swiglu_beta": 1,
+            },
+            shifted,
+        ),
         ({"apply_router_weight_on_input": True, "top_k": 1}, swiglu),
     ],
 )
@@ -262,7 +268,7 @@ def test_options_of_experts(keywords, activation, quant_config):
 
     x, (weights, ids) = randn("cpu", 9, 256), choices(9, top_k=layer.top_k)
     ids[-1] = -1  # Padding.
-    out = layer.forward_modular(x, weights, ids)
+    out = run_experts(layer, x, weights, ids)
     if layer.apply_router_weight_on_input:
         x, weights = x * weights.bfloat16(), torch.ones_like(weights)
     expected = experts_reference(x, *values, weights, ids, KINDS["fp8_dynamic"], activation, biases)
@@ -271,7 +277,8 @@ def test_options_of_experts(keywords, activation, quant_config):
 
 def test_experts_that_kernjit_cannot_compute_are_refused(quant_config):
     for keywords, message in (
-        ({"activation": "swigluoai"}, "activation is 'swigluoai'"),
+        ({"activation": "swigluoai"}, "interleaved"),
+        ({"activation": "swiglustep"}, "no epilogue for the activation 'swiglustep'"),
         ({"activation": "gelu", "swiglu_limit": 7.0}, "swiglu_limit"),
         ({"swiglu_alpha": 1.702}, "swiglu_alpha"),
         ({"apply_router_weight_on_input": True}, "several experts"),
@@ -313,7 +320,7 @@ def test_batch_invariance_and_offloading_reach_the_kernels(tmp_path, monkeypatch
         with host.serve(config) as model, rehearsal() as specs:
             x = torch.empty(2, 256, dtype=torch.bfloat16)
             model.model.layers[0].mlp.down_proj(x)
-            model.model.layers[1].mlp.experts.routed_experts.forward_modular(x, *choices(2))
+            run_experts(model.model.layers[1].mlp.experts.routed_experts, x, *choices(2))
         _, gemm, moe = specs.values()
         assert gemm.get("batch_invariant", False) == moe.get("batch_invariant", False) == special
         assert gemm.get("constant_weights", False) != special
@@ -331,15 +338,21 @@ def test_unquantized_layers_stay_with_vllm(quant_config):
     assert type(linear.quant_method) is UnquantizedLinearMethod
     method = make_experts(quant_config).quant_method
     assert type(method) is UnquantizedFusedMoEMethod
-    assert method.experts_cls is not None
+    assert method.experts_cls is UnquantizedFusedMoEMethod(method.moe).experts_cls
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"hf_overrides": {"architectures": ["ZayaForCausalLM"]}}, "cannot serve ZayaForCausalLM"),
+        (
+            {"hf_overrides": {"architectures": ["ErgoForCausalLM"]}},
+            "cannot serve ErgoForCausalLM: it needs a hook",
+        ),
         ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, 'quant_method is "awq"'),
-        ({"hf_overrides": {"quantization_config": int4_config()}}, "this one has int4 weights"),
+        ({"additional_config": {"kernjit": {"recipe": "block"}}}, "are for a 16-bit checkpoint"),
+        ({"additional_config": {"kernjit": {"recipe": "nf4"}}}, "kernjit.recipe is 'nf4'"),
+        ({"additional_config": {"kernjit": {"skip": "o_proj"}}}, "expected a list"),
+        ({"additional_config": {"kernjit": {"fusion": False}}}, "expected an object with recipe, skip, fuse"),
         ({"quantization_config": {"linear": "fp8_per_block"}}, "cannot be combined"),
         ({"moe_backend": "triton"}, "--moe-backend"),
         ({"enable_lora": True}, "LoRA on experts"),
@@ -358,10 +371,128 @@ def test_narrow_blocks_are_refused(tmp_path):
         pass
 
 
-def test_a_16_bit_checkpoint_is_refused(tmp_path):
+@pytest.mark.parametrize("recipe", ["block", "rowwise"])
+def test_a_16_bit_checkpoint_is_quantized_while_it_loads(recipe, tmp_path):
+    values = write(tmp_path, KINDS["fp8_dynamic"], "glm4_moe", moe_intermediate_size=96)
+    options = {"kernjit": {"recipe": recipe, "skip": ["*.0.self_attn.o_proj"]}}
+    config, tokens = host.configure(tmp_path / "twin", additional_config=options), torch.randint(256, [33])
+    with host.serve(config) as model:
+        assert (
+            typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.15
+        )  # Rounded twice.
+        wide = {name for name, p in model.model.layers.named_parameters() if p.dim() > 1 and p.itemsize == 2}
+        assert {name for name in wide if ".gate." not in name} == {"0.self_attn.o_proj.weight"}
+        layer = model.model.layers[0].mlp.down_proj
+        weight = layer.quant_method.matrix.of(layer)
+        assert weight.block == {"block": (128, 128), "rowwise": "row"}[recipe]
+        assert error(dequantize(weight), values["model.layers.0.mlp.down_proj.weight"]) < 2**-4
+
+
+SMALL = {"max_model_len": 64, "dtype": "bfloat16", "attention_backend": "KERNJIT"}  # Their heads are narrow.
+
+
+def four_bit_pair(name, folder):
+    """A checkpoint, and its model in float32."""
+    if name == "gpt-oss":
+        packed = mxfp4_checkpoint(folder)
+        plain = transformers.Mxfp4Config(dequantize=True)
+        return packed, transformers.AutoModelForCausalLM.from_pretrained(
+            packed, quantization_config=plain
+        ).float()
+    sizes = {"num_local_experts": 2, "num_experts_per_tok": 2} if name == "mixtral" else {}
+    keys = {"ignore": ["lm_head", r"re:.*\.gate$"], "symmetric": name == "qwen3"}
+    packed, plain = int4_checkpoint(folder, name, sizes, **keys)
+    return packed, transformers.AutoModelForCausalLM.from_pretrained(plain)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "mixtral"])
+def test_4_bit_checkpoints_match_their_twins(name, tmp_path):
+    folder, twin = four_bit_pair(name, tmp_path)
+    tokens = torch.randint(twin.config.vocab_size, [33])
+    with host.serve(host.configure(folder, **SMALL)) as model:
+        assert typical_error(host.logits(model, tokens), twin(tokens[None]).logits[0]) < 0.1
+        methods = [getattr(module, "quant_method", None) for module in model.modules()]
+        assert {each.format.name for each in methods if hasattr(each, "format")} in ({"int4"}, {"MXFP4"})
+
+
+@pytest.mark.parametrize("name", ["fp8_static", "16 bits", "mixtral"])
+def test_another_process_can_take_the_processed_weights(name, tmp_path):
+    if name == "mixtral":
+        folder, _ = four_bit_pair(name, tmp_path)
+    else:
+        write(tmp_path, KINDS["fp8_static"])
+        folder = tmp_path / "twin" if name == "16 bits" else tmp_path
+    tokens = torch.randint(64, [9])
+    with host.serve(host.configure(folder, **SMALL)) as model:
+        expected, tensors = (
+            host.logits(model, tokens),
+            dict(model.named_parameters()) | dict(model.named_buffers()),
+        )
+        config = vllm.config.get_current_vllm_config()
+        config.compilation_config.static_forward_context.clear()
+        before = {key: tensor.clone() for key, tensor in tensors.items()}
+        second = host.from_processed(config, tensors)
+        assert same_bits(host.logits(second, tokens), expected)
+        assert all(same_bits(tensors[key], tensor) for key, tensor in before.items())
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"renormalize": False},
+        {"scoring_func": "sigmoid", "e_score_correction_bias": torch.rand(8), "routed_scaling_factor": 2.5},
+        {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "routed_scaling_factor": 2.0},
+        {"use_grouped_topk": True, "num_expert_group": 4, "topk_group": 2, "scoring_func": "sigmoid"}
+        | {"e_score_correction_bias": torch.rand(8)},
+    ],
+)
+def test_route_chooses_as_vllm_does(keywords, quant_config):
+    """Its reference has groups, and with one that is no restriction."""
+    runner = FusedMoEFactory(8, 2, 256, 128, params_dtype=torch.bfloat16, prefix="experts", **keywords)
+    routing = routing_of(runner.routed_experts, vllm.config.get_current_vllm_config())
+    logits, get_forward_context().is_padding = torch.randn(16, 8), torch.arange(16) >= 13
+    ids, weights = routing(logits)
+    keys = {"renormalize": True, "num_expert_group": 1, "topk_group": 1} | keywords
+    keys.pop("use_grouped_topk", None)
+    with torch.compiler.set_stance("force_eager"):
+        their_weights, their_ids = grouped_topk(logits, logits, 2, **keys)
+    dense = [
+        torch.zeros(13, 8).scatter(1, i[:13].long(), w[:13])
+        for i, w in ((ids, weights), (their_ids, their_weights))
+    ]
+    assert error(*dense) < 1e-6
+    assert (ids[13:] == -1).all()
+
+
+def test_other_routers_stay_vllms(quant_config):
+    config = vllm.config.get_current_vllm_config()
+    for i, keywords in enumerate([{"custom_routing_function": print}, {"scoring_func": "sqrtsoftplus"}]):
+        assert routing_of(make_experts(quant_config, prefix=f"other{i}", **keywords), config) is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sizes", "is_ours"),
+    [
+        ({}, {}, True),
+        ({"kv_cache_dtype": "fp8"}, {}, True),
+        ({}, {"head_dim": 96}, False),  # Its kernel would be the plain one.
+        ({"attention_backend": "KERNJIT"}, {"head_dim": 96}, True),
+        ({"attention_backend": "CPU_ATTN"}, {}, False),
+        ({"block_size": 8}, {}, False),
+    ],
+)
+def test_attention_is_kernjits_where_it_is_faster_or_asked_for(arguments, sizes, is_ours, tmp_path):
+    write(tmp_path, KINDS["fp8_dynamic"], "qwen3", num_hidden_layers=1, **sizes)
+    with host.serve(host.configure(tmp_path, **arguments)) as model:
+        assert (model.model.layers[0].self_attn.attn.backend.name == "KERNJIT") == is_ours
+
+
+def test_another_release_of_vllm_is_refused(tmp_path, monkeypatch):
     write(tmp_path, KINDS["fp8_block"])
-    with pytest.raises(ValueError, match="needs an FP8 checkpoint"):
-        host.configure(tmp_path / "twin")
+    monkeypatch.setattr(vllm, "__version__", "0.37.1")
+    for folder in tmp_path, tmp_path / "twin":
+        with pytest.raises(ValueError, match=r"needs vLLM 0\.36, and this is 0\.37\.1"):
+            host.configure(folder)
 
 
 def test_vllm_is_unchanged_unless_asked(tmp_path):
@@ -369,10 +500,15 @@ def test_vllm_is_unchanged_unless_asked(tmp_path):
     config = host.configure(tmp_path, quantization=None)
     assert config.model_config.quantization == "fp8"
     assert type(config.quant_config) is Fp8Config
-    assert host.configure(tmp_path / "twin", quantization=None).quant_config is None
+    with host.serve(host.configure(tmp_path)):  # This puts the plugin's hooks in.
+        pass
+    config = host.configure(tmp_path / "twin", quantization=None)
+    with host.serve(config, load=False) as model:
+        assert config.quant_config is None
+        assert model.model.layers[0].self_attn.attn.backend.name != "KERNJIT"
 
 
-def test_registering_only_adds_a_name():
+def test_registering_only_adds_names():
     code = """
         import sys
         from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS

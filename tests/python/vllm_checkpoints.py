@@ -142,3 +142,8 @@ def twin_logits(folder, tokens):
     twin = transformers.AutoModelForCausalLM.from_pretrained(folder / "twin", dtype=torch.float32)
     with torch.no_grad():
         return twin(tokens[None]).logits[0]
+
+
+def typical_error(logits, expected):
+    """FP8 activations can tip a token's choice of experts, so this is the median token's."""
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()

@@ -35,6 +35,8 @@ dependents.append(_calls)
 
 # Is told of each launch, with its tensors.
 watcher: ContextVar[Callable[[Call, Tensors], None] | None] = ContextVar("watcher", default=None)
+# Are told of a canonical spec and its device, before the first launch in each shape.
+spec_watchers: list[Callable[[str, torch.device], None]] = []
 
 modes_are_on = torch._C._is_torch_function_mode_enabled
 
@@ -47,7 +49,10 @@ def _prepare(describe: Describe, options: str, tensors: Tensors) -> Call:
     builder = describe(tensors.copy(), json.loads(options))
     index = device.index if device.type == "cuda" else -1
     target = _native.device_target(index) if index >= 0 else "cpu"
-    kernel = runtime(target).get_kernel(to_json(builder.spec), index)
+    spec = to_json(builder.spec)
+    for watch in spec_watchers:
+        watch(_native.canonical(spec), device)
+    kernel = runtime(target).get_kernel(spec, index)
     operands = kernel.operands(**builder.dims)
     allocations = [
         (

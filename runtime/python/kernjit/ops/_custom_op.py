@@ -10,6 +10,8 @@ from ._views import ViewWriter
 
 _Result = TypeVar("_Result")
 
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # Of each op. Unlike the op, its function can be rehearsed.
+
 
 class CustomOp:
     """Registers `torch.ops.kernjit.<name>`. With `writes_views`, what it writes may be a view of the caller's."""
@@ -32,6 +34,7 @@ class CustomOp:
             f"kernjit::{name}", function, mutates_args=mutated, schema=schema, tags=tags
         )
         self.op.register_fake(fake)
+        FUNCTIONS[getattr(torch.ops.kernjit, name).default] = function
         self.writer = (
             ViewWriter(name, schema, self.names.index("options"), written, function, fake)
             if writes_views

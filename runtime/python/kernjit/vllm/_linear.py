@@ -1,32 +1,31 @@
-"""FP8 linear layers: vLLM's own method creates and loads the weights, and kernjit multiplies."""
+"""Linear layers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import (
     LinearMethodBase,
     RowParallelLinear,
     register_weight_loader_v2_supported_method,
 )
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 from .._checkpoint import Format
 from ..ops import gemm, quantize
-from ._loading import Matrix, by_token, merge_static_scales, warm_up
+from ._matrices import Place, by_token, merge_static_scales
+from ._methods import KernjitMethod
+from ._warm_up import warm_up
 
 # Latent attention recovers these layers' weights by passing them an identity matrix. A static scale would
 # round or clip its ones.
 _READ_BY_IDENTITY = (".kv_b_proj", ".indexer.wk")
 
 
-class KernjitLinearMethod(LinearMethodBase):
-    def __init__(self, stock: LinearMethodBase, formats: Sequence[Format], prefix: str) -> None:
-        self.stock, self.formats, self.prefix = stock, formats, prefix
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+class KernjitLinearMethod(KernjitMethod, LinearMethodBase):
+    def __init__(self, stock: Any, formats: Sequence[Format], prefix: str, quantizes: bool = False) -> None:
+        self.adopt(stock, formats, prefix, quantizes)
         offload = get_current_vllm_config().offload_config  # Offloaded weights are copied in during a pass.
         self.constant_weights = not (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
 
@@ -38,11 +37,10 @@ class KernjitLinearMethod(LinearMethodBase):
         *arguments: Any,
         **keywords: Any,
     ) -> None:
-        with skip_checkpoint_backend_selection():
-            self.stock.create_weights(
-                layer, input_size_per_partition, output_partition_sizes, *arguments, **keywords
-            )
-        self.matrix = Matrix.find(layer, self.prefix, "weight", self.formats, output_partition_sizes)
+        self.depth, shards = input_size_per_partition, output_partition_sizes
+        self.create_stock_weights(layer, self.depth, shards, *arguments, **keywords)
+        place = Place(self.prefix, "weight", (sum(shards), self.depth), shards)
+        self.matrix = self.find(layer, place, self.formats)
         self.format = self.matrix.format
         if self.format.static_scale and self.prefix.endswith(_READ_BY_IDENTITY):
             self.format = by_token(self.format)
@@ -55,8 +53,8 @@ class KernjitLinearMethod(LinearMethodBase):
             isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
         )
         bias = None if added_elsewhere else layer.bias
-        x = torch.empty(2, layer.weight.shape[1], dtype=layer.params_dtype, device="meta")
-        warm_up(layer.weight.device, lambda: self.apply(layer, x, bias))
+        x = torch.empty(2, self.depth, dtype=layer.params_dtype, device="meta")
+        warm_up(self.matrix.of(layer).q.device, lambda: self.apply(layer, x, bias))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = quantize(
@@ -76,5 +74,5 @@ class KernjitLinearMethod(LinearMethodBase):
         return y.view(*x.shape[:-1], y.shape[-1])
 
 
-# vLLM picks a layer's weight loader by its method's name, and all the stock FP8 methods have this one.
+# vLLM picks a layer's weight loader by its method's name, and all the stock methods have this one.
 register_weight_loader_v2_supported_method(KernjitLinearMethod)

@@ -1,4 +1,4 @@
-"""FP8 experts. vLLM loads the weights, routes, runs shared experts and reduces across ranks."""
+"""Experts. vLLM loads the weights, runs shared experts and reduces across ranks."""
 
 import dataclasses
 import functools
@@ -7,25 +7,44 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, FusedMoeWeightScaleSupported
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 
 from .._checkpoint import Format
 from ..compat._vllm_moe import EPILOGUES
 from ..ops import moe
-from ._loading import Matrix, merge_static_scales, warm_up
+from ._matrices import Place, merge_static_scales
+from ._methods import KernjitMethod
+from ._routing import Routing, routing_of
+from ._warm_up import warm_up
+
+
+def _clamped_swiglu(limit: float, alpha: float, beta: float) -> str:
+    gate, up = f"min(gate, {limit:.9g})", f"clamp(up, {-limit:.9g}, {limit:.9g})"
+    if (alpha, beta) == (1, 0):
+        return f"silu({gate}) * {up}"
+    return f"{gate} * sigmoid({alpha:.9g} * {gate}) * ({up} + {beta:.9g})"
+
+
+def _epilogue(config: Any) -> str | None:
+    activation, limit = config.activation.value, config.swiglu_limit
+    alpha, beta = 1 if config.swiglu_alpha is None else config.swiglu_alpha, config.swiglu_beta or 0
+    if (limit, alpha, beta) == (None, 1, 0):
+        return _clamped_swiglu(7, 1.702, 1) if activation == "swigluoai" else EPILOGUES.get(activation)
+    is_clamped = activation == "swigluoai_uninterleave" or (activation, alpha, beta) == ("silu", 1, 0)
+    return _clamped_swiglu(limit, alpha, beta) if is_clamped and limit is not None else None
+
+
+def _gate_first(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor[..., ::2, :], tensor[..., 1::2, :]], -2)
 
 
 def _obstacle(layer: Any) -> str | None:
     config = layer.moe_config
-    activation = config.activation.value
-    if activation not in EPILOGUES:
-        return f"its activation is {activation!r}: expected one of {', '.join(EPILOGUES)}"
-    if config.swiglu_limit is not None and activation != "silu":
-        return f"it has a swiglu_limit with the activation {activation!r}"
-    if config.swiglu_alpha not in (None, 1) or config.swiglu_beta not in (None, 0):
-        return "it has a swiglu_alpha or a swiglu_beta"
+    if _epilogue(config) is None:
+        given = {key: getattr(config, key) for key in ("swiglu_limit", "swiglu_alpha", "swiglu_beta")}
+        keys = "".join(f", {key}={value}" for key, value in given.items() if value is not None)
+        return f"it has no epilogue for the activation {config.activation.value!r}{keys}"
     if layer.apply_router_weight_on_input and config.experts_per_token != 1:
         return "its routing weights apply to the input, and a token has several experts"
     if config.is_lora_enabled:
@@ -35,13 +54,6 @@ def _obstacle(layer: Any) -> str | None:
     if config.moe_parallel_config.use_all2all_kernels and not config.use_ag_rs_all2all_kernels:
         return "its all-to-all needs vLLM's kernels. Use --all2all-backend allgather_reducescatter"
     return None
-
-
-def _epilogue(config: Any) -> str:
-    if config.swiglu_limit is None:
-        return EPILOGUES[config.activation.value]
-    limit = float(config.swiglu_limit)
-    return f"silu(min(gate, {limit})) * clamp(up, {-limit}, {limit})"
 
 
 def _without_up(load: Callable[..., bool | None]) -> Callable[..., bool | None]:
@@ -60,9 +72,10 @@ def _without_up(load: Callable[..., bool | None]) -> Callable[..., bool | None]:
     return loader
 
 
-class KernjitMoEMethod(FusedMoEMethodBase):
-    def __init__(self, stock: FusedMoEMethodBase, formats: Sequence[Format], prefix: str) -> None:
+class KernjitMoEMethod(KernjitMethod, FusedMoEMethodBase):
+    def __init__(self, stock: Any, formats: Sequence[Format], prefix: str, quantizes: bool = False) -> None:
         super().__init__(stock.moe)
+        self.weight_dtype = getattr(stock, "weight_dtype", "")  # gpt-oss chooses how to load by it.
         # Where tensor parallelism cuts a block, vLLM's loader repeats its scale over smaller blocks.
         self.weight_scale_refine = getattr(stock, "weight_scale_refine", None)
         if self.weight_scale_refine is not None:
@@ -71,37 +84,67 @@ class KernjitMoEMethod(FusedMoEMethodBase):
             formats = [
                 each if isinstance(each.block, str) else dataclasses.replace(each, **cut) for each in formats
             ]
-        self.stock, self.formats, self.prefix = stock, formats, prefix
-        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+        self.adopt(stock, formats, prefix, quantizes)
+        self.vllm_config = get_current_vllm_config()
+        self.routing: Routing | None = None
+
+    def maybe_roundup_sizes(self, hidden: int, width: int, *others: Any) -> tuple[int, int]:
+        """Ranks share out whole groups of MXFP4 codes, and the last one's rest is zeros."""
+        hidden, width = super().maybe_roundup_sizes(hidden, width, *others)
+        return hidden, width + -width % 32 if "mxfp4" in self.weight_dtype else width
 
     def create_weights(self, layer: Any, **keywords: Any) -> None:
         if obstacle := _obstacle(layer):
             raise ValueError(f"kernjit cannot serve {self.prefix}: {obstacle}")
-        with skip_checkpoint_backend_selection():
-            self.stock.create_weights(layer, **keywords)
+        self.create_stock_weights(layer, **keywords)
         self.epilogue = _epilogue(self.moe)
+        self.arrange = _gate_first if self.moe.activation.value == "swigluoai" else None
+        experts, hidden = keywords["num_experts"], keywords["hidden_size"]
         halves = [keywords["intermediate_size_per_partition"]] * self.moe.w13_num_shards
-        self.w1 = Matrix.find(layer, self.prefix, "w13_weight", self.formats, halves)
+        first = Place(self.prefix, "w13_weight", (experts, sum(halves), hidden), halves, self.arrange)
+        second = Place(self.prefix, "w2_weight", (experts, hidden, halves[0]), [hidden])
+        self.w1 = self.find(layer, first, self.formats)
         self.format = self.w1.format
-        self.w2 = Matrix.find(layer, self.prefix, "w2_weight", [self.format], [keywords["hidden_size"]])
+        self.w2 = self.find(layer, second, [self.format])
         if self.format.block == "tensor":  # ModelOpt's method omits this: the loader knows it by its name.
             for matrix in self.w1, self.w2:
-                getattr(layer, matrix.scale).quant_method = FusedMoeWeightScaleSupported.TENSOR.value
+                matrix.of(layer).scale.quant_method = FusedMoeWeightScaleSupported.TENSOR.value  # type: ignore[attr-defined]
         if self.format.static_scale:
             layer.w13_input_scale.weight_loader = _without_up(layer.w13_input_scale.weight_loader)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self.w1.finish(layer)
+        if self.w1.finish(layer) and self.arrange is not None and self.moe.has_bias:
+            layer.w13_bias.data.copy_(self.arrange(layer.w13_bias.data[..., None])[..., 0])
         self.w2.finish(layer)
         if self.format.static_scale:
             merge_static_scales(layer, "w13_input_scale", self.prefix)
             merge_static_scales(layer, "w2_input_scale", self.prefix)
         x = torch.empty(2, self.moe.hidden_dim, dtype=layer.params_dtype, device="meta")
         choices = torch.empty(2, self.moe.experts_per_token, device="meta")
-        warm_up(layer.w2_weight.device, lambda: self.apply(layer, x, choices, choices))
+        self.routing = routing_of(layer, self.vllm_config)
+
+        def forward() -> None:
+            self.apply(layer, x, choices, choices)
+            if self.routing is not None:
+                for dtype in x.dtype, torch.float32:
+                    self.routing(torch.empty(2, self.moe.num_experts, dtype=dtype))
+
+        warm_up(self.w2.of(layer).q.device, forward)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """Only vLLM's own kernels read one."""
+
+    @property
+    def is_monolithic(self) -> bool:
+        """Whether vLLM hands over the logits, and leaves routing to this method."""
+        return self.routing is not None
+
+    def apply_monolithic(
+        self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: object = None
+    ) -> Tensor:
+        assert self.routing is not None
+        ids, weights = self.routing(router_logits)
+        return self.apply(layer, x, weights, ids)
 
     def apply(
         self,

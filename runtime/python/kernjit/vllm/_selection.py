@@ -1,30 +1,25 @@
 """The class in vLLM's registry. It claims a checkpoint if the user names kernjit, and picks its config."""
 
-from typing import Any, NoReturn
+from typing import Any
 
+import vllm
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from . import NAME
+from . import NAME, VLLM_RELEASE, knows_this_vllm
 
 
-def _refuse_tuned_model(architecture: str) -> None:
-    """The models in vllm.models have kernels of their own, which read the weights or hook vLLM's experts."""
-    from vllm.model_executor.models.registry import ModelRegistry
-
-    module = getattr(ModelRegistry.models.get(architecture), "module_name", "")
-    if module.startswith("vllm.models."):
-        raise ValueError(
-            f"kernjit cannot serve {architecture}: {module} works around its layers' quantization methods. "
-            "Omit --quantization kernjit"
-        )
+def _check_version() -> None:
+    if not knows_this_vllm():
+        raise ValueError(f"--quantization kernjit needs vLLM {VLLM_RELEASE}, and this is {vllm.__version__}")
 
 
 class Selection(QuantizationConfig):
-    def __new__(cls) -> NoReturn:
+    def __new__(cls) -> Any:
         """vLLM makes an instance itself only for a checkpoint that has no quantization_config."""
-        raise ValueError(
-            "--quantization kernjit needs an FP8 checkpoint: this one has no quantization_config"
-        )
+        _check_version()
+        from ._configs import Kernjit16BitConfig
+
+        return Kernjit16BitConfig()
 
     @staticmethod
     def get_config_filenames() -> list[str]:
@@ -37,8 +32,10 @@ class Selection(QuantizationConfig):
         """vLLM asks this about every quantized checkpoint."""
         if user_quant != NAME:
             return None
-        for architecture in getattr(hf_config, "architectures", None) or ():
-            _refuse_tuned_model(architecture)
+        _check_version()
+        from ._models import check_model
+
+        check_model(hf_config, is_16_bit=False)
         return NAME
 
     @classmethod

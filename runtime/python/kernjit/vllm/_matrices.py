@@ -1,0 +1,193 @@
+"""From the parameters that vLLM has loaded to the weights that the kernels take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from vllm import envs
+from vllm.model_executor.utils import replace_parameter
+
+from .. import _native
+from .._checkpoint import Format
+from .._four_bits import pack_stored
+from ..ops import Packed4, Quantized, quantize
+
+_UNLOADED = torch.finfo(torch.float32).min  # vLLM fills a linear layer's new scales with it.
+
+Arrange = Callable[[Tensor], Tensor]  # Reorders the rows of [..., N, columns].
+
+
+@dataclass(frozen=True)
+class Place:
+    """A matrix of a layer. It holds no tensor, since vLLM may replace those."""
+
+    prefix: str
+    name: str
+    shape: tuple[int, ...]
+    shards: Sequence[int]  # The rows of each checkpoint matrix that vLLM merges into this one.
+    arrange: Arrange | None = None
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(f"kernjit cannot serve {self.prefix}: {reason}")
+
+
+class Matrix(Protocol):
+    format: Format
+
+    def finish(self, layer: Any) -> bool:
+        """Tells whether the tensors were still as loaded: vLLM may ask again, or share finished ones."""
+
+    def of(self, layer: Any) -> Quantized | Packed4: ...
+
+
+def by_token(format: Format) -> Format:
+    return replace(format, preset="mslk_row")
+
+
+def _check_scale(scale: Tensor, name: str) -> None:
+    if scale.is_meta or not scale.is_floating_point():
+        return
+    if (scale == _UNLOADED).any():
+        raise ValueError(f"the checkpoint lacks {name}, or its value for one of the merged layers")
+    if not scale.isfinite().all():
+        raise ValueError(f"the checkpoint has NaN or infinity in {name}")
+
+
+def merge_static_scales(layer: Any, name: str, prefix: str) -> None:
+    """Shards or experts share one quantized input. Their largest scale clips it least."""
+    scale = getattr(layer, name).data.float().max().view(1)
+    _check_scale(scale, f"{prefix}.{name}")
+    replace_parameter(layer, name, scale)
+
+
+class _Fp8:
+    def __init__(self, layer: Any, place: Place, format: Format) -> None:
+        codes = place.name
+        name = codes + format.scale_suffix if isinstance(format.block, tuple) else f"{codes}_scale"
+        weight, scale = getattr(layer, codes, None), getattr(layer, name, None)
+        if weight is None or scale is None or weight.dtype != torch.float8_e4m3fn:
+            raise place.refusal(f"expected an FP8 {codes} and a {name}")
+        if format.block == "tensor":
+            fits = scale.numel() == weight.shape[:-2].numel() * len(place.shards)
+        else:
+            fits = scale.shape == format.scale_shape(weight.shape)
+        if not fits:
+            raise place.refusal(
+                f"a {name} of {list(scale.shape)} does not fit "
+                f"a {codes} of {list(weight.shape)} with the block {format.block!r}"
+            )
+        if isinstance(format.block, tuple) and format.block[1] % 64:
+            raise place.refusal(
+                f"its scale blocks have {format.block[1]} columns on this rank, and need a multiple of 64. "
+                "If tensor parallelism cut them, try fewer ranks or expert parallelism"
+            )
+        if place.arrange is not None:
+            raise place.refusal("its FP8 rows of gate and up are interleaved")
+        self.place, self.format, self.scale = place, format, name
+
+    def finish(self, layer: Any) -> bool:
+        """Makes the scales float32. A scale for each shard becomes one for each row, so no code changes."""
+        scale, rows = getattr(layer, self.scale).data.float(), getattr(layer, self.place.name).shape[:-1]
+        _check_scale(scale, f"{self.place.prefix}.{self.scale}")
+        if self.format.block == "tensor" and scale.shape != (*rows, 1):
+            shards = zip(scale.view(*rows[:-1], -1, 1).split(1, -2), self.place.shards, strict=True)
+            scale = torch.cat([one.expand(*rows[:-1], count, 1) for one, count in shards], -2)
+        replace_parameter(layer, self.scale, scale)
+        return False
+
+    def of(self, layer: Any) -> Quantized:
+        block = "row" if self.format.block == "tensor" else self.format.block
+        return Quantized(getattr(layer, self.place.name), getattr(layer, self.scale), block)
+
+
+def _hold(layer: Any, tensors: dict[str, Tensor | None]) -> None:
+    """`replace_parameter` would keep the memory of the larger tensors that these replace."""
+    for name, tensor in tensors.items():
+        setattr(layer, name, None if tensor is None else Parameter(tensor, requires_grad=False))
+
+
+def _refuse_direct_reload(place: Place) -> None:
+    if envs.VLLM_RELOAD_MODE == "direct":
+        raise place.refusal("VLLM_RELOAD_MODE=direct needs an FP8 checkpoint")
+
+
+class QuantizedAtLoad:
+    def __init__(self, place: Place, format: Format) -> None:
+        _refuse_direct_reload(place)
+        self.place, self.format, self.scale = place, format, f"{place.name}_scale"
+
+    def finish(self, layer: Any) -> bool:
+        weight = getattr(layer, self.place.name).data
+        if weight.itemsize == 1:
+            return False
+        if not (weight.is_meta or weight.isfinite().all()):
+            raise ValueError(f"the checkpoint has NaN or infinity in {self.place.prefix}.{self.place.name}")
+        if self.place.arrange is not None:
+            weight = self.place.arrange(weight)
+        codes = quantize(weight, {"preset": "vllm_group", "block": self.format.block})
+        _hold(layer, {self.place.name: codes.q, self.scale: codes.scale})
+        return True
+
+    def of(self, layer: Any) -> Quantized:
+        return Quantized(getattr(layer, self.place.name), getattr(layer, self.scale), self.format.block)
+
+
+class _FourBits:
+    def __init__(self, layer: Any, place: Place, format: Format) -> None:
+        _refuse_direct_reload(place)
+        self.place, self.format, self.names = place, format, {}
+        for stored in format.tensors(place.name, place.shape):
+            name, shape = stored.names[0], stored.shapes[0]
+            if format.codes == "mxfp4":  # vLLM has names of its own, and no axis for the groups of codes.
+                is_codes = stored.role == "codes"
+                name = place.name if is_codes else f"{place.name}_scale"
+                shape = (*shape[:-2], shape[-2] * shape[-1]) if is_codes else shape
+            found = getattr(layer, name, None)
+            if found is None or found.shape != shape:
+                raise place.refusal(f"expected {format.name} weights with a {name} of {list(shape)}")
+            self.names[stored.role] = name
+        depth, scale_dtype = place.shape[-1], getattr(layer, self.names["scale"]).dtype
+        self.fields = (
+            format.codes,
+            depth,
+            format.group or depth,
+            scale_dtype,
+            format.zeros,
+            _native.packing_version,
+        )
+
+    def finish(self, layer: Any) -> bool:
+        held: dict[str, Tensor | None] = dict.fromkeys(self.names.values())
+        stored = {role: getattr(layer, name) for role, name in self.names.items()}
+        codes, scale = stored["codes"], stored["scale"]
+        if is_loaded := scale.dim() == len(self.place.shape):
+            _check_scale(scale, f"{self.place.prefix}.{self.names['scale']}")
+            tensors = {role: each.data for role, each in stored.items()}
+            codes, scale = pack_stored(self.format, tensors, self.place.arrange)[:2]
+        _hold(layer, held | {self.names["codes"]: codes, self.names["scale"]: scale})
+        return is_loaded
+
+    def of(self, layer: Any) -> Packed4:
+        return Packed4(getattr(layer, self.names["codes"]), getattr(layer, self.names["scale"]), *self.fields)
+
+
+def find_matrix(layer: Any, place: Place, formats: Sequence[Format]) -> Matrix:
+    """In the format whose parameters vLLM has made, since it matches a config's targets itself."""
+
+    def has(suffix: str) -> bool:
+        return getattr(layer, place.name.replace("weight", suffix), None) is not None
+
+    def differences(format: Format) -> int:
+        """A format that lacks one of these would fit too, and leave it unused."""
+        return (bool(format.static_scale) != has("input_scale")) + (format.zeros != has("weight_zero_point"))
+
+    errors = []
+    for format in sorted(formats, key=differences):
+        try:
+            return (_Fp8 if format.is_fp8 else _FourBits)(layer, place, format)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]

@@ -1,0 +1,38 @@
+"""What the methods of linear layers and of experts share."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+
+from .._checkpoint import Format
+from ._matrices import Matrix, Place, QuantizedAtLoad, find_matrix
+
+
+class KernjitMethod(QuantizeMethodBase):
+    """vLLM's `stock` method creates and loads the weights. With `quantizes`, it is the one for 16 bits."""
+
+    supports_pre_processed_weights = True
+
+    def adopt(self, stock: Any, formats: Sequence[Format], prefix: str, quantizes: bool) -> None:
+        self.stock, self.formats, self.prefix = stock, formats, prefix
+        # vLLM then finishes each layer as soon as it has loaded, so the model is never whole in 16 bits.
+        self.uses_meta_device = quantizes
+        self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
+
+    def create_stock_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
+        device = torch.device("meta") if self.uses_meta_device else contextlib.nullcontext()
+        with skip_checkpoint_backend_selection(), device:
+            self.stock.create_weights(layer, *arguments, **keywords)
+        if self.uses_meta_device:
+            initialize_online_processing(layer)
+
+    def find(self, layer: Any, place: Place, formats: Sequence[Format]) -> Matrix:
+        if self.uses_meta_device:
+            return QuantizedAtLoad(place, formats[0])
+        return find_matrix(layer, place, formats)
