@@ -127,9 +127,9 @@ class KernjitAttention(AttentionImpl):
             )
             self.do_kv_cache_update(layer, k, v, kv_cache, torch.empty(2, dtype=torch.int64))
         q, out = rows(self.num_heads, self.head_size), rows(self.num_heads, layer.head_size_v)
-        indices = [torch.empty(shape, dtype=torch.int32) for shape in ([2, 2], [2], [3])]
+        table, lengths, starts = (torch.empty(shape, dtype=torch.int32) for shape in ([2, 2], [2], [3]))
         for only_decodes in False, True:
-            self.forward(layer, q, k, v, kv_cache, Batch(*indices, only_decodes), out)
+            self.forward(layer, q, k, v, kv_cache, Batch(table, lengths, starts, only_decodes), out)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor, **fused: Any

@@ -168,7 +168,7 @@ class _FourBits:
             tensors = {role: each.data for role, each in stored.items()}
             codes, scale = pack_stored(self.format, tensors, self.place.arrange)[:2]
         _hold(layer, held | {self.names["codes"]: codes, self.names["scale"]: scale})
-        return is_loaded
+        return bool(is_loaded)
 
     def of(self, layer: Any) -> Packed4:
         return Packed4(getattr(layer, self.names["codes"]), getattr(layer, self.names["scale"]), *self.fields)

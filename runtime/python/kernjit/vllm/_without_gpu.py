@@ -39,9 +39,9 @@ class HopperStandIn(CpuPlatform):
 vllm.platforms.current_platform = HopperStandIn()
 
 # These modules keep the platform that they find.
-from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel  # noqa: E402
-from vllm.model_executor.layers.fused_moe import config as _experts  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
+from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
+from vllm.model_executor.layers.fused_moe import config as _experts
+from vllm.model_executor.models import registry
 
 
 class _AnyFourBits(MPLinearKernel):

@@ -27,6 +27,6 @@ def fuse(module: GraphModule, vllm_config: Any) -> None:
     for name, rewrite in _PASSES.items():
         count = sum(rewrite(node, vllm_config) for node in list(module.graph.nodes) if not node._erased)
         counts.append(f"{count} {name}")
-    module.graph.lint()  # type: ignore[no-untyped-call]
+    module.graph.lint()
     module.recompile()
     _logger.info("kernjit fused %s", ", ".join(counts))

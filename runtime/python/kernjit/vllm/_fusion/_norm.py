@@ -67,9 +67,9 @@ def _terms(total: Node, norm: Node, vllm_config: Any) -> tuple[Node, Node] | Non
         return None
     if total is not norm and not (all(user >= norm for user in total.users) and nothing_writes(total, norm)):
         return None
-    if vllm_config.compilation_config.pass_config.fuse_allreduce_rms:  # vLLM's kernel for that saves more.
-        if any(calls(source(term), torch.ops.vllm.all_reduce) for term in terms):
-            return None
+    is_reduced = any(calls(source(term), torch.ops.vllm.all_reduce) for term in terms)
+    if is_reduced and vllm_config.compilation_config.pass_config.fuse_allreduce_rms:  # That saves more.
+        return None
     orders = sorted([terms, terms[::-1]], key=lambda order: source(order[1]), reverse=True)
     return next(((read, written) for read, written in orders if _is_scratch(written, total)), None)
 
