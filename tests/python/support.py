@@ -18,6 +18,11 @@ def randn(device, *shape, dtype=torch.bfloat16):
     return torch.randn(*shape).to(device, dtype)
 
 
+def identity(device, size):
+    """Tokens whose product with a matrix is that matrix's values."""
+    return kernjit.Quantized(torch.eye(size).to(device, E4M3), torch.ones(1, device=device), "tensor")
+
+
 def same_bits(a, b):
     a, b = a.detach().cpu(), b.detach().cpu()
     as_bytes = [x.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8) for x in (a, b)]
