@@ -1,5 +1,8 @@
 #include "runtime/checkpoint/declaration.hpp"
 
+#include <algorithm>
+#include <iterator>
+
 #include <fmt/format.h>
 
 #include "runtime/checkpoint/json.hpp"
@@ -36,6 +39,11 @@ Format in_four_bits(const char* codes, i64 group, const Node& key) {
   return {.codes = codes, .group = group, .preset = "vllm_group", .columns = 128, .key = key};
 }
 
+Format in_int4(i64 group, const Node& key) {
+  if (group % 32 != 0) key.fail("expected a multiple of 32");
+  return in_four_bits("int4", group, key);
+}
+
 Groups read_fp8(const Node& node) {
   if (given(node["fmt"])) node["fmt"].word({"e4m3", "e4m3fn", "float8_e4m3fn", "torch.float8_e4m3fn"});
   const Node scheme = node["activation_scheme"], block = node["weight_block_size"];
@@ -70,16 +78,15 @@ Format read_int4(const Node& group, const Node& storage) {
   const Node weights = group["weights"], inputs = group["input_activations"], order = weights["actorder"];
   weights["num_bits"].integer(4, 4);
   if (given(storage)) storage.word({"pack-quantized", "mixed-precision"});
-  // These two change only the order of calibration.
-  if (order.is_string() ? given(order) && !is_word(order, "weight") && !is_word(order, "static")
-                        : order.flag())
-    order.fail("a group's columns must be neighbours");
   if (given(inputs) && !is_set(inputs["dynamic"]))
     inputs["dynamic"].fail("4-bit layers take no static scale");
   const bool grouped = weights["strategy"].word({"channel", "group"}) == 1;
   const Node key = weights[grouped ? "group_size" : "strategy"];
-  Format format = in_four_bits("int4", grouped ? key.integer(1, kLargestBlock) : 0, key);
-  if (format.group % 32 != 0) key.fail("expected a multiple of 32");
+  Format format = in_int4(grouped ? key.integer(1, kLargestBlock) : 0, key);
+  // "weight" and "static" change only the order of calibration.
+  format.reordered =
+      given(order) &&
+      (order.is_string() ? order.word({"group", "dynamic", "weight", "static"}) < 2 : order.flag());
   format.zeros = given(weights["symmetric"]) && !weights["symmetric"].flag();
   const Words dtypes = {"torch.bfloat16", "torch.float16", "torch.float32"};
   if (const Node dtype = weights["scale_dtype"]; given(dtype))
@@ -122,6 +129,85 @@ Groups read_compressed_tensors(const Node& node) {
   return groups;
 }
 
+// GPTQModel's `dynamic` has patterns for keys: "-:" marks unquantized modules, and "+:" or nothing others.
+std::vector<std::string> dynamic_keys(const Node& node) {
+  return node["dynamic"].is_object() ? node["dynamic"].keys() : std::vector<std::string>();
+}
+
+bool excludes(std::string_view key) { return key.starts_with("-:"); }
+
+std::string pattern_of(const std::string& key) {
+  return "re:" + key.substr(excludes(key) || key.starts_with("+:") ? 2 : 0);
+}
+
+// Of AWQ or GPTQ. `overrides` is an entry of `dynamic`, or `node` again.
+Format read_bare(const Node& node, const Node& overrides, const std::string& layout) {
+  const auto key = [&](std::string_view synonyms) {
+    const Words names = split_list(synonyms);
+    for (const Node& level : {overrides, node}) {
+      for (const std::string_view name : names) {
+        if (given(level[name])) return level[name];
+      }
+    }
+    return node[names[0]];
+  };
+  key("bits, w_bit").integer(4, 4);
+  if (given(key("pack_dtype"))) key("pack_dtype").word({"int32", "torch.int32"});
+  for (const char* name : {"rotation", "adapter"}) {
+    if (given(key(name))) key(name).fail("it is not covered");
+  }
+  const Node size = key("group_size, q_group_size"), sym = key("sym"), zero_point = key("zero_point");
+  const i64 group = given(size) ? size.integer(-1, kLargestBlock) : 128;
+  Format format = in_int4(std::max<i64>(group, 0), size);
+  format.layout = layout;
+  format.scale_dtype = "torch.float16";
+  if (layout == "awq") {
+    format.zeros = given(overrides["sym"]) ? !sym.flag() : !given(zero_point) || zero_point.flag();
+  } else {
+    format.zeros = given(sym) && !sym.flag();
+    format.reordered = format.group != 0 && is_set(key("desc_act")) && !is_set(key("static_groups"));
+  }
+  return format;
+}
+
+Groups read_bare_groups(const Node& node, const std::string& layout) {
+  Groups groups;
+  for (const std::string& key : dynamic_keys(node)) {
+    if (excludes(key)) continue;
+    const Format format = read_bare(node, node["dynamic"][key], layout);
+    auto same = std::ranges::find_if(groups, [&](const Declaration::Group& each) {
+      const Format& other = each.format;
+      return other.group == format.group && other.zeros == format.zeros &&
+             other.reordered == format.reordered;
+    });
+    if (same == groups.end()) same = groups.insert(same, {format});
+    same->targets.push_back(pattern_of(key));
+    if (groups.size() > kMaxGroups)
+      node["dynamic"].fail(fmt::format("expected at most {} formats", kMaxGroups));
+  }
+  groups.push_back({read_bare(node, node, layout)});
+  if (const Node lists = node["modules_in_block_to_quantize"]; given(lists)) {
+    for (const Node& list : lists.items(0, kMaxPatterns))
+      std::ranges::copy(list.is_string() ? std::vector{list.string()} : patterns(list),
+                        std::back_inserter(groups.back().targets));
+  }
+  return groups;
+}
+
+Groups read_awq(const Node& node) {
+  for (const char* key : {"version", "format", "checkpoint_format"}) {
+    if (given(node[key])) node[key].word({"gemm"});
+  }
+  if (is_word(node["backend"], "llm-awq")) node["backend"].fail(R"(only the packing "gemm" is covered)");
+  return read_bare_groups(node, "awq");
+}
+
+Groups read_gptq(const Node& node) {
+  if (is_set(node["is_marlin_format"])) node["is_marlin_format"].fail("Marlin's packing is not covered");
+  const Node key = node[given(node["checkpoint_format"]) ? "checkpoint_format" : "format"];
+  return read_bare_groups(node, given(key) && key.word({"gptq", "gptq_v2"}) == 1 ? "gptq_v2" : "gptq");
+}
+
 struct Method {
   std::string_view name;
   Groups (*read)(const Node&);
@@ -134,6 +220,8 @@ constexpr Method kMethods[] = {
     {"modelopt", read_modelopt, "ignore, exclude_modules"},
     {"mxfp4", read_mxfp4, "modules_to_not_convert"},
     {"compressed-tensors", read_compressed_tensors, "ignore"},
+    {"awq", read_awq, "modules_to_not_convert"},
+    {"gptq", read_gptq, "modules_to_not_convert"},
 };
 
 const Method& method_of(const Node& node) {
@@ -178,6 +266,9 @@ Declaration read_declaration(const Node& node) {
     const std::vector<std::string> listed = patterns(unnested(node)[key]);
     if (result.list_key.empty() || (result.unquantized.empty() && !listed.empty())) result.list_key = key;
     result.unquantized.insert(result.unquantized.end(), listed.begin(), listed.end());
+  }
+  for (const std::string& key : dynamic_keys(node)) {
+    if (excludes(key)) result.unquantized.push_back(pattern_of(key));
   }
   return result;
 }

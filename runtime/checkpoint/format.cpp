@@ -8,6 +8,8 @@ namespace {
 
 using Extents = std::vector<i64>;
 
+const Words kFloats = {"float32", "bfloat16", "float16"};
+
 Format whole(const char* block, const char* preset) { return {.block = block, .preset = preset}; }
 
 Format tiled(const char* preset) {
@@ -32,6 +34,32 @@ std::vector<Extents> fp8_scale_shapes(const Block& block, const Extents& shape, 
     return {ending(shape, {pieces(n, (*sides)[0]), pieces(k, (*sides)[1])})};
   if (block == Block("row")) return {ending(shape, {n, 1}), ending(shape, {n})};
   return one_value(shape);
+}
+
+// Some names do not mention their matrix, unless its module has several.
+std::string bare(const std::string& matrix, const char* name) {
+  return matrix.empty() || matrix == "weight" ? name : matrix + '_' + name;
+}
+
+// Eight codes or zeros share an int32. AWQ and GPTQ store the matrix transposed.
+std::vector<StoredTensor> int4_tensors(const Format& format, const std::string& matrix, const Extents& shape,
+                                       i64 groups) {
+  const i64 n = shape[shape.size() - 2], k = shape.back();
+  const auto tensor = [&](std::string_view role, const char* suffix, const Extents& last,
+                          const char* bare_name, const Extents& transposed) {
+    const bool is_bare = !format.layout.empty();
+    return StoredTensor{role,
+                        {is_bare ? bare(matrix, bare_name) : matrix + suffix},
+                        role == "scale" ? kFloats : Words{"int32"},
+                        {ending(shape, is_bare ? transposed : last)}};
+  };
+  const Extents words = format.layout == "awq" ? Extents{k, pieces(n, 8)} : Extents{pieces(k, 8), n};
+  std::vector row = {tensor("codes", "_packed", {n, pieces(k, 8)}, "qweight", words),
+                     tensor("scale", "_scale", {n, groups}, "scales", {groups, n})};
+  if (format.zeros)
+    row.push_back(tensor("zeros", "_zero_point", {pieces(n, 8), groups}, "qzeros", {groups, pieces(n, 8)}));
+  if (format.reordered) row.push_back(tensor("order", "_g_idx", {k}, "g_idx", {k}));
+  return row;
 }
 
 }  // namespace
@@ -62,19 +90,11 @@ std::vector<StoredTensor> stored_tensors(const Format& format, const std::string
   if (shape.size() < 2) throw InputError(fmt::format("{} is no matrix", matrix));
   const i64 n = shape[shape.size() - 2], k = shape.back();
   const i64 groups = format.group == 0 ? 1 : pieces(k, format.group);
-  const Words floats = {"float32", "bfloat16", "float16"};
   if (format.codes == "mxfp4") {
     return {{"codes", {matrix + "_blocks"}, {"uint8"}, {ending(shape, {n, groups, 16})}},
             {"scale", {matrix + "_scales"}, {"uint8"}, {ending(shape, {n, groups})}}};
   }
-  if (format.codes == "int4") {
-    std::vector<StoredTensor> row = {
-        {"codes", {matrix + "_packed"}, {"int32"}, {ending(shape, {n, pieces(k, 8)})}},
-        {"scale", {matrix + "_scale"}, floats, {ending(shape, {n, groups})}}};
-    if (format.zeros)
-      row.push_back({"zeros", {matrix + "_zero_point"}, {"int32"}, {ending(shape, {pieces(n, 8), groups})}});
-    return row;
-  }
+  if (format.codes == "int4") return int4_tensors(format, matrix, shape, groups);
   // Tools write each other's methods, each with its own names.
   const auto either = [&](const std::string& usual, const std::string& inverse) {
     return format.scale_inv ? std::vector{inverse, usual} : std::vector{usual, inverse};
@@ -87,11 +107,14 @@ std::vector<StoredTensor> stored_tensors(const Format& format, const std::string
        fp8_scale_shapes(format.block, shape, n, k)},
       {"blank", {matrix + "_zero_point"}}};
   if (format.preset == "static") {
-    row.push_back({"input_scale", either("input_scale", "activation_scale"), floats, one_value(shape)});
-    row.push_back({"blank", {"input_zero_point"}});
+    row.push_back({"input_scale", either(bare(matrix, "input_scale"), bare(matrix, "activation_scale")),
+                   kFloats, one_value(shape)});
+    row.push_back({"blank", {bare(matrix, "input_zero_point")}});
   }
   return row;
 }
+
+Words bare_tensors() { return {"qweight", "scales", "qzeros", "g_idx"}; }
 
 Words harmless_tensors() {
   return split_list(

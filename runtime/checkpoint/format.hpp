@@ -17,6 +17,8 @@ struct Format {
   i64 group = 0;               // The 4-bit codes that share a scale. With none, a whole row does.
   bool zeros = false;          // int4 codes have zero points.
   std::string scale_dtype;     // PyTorch's name for that of int4 scales, if the config gives it.
+  std::string layout;          // Of int4: "awq", "gptq" or "gptq_v2". With none, it is compressed-tensors'.
+  bool reordered = false;      // The columns of an int4 group are not neighbours, and a tensor names them.
   bool scale_inv = false;      // Its tool says weight_scale_inv and activation_scale.
 
   std::string preset;  // Of the activations.
@@ -34,7 +36,8 @@ Format named_format(std::string_view name, std::string_view what);
 
 // One of the tensors of a matrix. The first name, dtype and shape are the usual ones.
 struct StoredTensor {
-  // "codes", "scale", "zeros" or "input_scale". A "blank" one may be absent, and must hold only zeros.
+  // "codes", "scale", "zeros", "order" (each column's group) or "input_scale". A "blank" one may be absent,
+  // and must hold only zeros.
   std::string_view role;
   std::vector<std::string> names;  // Within its module.
   Words dtypes;                    // PyTorch's names.
@@ -44,6 +47,9 @@ struct StoredTensor {
 // The tensors that stand for a module's parameter `matrix`, whose shape is [..., N, K].
 std::vector<StoredTensor> stored_tensors(const Format& format, const std::string& matrix,
                                          const std::vector<i64>& shape);
+
+// The names that AWQ and GPTQ have for the tensors of a module's `weight`, with that of the codes first.
+Words bare_tensors();
 
 // The names, within a module, of tensors that no product depends on unless its format lists them.
 Words harmless_tensors();

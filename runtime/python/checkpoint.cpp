@@ -22,6 +22,8 @@ void for_each_field(AnyFormat& format, const Visit& visit) {
   visit("group", format.group);
   visit("zeros", format.zeros);
   visit("scale_dtype", format.scale_dtype);
+  visit("layout", format.layout);
+  visit("reordered", format.reordered);
   visit("scale_inv", format.scale_inv);
   visit("preset", format.preset);
   visit("columns", format.columns);
@@ -68,6 +70,7 @@ void bind_checkpoint(nb::module_& module) {
       "named_format", [](std::string_view recipe) { return as_dict(named_format(recipe, "recipe")); },
       "recipe"_a);
   module.def("stored_tensors", &tensors, "format"_a, "matrix"_a, "shape"_a);
+  module.attr("bare_tensors") = bare_tensors();
   module.attr("harmless_tensors") = harmless_tensors();
 }
 

@@ -39,6 +39,17 @@ TEST(ModelManifest, PacksInt4Checkpoints) {
   EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 1024)"), {.ranks = 8}, "cuts a block"));
 }
 
+TEST(ModelManifest, PacksAwqAndGptqWithTheirOwnScales) {
+  const auto bare = [](const char* method, const char* keys) {
+    return quantized(fmt::format(R"({{"quant_method": "{}", "bits": 4, {}}})", method, keys));
+  };
+  EXPECT_TRUE(has(text_of(bare("awq", R"("version": "GEMM")"), {.ranks = 8}),
+                  R"("shape":[8192,3584],"group":128,"scale_dtype":"f16","zeros":true})"));
+  EXPECT_TRUE(has(text_of(bare("gptq", R"("group_size": -1, "desc_act": true)"), {.ranks = 8}),
+                  R"("shape":[8192,3584],"group":3584,"scale_dtype":"f16"})"));
+  EXPECT_TRUE(is_refused(bare("gptq", R"("desc_act": true)"), {}, "desc_act"));
+}
+
 TEST(ModelManifest, SplitsEachFamilyOverTheRanks) {
   EXPECT_EQ(weights_of(kLlama70b, {.ranks = 8, .recipe = "rowwise"}),
             "1280x8192 8192x1024 7168x8192 8192x3584");
@@ -193,7 +204,7 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(refused(run(R"({"model_type": "mamba"})"), "deepseek_v3"));
   EXPECT_TRUE(
       refused(run(R"({"model_type": "llama", "hidden_size": NaN})", {"--recipe", "block"}), "$.hidden_size"));
-  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "awq"})")), R"(quant_method is "awq")"));
+  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "hqq"})")), R"(quant_method is "hqq")"));
   EXPECT_TRUE(refused(run(compressed(R"("strategy": "channel")", "null")), "input_activations"));
   EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [32, 32]})")),

@@ -107,6 +107,42 @@ def test_l1_a_byte_is_an_exponent(device, tmp_path, dtype):
     assert_right(rewrite(tmp_path, tensors | as_bytes, quantization_config=config), device, expected)
 
 
+@pytest.mark.parametrize("shape", [(3,), (3, 1, 1)])
+@pytest.mark.filterwarnings("ignore:the saved checkpoint")
+def test_l1_stacked_experts_with_a_scale_for_each(device, tmp_path, shape):
+    plain = AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path, "qwen3_moe"))
+    tensors = {key: None for key in load_file(tmp_path / "model.safetensors") if ".experts." in key}
+    steps = torch.tensor([2.0**-7, 2.0**-10, 2.0**-8])
+    for name, weight in plain.get_submodule(f"{LAYER}.mlp.experts").named_parameters(f"{LAYER}.mlp.experts"):
+        tensors[name] = (weight.data.float() / steps[:, None, None]).to(E4M3)
+        tensors[f"{name}_scale_inv"] = steps.view(shape)
+        tensors[f"{name}_activation_scale"] = torch.tensor([1e-4, 0.04, 0.03])
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    model = assert_right(rewrite(tmp_path, tensors, quantization_config=config), device, logits(plain))
+    model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(from_pretrained(tmp_path / "again").to(device)), logits(model))
+
+
+@pytest.mark.parametrize("scales", ["rows", "tensor"])
+def test_l3_experts_apart_that_transformers_knows_only_stacked(device, tmp_path, scales):
+    before, tensors = architectures.build("qwen3_vl_moe", tmp_path), {}
+    plain = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    for key, stacked in (each for each in plain.named_parameters() if ".experts." in each[0]):
+        stacked.data = stacked.data * 4  # So that the experts decide the logits.
+        tensors[key], roles = None, ["gate", "up"] if "gate_up" in key else ["down"]
+        for i, matrix in enumerate(stacked.data.flatten(0, 1).split(128)):
+            module = f"{key.rpartition('.')[0]}.{i // len(roles)}.{roles[i % len(roles)]}_proj"
+            tensors[f"{module}.weight"] = (matrix.float() * 256).to(E4M3)
+            tensors[f"{module}.weight_scale"] = torch.full((128, 1) if scales == "rows" else (), 1 / 256)
+            tensors[f"{module}.input_scale"] = torch.tensor(0.1)
+    assert error(before, logits(plain)) > 2 * BOTH_IN_FP8
+    config = {"tensor": MODELOPT, "rows": ROWS}[scales]
+    model = assert_right(rewrite(tmp_path, tensors, quantization_config=config), device, logits(plain))
+    with pytest.warns(UserWarning, match="expects its experts stacked"):
+        model.save_pretrained(tmp_path / "again")
+    assert torch.equal(logits(from_pretrained(tmp_path / "again").to(device)), logits(model))
+
+
 def test_l2_harmless_tensors_are_dropped(device, tmp_path):
     expected, tensors = in_fp8(checkpoint(tmp_path, "qwen3_moe"), "rows")
     tensors = {
@@ -133,7 +169,7 @@ def test_l2_harmless_tensors_are_dropped(device, tmp_path):
         ("blocks", {"quantization_config": {"quant_method": "fp8"}}),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the checkpoint's scales", "ignore:the saved checkpoint")
+@pytest.mark.filterwarnings("ignore:the checkpoint's tensors", "ignore:the saved checkpoint")
 def test_l3_a_format_is_found_wherever_its_tool_declares_it(device, tmp_path, scales, config):
     expected, tensors = in_fp8(checkpoint(tmp_path), scales)
     if not config:
@@ -285,6 +321,21 @@ def test_l5_saving_says_why_transformers_will_fail(tmp_path, kind, recipe, cause
     assert all_same_bits(from_pretrained(tmp_path / "fp8").state_dict().values(), model.state_dict().values())
 
 
+@pytest.mark.parametrize("recipe", [["block"], []])
+def test_l5_saving_follows_modules_that_were_replaced(tmp_path, recipe):
+    plain = AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path))
+    other = from_pretrained(tmp_path, "rowwise")
+    if not recipe:
+        rewrite(tmp_path, in_fp8(tmp_path, "blocks")[1], quantization_config=BLOCKS)
+    model = from_pretrained(tmp_path, *recipe)
+    model.set_submodule(Q_PROJ, plain.get_submodule(Q_PROJ))
+    model.save_pretrained(tmp_path / "fp8")
+    assert Q_PROJ in saved_config(tmp_path / "fp8")["modules_to_not_convert"]
+    model.set_submodule(Q_PROJ, other.get_submodule(Q_PROJ))
+    with pytest.raises(ValueError, match=f"{Q_PROJ}, whose format is another model's"):
+        model.save_pretrained(tmp_path / "mixed")
+
+
 def test_l5_scales_that_cannot_follow_their_rows_are_not_saved(tmp_path):
     architectures.build("hrm_text", tmp_path)
     with pytest.raises(ValueError, match="would rearrange the rows"):
@@ -298,6 +349,10 @@ def test_l5_scales_that_cannot_follow_their_rows_are_not_saved(tmp_path):
         ("self_attn.v_proj.weight_scale_inv", torch.ones(128, 1), r"as float32 \[128, 1\]"),
         ("self_attn.v_proj.weight_scale_inv", torch.full((1, 1), torch.nan), "NaN"),
         ("self_attn.v_proj.pre_quant_scale", torch.ones(128), "would not use"),
+        ("self_attn.v_proj.input_quantizer._pre_quant_scale", torch.ones(128), "would not use"),
+        ("self_attn.v_proj.input_zero_point", torch.ones(1), "not all zeros"),
+        ("mlp.experts.0.up_proj.weight", torch.ones(128, 128).to(E4M3), "would not use"),
+        ("mlp.gate.weight_scale", torch.ones(3, 1), "would not use"),
         ("mlp.gate.weight", torch.ones(3, 128).to(E4M3), "not quantized"),
     ],
 )
@@ -321,9 +376,11 @@ def test_l6_a_state_dicts_codes_for_a_16_bit_module_are_dequantized(device, tmp_
     assert error(logits(model), logits(other)) < ACTIVATIONS_IN_FP8
 
 
-def test_l6_a_state_dict_may_have_a_scales_other_name(device, tmp_path):
+def test_l6_a_state_dict_may_have_harmless_tensors_and_a_scales_other_name(device, tmp_path):
     model, other = (from_pretrained(checkpoint(tmp_path / n, "qwen3_moe"), "tensor").to(device) for n in "ab")
-    model.load_state_dict({name.replace("_scale", "_scale_inv"): t for name, t in other.state_dict().items()})
+    state = {name.replace("_scale", "_scale_inv"): t for name, t in other.state_dict().items()}
+    harmless = {f"{Q_PROJ}.weight_zero_point": torch.zeros(1), f"{LAYER}.self_attn.k_scale": torch.ones(1)}
+    model.load_state_dict(state | harmless)
     assert torch.equal(logits(model), logits(other))
 
 
@@ -335,17 +392,25 @@ def test_l6_a_state_dict_may_have_a_scales_other_name(device, tmp_path):
         peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]),
         peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
         peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa"),
+        peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights="pissa"),
+        peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["q_proj"]),
         peft.HRAConfig(target_modules=["q_proj"]),
     ],
 )
 def test_l6_an_adapter_that_needs_the_weights_values_is_refused(device, tmp_path, config):
-    model = from_pretrained(checkpoint(tmp_path, "qwen3_moe"), "block").to(device)
+    model = from_pretrained(checkpoint(tmp_path, "qwen3_moe"), "block", skip=["k_proj"]).to(device)
     before, names = logits(model), model.state_dict().keys()
     with pytest.raises(ValueError, match="Apply the adapter to the 16-bit model"):
         peft.get_peft_model(model, config)
     assert model.state_dict().keys() == names
     assert torch.equal(logits(model), before)
-    peft.get_peft_model(from_pretrained(tmp_path, "block", skip=["experts", "q_proj"]), config)
+    peft.get_peft_model(from_pretrained(tmp_path, "block", skip=["experts", "[qkv]_proj"]), config)
+
+
+def test_l6_an_adaption_prompt_is_refused(tmp_path):
+    config = peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1)
+    with pytest.raises(ValueError, match="adaption_prompt may read it"):
+        peft.get_peft_model(from_pretrained(checkpoint(tmp_path), "block"), config)
 
 
 @pytest.mark.parametrize(
@@ -372,3 +437,13 @@ def test_l6_the_other_adapters_are_right_and_do_not_merge(device, tmp_path, conf
         tuned.merge_and_unload()
     assert error(logits(tuned), logits(plain)) < BOTH_IN_FP8
     assert tuned.unload()(TOKENS.to(device)).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(("recipe", "role"), [("rowwise", "v_proj"), ("block", "k_proj")])
+def test_l8_a_layer_of_another_format_or_role_runs_by_itself(device, tmp_path, recipe, role):
+    plain = AutoModelForCausalLM.from_pretrained(checkpoint(tmp_path))
+    model, other = (from_pretrained(tmp_path, each).to(device) for each in ("block", recipe))
+    for taker, giver in (model, other), (plain, plain):
+        taker.set_submodule(f"{LAYER}.self_attn.v_proj", giver.get_submodule(f"{LAYER}.self_attn.{role}"))
+    assert model.kernjit_report.fused == []
+    assert error(logits(model), logits(plain)) < BOTH_IN_FP8

@@ -1,6 +1,7 @@
 """MXFP4 and int4 checkpoints, loaded onto the kernels."""
 
 import copy
+import re
 import shutil
 
 import peft
@@ -10,11 +11,12 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
 
+import architectures
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
-from packed_checkpoints import KIMI, KIMI_IGNORES, int4_checkpoint, int4_config, mxfp4_checkpoint
-from support import all_same_bits, error, kernels_loaded
+from packed_checkpoints import KIMI, KIMI_IGNORES, in_words, int4_checkpoint, int4_config, mxfp4_checkpoint
+from support import error, kernels_loaded
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
@@ -153,36 +155,9 @@ def test_each_layer_holds_only_its_own_rows(device, tmp_path):
     assert torch.equal(own.v_proj(x), other.v_proj(x))
 
 
-def as_released(folder, state, device):
-    """Release 0.1.0 packed these layers together, and saved the whole matrix under each one's name."""
-    stored, state = load_file(folder / "model.safetensors", device), dict(state)
-    for parent, roles in ("self_attn", ["q", "k", "v"]), ("mlp", ["gate", "up"]):
-        names = [f"model.layers.0.{parent}.{role}_proj.weight" for role in roles]
-        codes, scales = (torch.cat([stored[name + end] for name in names]) for end in ("_packed", "_scale"))
-        whole = kernjit.pack4(codes.view(torch.uint8), scales, "int4")
-        text = f"version 1 of int4 [{len(codes)}, 256] in groups of 32, with torch.bfloat16 scales"
-        layout = torch.tensor(list(text.encode()), dtype=torch.uint8)
-        for name in names:
-            state.update({name: whole.q, f"{name}_scale": whole.scale, f"{name}_layout": layout})
-    return state
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_a_released_state_dict_with_joined_layers_loads(device, tmp_path, assign):
-    sizes = {"hidden_size": 256, "num_key_value_heads": 1}
-    folders = [int4_checkpoint(tmp_path / n, sizes=sizes)[0] for n in "ab"]
-    model, other = (from_pretrained(folder).to(device) for folder in folders)
-    state = as_released(folders[1], other.state_dict(), device)
-    with pytest.raises(ValueError, match=r"q_proj.weight in version 1 of int4 \[192, 256\]"):
-        model.load_state_dict({**state, f"{Q_PROJ}.weight": state[f"{Q_PROJ}.weight"][:, 1:]})
-    model.load_state_dict(state, assign=assign)
-    assert all_same_bits(model.state_dict().values(), other.state_dict().values())
-    assert torch.equal(logits(model), logits(other))
-
-
 def test_scales_keep_their_own_dtype(device, tmp_path):
     folder, plain = int4_pair(tmp_path, "phi3", scale_dtype=torch.float32)
-    with pytest.warns(UserWarning, match="scales are not those that its config suggests"):
+    with pytest.warns(UserWarning, match="tensors are not those that its config suggests"):
         model = from_pretrained(folder, dtype=torch.float16).to(device)
     ours, theirs = (each.model.layers[0].self_attn.o_proj for each in (model, plain))
     assert ours.matrix().scale_dtype == torch.float32
@@ -202,13 +177,13 @@ def test_kimi_k2_loads_as_deepseek_v3(device, tmp_path):
     ("config", "cause"),
     [
         (int4_config(num_bits=8), "num_bits is 8"),
-        (int4_config(actorder="group"), 'actorder is "group"'),
-        (int4_config(actorder=True), "actorder is true"),
+        (int4_config(actorder="random"), 'actorder is "random"'),
+        (int4_config(actorder=True), "lacks .*weight_g_idx"),
         (int4_config(group_size=16), "group_size is 16: expected a multiple of 32"),
         (int4_config(strategy="tensor"), 'strategy is "tensor"'),
         ({**int4_config(), "format": "marlin-24"}, 'format is "marlin-24"'),
         ({**int4_config(), "transform_config": {"config_groups": {}}}, "transform_config"),
-        ({"quant_method": "awq"}, 'quant_method is "awq": .*mxfp4'),
+        ({"quant_method": "hqq"}, 'quant_method is "hqq": .*mxfp4'),
         (int4_config(group_size=64), r"weight_scale as bfloat16 \[128, 4\], .* \[128, 2\]"),
         (int4_config(symmetric=False), "lacks .*weight_zero_point"),
     ],
@@ -221,10 +196,7 @@ def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
 @pytest.mark.parametrize(
     ("tensors", "cause"),
     [
-        (
-            {f"{Q_PROJ}.weight_g_idx": torch.arange(128) % 4},
-            "weight_g_idx, which its int4 layer would not use",
-        ),
+        ({f"{Q_PROJ}.weight_g_idx": torch.arange(128) % 4}, "weight_g_idx as int64"),
         (
             {f"{Q_PROJ}.weight_zero_point": torch.zeros(16, 4).int()},
             "weight_zero_point, which its int4 layer",
@@ -237,6 +209,25 @@ def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
 def test_tensors_that_would_give_a_wrong_answer(tmp_path, tensors, cause):
     with pytest.raises(ValueError, match=cause):
         from_pretrained(rewrite(int4_checkpoint(tmp_path)[0], tensors))
+
+
+def test_a_tower_that_initializes_its_layers_from_outside(device, tmp_path):
+    assert architectures.build("paligemma", tmp_path) is not None
+    key = next(
+        key for key in load_file(tmp_path / "model.safetensors") if re.search("vision.*fc2.weight", key)
+    )
+    tensors = {
+        f"{key}_packed": in_words(torch.full((128, 256), 9)),
+        f"{key}_scale": torch.ones(128, 8).bfloat16(),
+    }
+    model = from_pretrained(rewrite(tmp_path, {key: None, **tensors}, quantization_config=int4_config()))
+    layer = model.to(device).get_submodule(*model.kernjit_report.converted)
+    assert error(layer(torch.ones(1, 256, device=device)), torch.full((1, 128), 256.0)) < 1e-3
+
+
+def test_a_missing_bias_is_not_left_uninitialized(tmp_path):
+    with pytest.raises(ValueError, match=f"lacks {Q_PROJ}.bias"):
+        from_pretrained(rewrite(int4_checkpoint(tmp_path, "qwen2")[0], {f"{Q_PROJ}.bias": None}))
 
 
 def test_a_4_bit_layer_that_cannot_run_is_refused(tmp_path):

@@ -338,7 +338,7 @@ def test_unquantized_layers_stay_with_vllm(quant_config):
     ("arguments", "message"),
     [
         ({"hf_overrides": {"architectures": ["ZayaForCausalLM"]}}, "cannot serve ZayaForCausalLM"),
-        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, 'quant_method is "awq"'),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "hqq"}}}, 'quant_method is "hqq"'),
         ({"hf_overrides": {"quantization_config": int4_config()}}, "this one has int4 weights"),
         ({"quantization_config": {"linear": "fp8_per_block"}}, "cannot be combined"),
         ({"moe_backend": "triton"}, "--moe-backend"),

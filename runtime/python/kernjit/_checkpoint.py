@@ -13,6 +13,7 @@ from .ops._options import Fields, dtype_named
 from .ops._recipes import Block
 
 Config = Mapping[str, Any]
+BARE = tuple(_native.bare_tensors)
 HARMLESS = frozenset(_native.harmless_tensors)
 
 
@@ -39,6 +40,8 @@ class Format:
     group: int
     zeros: bool
     scale_dtype: str
+    layout: Literal["", "awq", "gptq", "gptq_v2"]
+    reordered: bool
     scale_inv: bool
     preset: str
     columns: int

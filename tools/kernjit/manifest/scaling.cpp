@@ -14,6 +14,11 @@ Block block_of_activations(const Format& format) {
   return format.preset == "static" || format.preset == "te_current" ? "tensor" : "row";
 }
 
+std::string spec_name(std::string_view torch_dtype) {
+  if (torch_dtype.empty()) return "";
+  return torch_dtype == "torch.float32" ? "f32" : torch_dtype == "torch.float16" ? "f16" : "bf16";
+}
+
 Scaling scaling_of(const Format& format, bool experts_only) {
   Scaling scaling = {.preset = format.preset,
                      .a_block = block_of_activations(format),
@@ -27,7 +32,13 @@ Scaling scaling_of(const Format& format, bool experts_only) {
     scaling.block_k = (*sides)[1];
   }
   if (!format.is_fp8()) {
-    scaling.four_bits = {format.codes, format.group, format.zeros, experts_only};
+    if (format.reordered) {
+      throw InputError(
+          "the checkpoint is in activation order (desc_act or actorder), which only kernjit.transformers "
+          "applies: python -m kernjit.transformers lists its kernels");
+    }
+    scaling.four_bits = {format.codes, format.group, format.zeros, experts_only,
+                         spec_name(format.scale_dtype)};
     scaling.block_k = std::max<i64>(format.group, 32);
   }
   return scaling;

@@ -17,6 +17,12 @@ struct FourBits {
   i64 group = 0;  // With none, a whole row is one.
   bool zeros = false;
   bool experts_only = false;  // The other layers keep 16 bits.
+  std::string scale_dtype;    // Of int4. With none, it is the activations'.
+
+  std::string scales(std::string_view activations) const {
+    if (format != "int4") return "u8";
+    return scale_dtype.empty() ? std::string(activations) : scale_dtype;
+  }
 };
 
 // How one linear layer is quantized: a quantize recipe, and the scales of the GEMM that follows it.

@@ -100,11 +100,10 @@ Json Writer::norm_and_quantize(const Linear& linear, const Scaling& scaling, boo
 
 Json Writer::pack4(const Linear& linear, const FourBits& weights) const {
   const i64 groups = weights.group == 0 ? 1 : linear.k / weights.group;
-  Json spec = {
-      {"op", "pack4"},
-      {"format", weights.format},
-      {"codes", matrices("u8", linear.experts, linear.n, linear.k / 2)},
-      {"scales", matrices(weights.format == "int4" ? dtype_ : "u8", linear.experts, linear.n, groups)}};
+  Json spec = {{"op", "pack4"},
+               {"format", weights.format},
+               {"codes", matrices("u8", linear.experts, linear.n, linear.k / 2)},
+               {"scales", matrices(weights.scales(dtype_), linear.experts, linear.n, groups)}};
   if (weights.zeros) spec["zeros"] = Json::object();
   return spec;
 }
@@ -115,7 +114,7 @@ void Writer::pack(Json& spec, const std::string& name, const Scaling& scaling) c
   Json packing = {{"format", weights.format}, {"version", kPackingVersion}, {"shape", spec[name]["shape"]}};
   if (weights.format == "int4") {
     packing["group"] = weights.group == 0 ? spec[name]["shape"].back().get<i64>() : weights.group;
-    packing["scale_dtype"] = dtype_;
+    packing["scale_dtype"] = weights.scales(dtype_);
   }
   if (weights.zeros) packing["zeros"] = true;
   spec.erase(name);

@@ -3,14 +3,15 @@
 import functools
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ._layers import Layer, Linear, layers_of
+from ._layers import Experts, Layer, layers_of
 
 # PEFT's methods whose forward pass calls the layer, and adds to its result.
 _METHODS = ("lora", "adalora", "loha", "lokr", "vera")
-_ON_PARAMETERS = "an adapter on experts, or on target_parameters, changes the base weight"
+_WRAPPED = ("model", "base_layer", "original_module")
 
 
 def _refuse(what: str) -> NoReturn:
@@ -35,10 +36,6 @@ class _OnCodes:
 
     def update_layer(self, *arguments: Any, **keywords: Any) -> Any:
         layer = self.get_base_layer()
-        # PEFT comes to these last, when it has already changed the model.
-        for target in getattr(keywords.get("config"), "target_parameters", None) or ():
-            if any(f".{name}".endswith(f".{target}") for name in layer.model_matrices):
-                _refuse(_ON_PARAMETERS)
         codes = layer._parameters["weight"]
         layer._parameters["weight"] = Tensor._make_wrapper_subclass(
             _Unreadable, layer.shapes["weight"], dtype=layer.compute_dtype, device=codes.device
@@ -52,34 +49,53 @@ class _OnCodes:
         _refuse("merging an adapter changes the base weight")
 
 
+class _AllOrNothing:
+    """Mixed into the class of PEFT's tuner, which has already changed some modules when another refuses."""
+
+    def inject_adapter(self, model: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        children = [(module._modules, dict(module._modules)) for module in model.modules()]
+        parameters = [(each, each.data, each.requires_grad) for each in model.parameters()]
+        try:
+            return super().inject_adapter(model, *arguments, **keywords)  # type: ignore[misc]
+        except ValueError:
+            for held, before in children:
+                held.clear()
+                held.update(before)
+            for parameter, data, requires_grad in parameters:
+                parameter.data, parameter.requires_grad = data, requires_grad
+            raise
+
+
 @functools.cache
-def _on_codes(original: type) -> type:
-    return type(original.__name__, (_OnCodes, original), {"__module__": original.__module__})
+def _mixed(mixin: type, original: type) -> type:
+    if issubclass(original, mixin):
+        return original
+    return type(original.__name__, (mixin, original), {"__module__": original.__module__})
 
 
-def _on_registration(wrapper: Any, name: str, layer: Any) -> None:
-    """PEFT has no hook of its own, but each wrapper begins by taking its `base_layer`."""
-    if name != "base_layer" or not type(wrapper).__module__.startswith("peft.tuners."):
+def _on_registration(wrapper: Any, name: str, wrapped: Any) -> None:
+    """PEFT has no hook of its own, but each of its classes begins by taking the module that it wraps."""
+    source = type(wrapper).__module__
+    if name not in _WRAPPED or wrapped is None or not source.startswith("peft."):
         return
-    while hasattr(layer, "base_layer"):
-        layer = layer.base_layer
-    if not isinstance(layer, Layer) or isinstance(wrapper, _OnCodes):
+    while hasattr(wrapped, "base_layer"):
+        wrapped = wrapped.base_layer
+    # An adapter on a `base_layer` does not touch its children.
+    if not isinstance(wrapped, Layer) and (name == "base_layer" or not layers_of(wrapped)):
         return
-    if not isinstance(layer, Linear) or hasattr(wrapper, "parameter_name"):
-        _refuse(_ON_PARAMETERS)
-    if (method := type(wrapper).__module__.split(".")[2]) not in _METHODS:
+    if name == "model" and hasattr(wrapper, "inject_adapter"):
+        wrapper.__class__ = _mixed(_AllOrNothing, wrapper.__class__)
+    elif name == "original_module":
+        _refuse("modules_to_save trains a copy of the base weight")
+    elif isinstance(wrapped, Experts) or hasattr(wrapper, "parameter_name"):
+        _refuse("an adapter on experts, or on target_parameters, changes the base weight")
+    elif (method := source.removeprefix("peft.tuners.").partition(".")[0]) not in _METHODS:
         _refuse(f"only {', '.join(_METHODS)} are known to leave the base weight alone. {method} may read it")
-    wrapper.__class__ = _on_codes(wrapper.__class__)
+    elif name == "base_layer":
+        wrapper.__class__ = _mixed(_OnCodes, wrapper.__class__)
 
 
 @functools.cache
-def _register() -> None:
+def watch() -> None:
+    """For the whole process. The hook passes over every model that has none of kernjit's layers."""
     register_module_module_registration_hook(_on_registration)
-
-
-def watch(model: Any) -> None:
-    layers = layers_of(model)
-    matrices = tuple(f"{path}.{name}" for path, layer in layers.items() for name in layer.matrices)
-    for layer in layers.values():
-        layer.model_matrices = matrices
-    _register()

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..ops import Quantized
 from ._activations import Activation, recognize
 from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
-from ._layers import Linear, Projected, dense_rows
+from ._layers import Linear, Projected, dense_rows, takes_codes
 from ._patches import Unchanged
 from ._projections import can_share_input, project, quantize_for
 from ._routing import can_route, normed_and_routed, routing_modules
@@ -152,7 +152,7 @@ def _gate_up(block: Any) -> list[Any]:
 
 def _fusable_activation(block: Any) -> Activation | None:
     mlp = block.mlp
-    if not isinstance(getattr(mlp, "down_proj", None), Linear) or not can_share_input(_gate_up(block)):
+    if not takes_codes(getattr(mlp, "down_proj", None)) or not can_share_input(_gate_up(block)):
         return None
     if not Unchanged([mlp.act_fn]).holds([mlp.act_fn]):  # The patch could be gone by the first pass.
         return None

@@ -55,7 +55,7 @@ class Choice:
         format = inventory.claim(shapes, formats)
         if format != formats[0]:
             warnings.warn(
-                "the checkpoint's scales are not those that its config suggests, "
+                "the checkpoint's tensors are not those that its config suggests, "
                 "so a manifest that is made without its tensors lists the wrong kernels",
                 stacklevel=2,
             )

@@ -1,10 +1,11 @@
 """What Transformers does to a stored tensor on its way to a layer, and undoes when it saves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers.core_model_loading import (
+    Concatenate,
     ConversionOps,
     MergeModulelist,
     SplitModulelist,
@@ -12,7 +13,9 @@ from transformers.core_model_loading import (
     WeightRenaming,
 )
 
+from .._checkpoint import BARE
 from ._codes import quantized
+from ._inventory import stacks_experts
 from ._layers import Experts
 
 
@@ -78,6 +81,26 @@ class _Stack(MergeModulelist):
         return _Unstack(self.dim, self.per_tensor)
 
 
+def lacks_stacking(model: Any, conversions: Sequence[Any], keys: Iterable[str]) -> bool:
+    """Tools that quantize take experts apart, also where Transformers knows them only stacked."""
+    experts = [module for module in model.modules() if hasattr(module, "is_concatenated")]
+    operations = (operation for each in conversions for operation in getattr(each, "operations", ()))
+    return (
+        all(each.has_gate and each.is_concatenated and not each.is_transposed for each in experts)
+        and not any(isinstance(each, MergeModulelist) for each in operations)
+        and bool(experts)
+        and any(".experts.0.gate_proj." in key for key in keys)
+    )
+
+
+def stackings() -> list[WeightConverter]:
+    gate, up, down = (f"experts.*.{role}_proj.weight" for role in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
+        WeightConverter(down, "experts.down_proj", [MergeModulelist(0)]),
+    ]
+
+
 def _for_static_scales(stacking: WeightConverter) -> WeightConverter:
     """Listed after `stacking`, it gets what that leaves of each expert: all but the weight and its scale."""
     return WeightConverter(
@@ -87,15 +110,26 @@ def _for_static_scales(stacking: WeightConverter) -> WeightConverter:
     )
 
 
+def _for_bare_tensor(stacking: WeightConverter, name: str) -> WeightConverter:
+    """AWQ and GPTQ have a matrix's rows along the last axis."""
+    return WeightConverter(
+        [pattern.removesuffix("weight") + name for pattern in stacking.source_patterns],
+        f"{stacking.target_patterns[0]}_{name}",
+        [MergeModulelist(0), *(Concatenate(-1) for _ in stacking.operations[1:])],
+    )
+
+
 def adapted(conversions: list[Any], model: Any, other_names: Mapping[str, str]) -> list[Any]:
     """A model's own conversions, with those that the scales of its layers need."""
     formats = {module.format for module in model.modules() if isinstance(module, Experts)}
-    per_tensor, static = any(format.block == "tensor" for format in formats), []
+    per_tensor, added = any(format.block == "tensor" for format in formats), []
     for conversion in conversions if formats else ():
         for i, operation in enumerate(getattr(conversion, "operations", ())):
             if type(operation) is MergeModulelist:
                 conversion.operations[i] = _Stack(operation.dim, per_tensor)
                 if any(format.static_scale for format in formats):
-                    static.append(_for_static_scales(conversion))
+                    added.append(_for_static_scales(conversion))
+                if any(format.layout for format in formats) and stacks_experts(conversion.operations):
+                    added += [_for_bare_tensor(conversion, name) for name in BARE]
     renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
-    return [*renamings, *conversions, *static]
+    return [*renamings, *conversions, *added]

@@ -14,7 +14,7 @@ from ._codes import expect_codes
 from ._layers import Experts, Layer, Linear
 from ._llama4 import RoutedMoe, llama4_stacking
 from ._names import names_module
-from ._packed import PackedExperts, PackedLinear, why_not_packed
+from ._packed import PackedExperts, PackedLinear, ReorderedLinear, why_not_packed
 from ._reads import keep_to_inference_path, readers
 from ._report import Report
 from ._stacking import Stacking, stacking_of
@@ -26,6 +26,8 @@ _OUTPUT = "it is the output layer, or its weight is tied"
 def _packed_experts(module: Any, format: Format, stacking: Stacking) -> Layer | str:
     if format.codes == "int4" and stacking.transposed:
         return "its weights are transposed"
+    if format.reordered:
+        return "its g_idx gives each expert another order of columns (activation order)"
     reasons = (why_not_packed(format, stacking.shape(getattr(module, name))) for name in stacking.matrices)
     return next(filter(None, reasons), None) or PackedExperts(module, format, stacking)
 
@@ -50,7 +52,8 @@ def _replacement(role: str, parent: Any, format: Format, may_transpose: bool) ->
     if type(module) is torch.nn.Linear:
         if format.is_fp8:
             return Linear(module, format, role)
-        return why_not_packed(format, module.weight.shape) or PackedLinear(module, format, role)
+        kind = ReorderedLinear if format.reordered else PackedLinear
+        return why_not_packed(format, module.weight.shape) or kind(module, format, role)
     if type(module) is Llama4TextExperts:
         return _experts(module, format, llama4_stacking(module), may_transpose)
     if hasattr(module, "is_concatenated"):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
 from ._gradients import Matrix, ThroughExperts, ThroughLinear
 from ._stacking import Stacking, gate_first
-from ._tensors import like, widened
+from ._tensors import as_held, like
 
 FP8 = torch.float8_e4m3fn
 
@@ -29,8 +29,6 @@ def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> P
 
 class Layer(torch.nn.Module):
     """Takes over the parameters of a 16-bit module, and adds a scale for each of its `matrices`."""
-
-    model_matrices: tuple[str, ...] = ()  # The names of all the quantized ones in its model.
 
     def __init__(
         self,
@@ -68,7 +66,7 @@ class Layer(torch.nn.Module):
         for name, stored in self.expected.items():
             # Or every call would convert it. An offloaded one has no values yet, and does need that.
             if stored.role != "codes" and not (scale := self.get_parameter(name)).is_meta:
-                scale.data = widened(scale.data).view(stored.shapes[0])
+                scale.data = as_held(scale.data, stored)
 
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
         """Raises if a state dict's tensors mean something else, though their shapes and dtypes may fit."""
@@ -125,6 +123,7 @@ class Linear(Layer, torch.nn.Linear):
         super().__init__(original, format, {"weight": format.block}, {"weight": tuple(original.weight.shape)})
         self.in_features, self.out_features = original.in_features, original.out_features
         self.bias, self.role = original.bias, role
+        self.made_for = f"{role} in {format}"  # A fused block takes no other layer in its place.
         self.register_buffer("scale_ub", None, persistent=False)
         for stored in format.tensors("weight", original.weight.shape):
             if stored.role == "input_scale":
@@ -157,6 +156,11 @@ class Linear(Layer, torch.nn.Linear):
         return y.view(*input.shape[:-1], self.out_features)
 
 
+def takes_codes(module: object) -> TypeGuard[Linear]:
+    """Whether another kernel may quantize its input for it."""
+    return isinstance(module, Linear) and not module.format.reordered
+
+
 def _block_of(shape: tuple[int, ...], pieces: int, format: Format) -> Block:
     """A scale for each piece of each expert is a block of that size."""
     _, rows, columns = shape
@@ -177,6 +181,10 @@ class Experts(Layer):
             key, scales = f"{name}_static.{format.static_scale}", placeholder((shapes[name][0], count, 1))
             setattr(self, f"{name}_static", torch.nn.ParameterDict({format.static_scale: scales}))
             self.expected[key] = like("input_scale", key, scales)
+        for key, stored in self.expected.items() if format.block == "tensor" else ():
+            if stored.role != "codes":  # Experts that are stored stacked may have one scale for gate and up.
+                shapes_of_one = [(shapes[first][0], *[1] * axes) for axes in range(3)]
+                self.expected[key] = stored._replace(shapes=[*stored.shapes, *shapes_of_one])
         self.stacking, self.activation, self.top_k = stacking, stacking.activation, stacking.top_k
         self.num_experts, _, self.hidden_size = shapes[first]
 

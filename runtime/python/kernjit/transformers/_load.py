@@ -105,8 +105,10 @@ def _read_config(
             vars(level).pop("compression_config", None)
     elif recipe is None:
         for key, tensor in (_tensors_at_hand(source, keywords) or {}).items():
-            if tensor.is_floating_point() and tensor.itemsize == 1:
-                raise ValueError(f"the checkpoint has {key} in FP8, and its config declares no format")
+            is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
+            if is_fp8 or key.endswith((".qweight", ".weight_packed", "_proj_blocks")):
+                form = "in FP8" if is_fp8 else "as packed codes"
+                raise ValueError(f"the checkpoint has {key} {form}, and its config declares no format")
         raise ValueError(f'{source} is not quantized: give a recipe, such as "block", "rowwise" or "tensor"')
     else:
         loading = KernjitConfig(recipe, skip)
@@ -131,7 +133,7 @@ def from_pretrained(
 ) -> Any:
     """A language or vision-language model, with its linear layers and experts on kernjit's kernels.
 
-    An FP8, MXFP4 or int4 checkpoint needs no recipe. A 16-bit one is quantized to FP8 while it loads, but for
+    An FP8 or 4-bit checkpoint needs no recipe. A 16-bit one is quantized to FP8 while it loads, but for
     the modules that `skip` names. Other keywords go to Transformers. `model.kernjit_report` says what was
     converted and what was left.
     """

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._checkpoint import Format
-from .._four_bits import pack_stored
+from .._four_bits import column_order, pack_stored
 from ..ops import Packed4
 from ..ops._options import dtype_named
-from ._layers import Experts, Layer, Linear
+from ._layers import Experts, Layer, Linear, Projected
 from ._stacking import gate_first
 from ._tensors import like
 
@@ -31,10 +31,11 @@ class Packed(Layer):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._fields: dict[str, tuple[Any, ...]] = {}  # Of each Packed4, after its two tensors.
-        self._is_hf_initialized = True  # Or Transformers would look for a `weight` to initialize.
 
     def _declare(self, name: str) -> None:
-        delattr(self, name)
+        # Until it is packed. Transformers' initializers reach for it, also from the modules around the layer.
+        vars(self)[name] = self.get_parameter(name).data
+        del self._parameters[name]
         for stored in self.format.tensors(name, self.shapes[name]):
             # Scales keep their dtype, since a cast could round them.
             is_chosen = stored.role == "scale" and self.format.scale_dtype
@@ -67,6 +68,7 @@ class Packed(Layer):
         layout = (
             f"version {packed.version} of {packed.format} {list(packed.shape)} in groups of {packed.group}, "
             f"with {packed.scale_dtype} scales{' and zeros' if packed.has_zeros else ''}"
+            f"{', in activation order' if self.format.reordered else ''}"
         )
         text = torch.tensor(list(layout.encode()), dtype=torch.uint8, device=packed.q.device)
         self.register_buffer(f"{name}_layout", text)
@@ -90,6 +92,26 @@ class Packed(Layer):
 
 class PackedLinear(Packed, Linear):
     pass
+
+
+class ReorderedLinear(PackedLinear):
+    """Its columns are sorted by group, so it gathers those of its input. `weight_order` lists them."""
+
+    weight_order: Parameter
+
+    def _pack(self, name: str, stored: Mapping[str, Tensor]) -> Packed4:
+        self.weight_order = Parameter(column_order(stored), False)
+        self.expected["weight_order"] = like("codes", "weight_order", self.weight_order)
+        return super()._pack(name, stored)
+
+    def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
+        super().check_state(state, prefix)
+        if (f"{prefix}weight" in state) != (f"{prefix}weight_order" in state):
+            raise ValueError(f"the state dict has only one of {prefix}weight and {prefix}weight_order")
+
+    def forward(self, input: Tensor | Projected) -> Tensor:
+        assert isinstance(input, Tensor)
+        return super().forward(input.index_select(-1, self.weight_order))
 
 
 class PackedExperts(Packed, Experts):

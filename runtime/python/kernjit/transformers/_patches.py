@@ -47,11 +47,16 @@ def _is_hooked(module: torch.nn.Module, is_called: bool) -> bool:
     )
 
 
+def _kinds(modules: Sequence[Any]) -> list[tuple[type, str | None]]:
+    return [(type(each), None if each is None else each.__dict__.get("made_for")) for each in modules]
+
+
 class Unchanged:
     """Remembers the classes of some modules, and of the block whose `forward` stands for them."""
 
     def __init__(self, bypassed: Sequence[Any], *others: type) -> None:
         self._types = [type(module) for module in bypassed]
+        self._kinds = _kinds(bypassed)
         kinds = dict.fromkeys([*self._types, *others])
         self._methods = list(dict.fromkeys(method for kind in kinds for method in _methods(kind)))
 
@@ -59,7 +64,7 @@ class Unchanged:
         """`called` is the one among them that the fused pass still calls."""
         if modules._global_forward_hooks or modules._global_forward_pre_hooks:
             return False
-        if [type(module) for module in bypassed] != self._types:
+        if _kinds(bypassed) != self._kinds:
             return False
         if any(_is_hooked(module, module is called) for module in bypassed):
             return False

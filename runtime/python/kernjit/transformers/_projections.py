@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..ops import Quantized, gemm, quantize
-from ._layers import Linear
+from ._layers import Linear, takes_codes
 
 
 def can_share_input(layers: Sequence[torch.nn.Module]) -> bool:
-    formats = [layer.format for layer in layers if isinstance(layer, Linear)]
+    formats = [layer.format for layer in layers if takes_codes(layer)]
     return len(formats) == len(layers) and len(set(formats)) == 1
 
 

@@ -18,12 +18,12 @@ from . import _adapters
 from ._choice import Choice
 from ._codes import dequantize
 from ._config import METHOD, LoadingConfig
-from ._conversions import Quantize, adapted
+from ._conversions import Quantize, adapted, lacks_stacking, stackings
 from ._convert import convert
 from ._inventory import Inventory, read_tensors
 from ._kernels import Kernels, make_ready, specs_of
 from ._layers import Layer, layers_of
-from ._saving import saved_config, why_others_fail
+from ._saving import plain_modules, saved_config, why_others_fail
 from ._state_dict import guard
 from ._tensors import described
 from ._transposed import TransposedExperts
@@ -46,6 +46,8 @@ class Quantizer(HfQuantizer):
         """Gives a model on the meta device its layers. With no tensors, it goes by the config."""
         config = self.quantization_config
         conversions = get_model_conversion_mapping(model, config.key_mapping)
+        self._stacks = lacks_stacking(model, conversions, tensors or ())
+        conversions += stackings() if self._stacks else []
         inventory = None if tensors is None else Inventory(tensors, model, conversions)
         self._dequantized = convert(model, Choice(model, config, inventory))
         self._other_names = inventory.other_names if inventory else {}
@@ -73,7 +75,8 @@ class Quantizer(HfQuantizer):
         self._declared = {name: parameter.data for name, parameter in model.named_parameters()}
         self._model = model
         # The inventory has found them harmless, so Transformers need not report them.
-        unused = rf"(\.({'|'.join(HARMLESS)})|proj_shape|_zero_point)$"
+        unused = rf"(\.({'|'.join(HARMLESS)})|proj_shape|_zero_point|qzeros|g_idx)$"
+        unused += r"|\.bias$" if any(layer.format.layout for layer in layers_of(model).values()) else ""
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), unused}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -89,8 +92,9 @@ class Quantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
         """Saving undoes those that loading used. An adapter that is loaded later needs none of ours."""
-        model = vars(self).pop("_model", None)
-        return weight_conversions if model is None else adapted(weight_conversions, model, self._other_names)
+        if (model := vars(self).pop("_model", None)) is None:
+            return weight_conversions
+        return adapted(weight_conversions + (stackings() if self._stacks else []), model, self._other_names)
 
     def _settle(self, model: Any) -> None:
         """Under a quantizer, Transformers loads a tensor of any shape, and does not cast a renamed one."""
@@ -114,25 +118,34 @@ class Quantizer(HfQuantizer):
             if parameter.data_ptr() % 16 != 0:
                 parameter.data = parameter.data.clone()
 
+    def _declare_format(self, model: Any) -> None:
+        """Since loading, a user may have put 16-bit modules in the place of layers."""
+        stored_as_codes = {*self._dequantized, *model.kernjit_report.converted}
+        widened = [name for name in plain_modules(model) if name in stored_as_codes]
+        saved = saved_config(model, self.quantization_config, widened)
+        model.config.quantization_config = model.config.get_text_config().quantization_config = saved
+
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self._settle(model)
         for name, format in self._dequantized.items():
             dequantize(name, model.get_submodule(name), format)
-        saved = saved_config(model, self.quantization_config, self._dequantized)
-        model.config.quantization_config = model.config.get_text_config().quantization_config = saved
+        self._formats = {layer.format for layer in layers_of(model).values()}
+        self._declare_format(model)
         kernels = Kernels(self._specs)
         for device in {parameter.device for parameter in model.parameters()}:
             kernels.warm_up(device)
         model.kernjit_report._blocks = make_ready(model)
         model.kernjit_kernels = kernels
         guard(model)
-        _adapters.watch(model)
+        _adapters.watch()
         print(model.kernjit_report, file=sys.stderr)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapters are saved.
             return None, {}
-        for layer in layers_of(model).values():
+        for name, layer in layers_of(model).items():
+            if layer.format not in self._formats:
+                raise ValueError(f"save_pretrained cannot write {name}, whose format is another model's")
             if not layer.format.is_fp8:
                 raise ValueError(
                     f"save_pretrained cannot write {layer.format.name} weights once they are packed for the "
@@ -143,7 +156,9 @@ class Quantizer(HfQuantizer):
                 f"save_pretrained would rearrange the rows of {self._unsavable[0]}, which its scales cannot "
                 'follow: name such modules in skip=, or try the recipe "rowwise"'
             )
-        if reason := why_others_fail(model):
+        self._declare_format(model)
+        apart = "Transformers expects its experts stacked, and they are stored one by one"
+        if reason := apart if self._stacks else why_others_fail(model):
             warnings.warn(f"the saved checkpoint is not for every tool: {reason}", stacklevel=3)
         stored = {
             f"{path}.{name}": tensor

@@ -37,11 +37,13 @@ def _is_transposed(model: Any) -> bool:
     return any(isinstance(module, TransposedExperts) for module in model.modules())
 
 
+def plain_modules(model: Any) -> list[str]:
+    """Those with matrices in 16 bits."""
+    return [name for name, each in model.named_modules() if matrices_in(each) and not isinstance(each, Layer)]
+
+
 def _config_for(model: Any, format: Format) -> dict[str, Any]:
-    plain = [
-        name for name, each in model.named_modules() if matrices_in(each) and not isinstance(each, Layer)
-    ]
-    unquantized = _all_names(model, plain)
+    unquantized = _all_names(model, plain_modules(model))
     if _is_transposed(model):
         # Transformers would ignore an unknown method, and load codes as values. It and vLLM refuse this.
         keys = {"activation_scheme": "kernjit_only", "kernjit_transposed_experts": True}

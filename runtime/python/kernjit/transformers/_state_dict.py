@@ -1,16 +1,18 @@
 """`load_state_dict` casts any tensor to its parameter's dtype. So all are checked before any is copied."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._checkpoint import HARMLESS, Format, Stored
+from ._choice import matrices_in
 from ._codes import dequantized
 from ._joined_state import keep_own_rows
 from ._layers import Layer
-from ._tensors import described, holds_values, misfit, widened
+from ._tensors import as_held, described, holds_values, misfit
 
 _REMEDY = "To use other weights, save them with save_pretrained and load that with from_pretrained"
 
@@ -21,7 +23,7 @@ def _for_layer(state: dict[str, Any], key: str, usual: str, stored: Stored) -> s
         f"both {key} and {usual}" if key != usual and usual in state else misfit(key, state[key], stored)
     )
     if problem is None and stored.role != "codes":
-        state[usual] = widened(state.pop(key)).reshape(stored.shapes[0])
+        state[usual] = as_held(state.pop(key), stored)
     return problem
 
 
@@ -40,6 +42,26 @@ def _for_16_bits(
     return f"{key} as {described(tensor.dtype, tensor.shape)}, and that module is not quantized"
 
 
+def _is_matrix(module: torch.nn.Module | None) -> bool:
+    return module is not None and bool(matrices_in(module))
+
+
+def _for_no_parameter(state: dict[str, Any], key: str, modules: Mapping[str, torch.nn.Module]) -> str | None:
+    """Drops a harmless entry. One that has nothing to do with quantization is left to PyTorch and `strict`."""
+    name, path = key.rpartition(".")[2], key.rpartition(".")[0]
+    while path and f"{path}." not in modules:
+        path = path.rpartition(".")[0]
+    owner = modules.get(path and f"{path}.")
+    is_fp8 = isinstance(owner, Layer) and owner.format.is_fp8
+    if is_fp8 and name in ("weight_zero_point", "input_zero_point"):
+        return misfit(key, state.pop(key), Stored("blank", [name], (), ()))
+    if owner is not None and name in HARMLESS:
+        del state[key]
+    elif isinstance(owner, Layer) or (_is_matrix(owner) and re.search("scale|zero|^qweight|^weight_", name)):
+        return f"{key}, which {path or 'the module'} would not use"
+    return None
+
+
 def _check(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """`state` is PyTorch's own copy of the dict, so entries may be renamed and converted in it."""
     modules = {prefix + (path and f"{path}."): each for path, each in module.named_modules()}
@@ -51,15 +73,18 @@ def _check(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: Any)
         layer.check_state(state, path)
         for stored in layer.expected.values():
             expected.update({path + name: (path + stored.names[0], stored) for name in stored.names})
-    for key, tensor in [(key, each) for key, each in state.items() if isinstance(each, Tensor)]:
-        name, problem = key.rpartition(".")[2], None
+    formats = {layer.format for layer in layers.values()}
+    # The model's own come first, since a matrix that is dequantized uses up its scale.
+    for key in sorted(state, key=lambda key: key not in own):
+        tensor, problem = state.get(key), None
+        if not isinstance(tensor, Tensor):
+            continue
         if key in expected:
             problem = _for_layer(state, key, *expected[key])
         elif key not in own:
-            if key.removesuffix(name) in layers and name not in HARMLESS:
-                problem = f"{key}, which its layer would not use"
+            problem = _for_no_parameter(state, key, modules)
         elif tensor.dim() > 1 and holds_values(own[key]) and not holds_values(tensor):
-            problem = _for_16_bits(state, key, own[key].dtype, {layer.format for layer in layers.values()})
+            problem = _for_16_bits(state, key, own[key].dtype, formats)
         if problem:
             raise ValueError(f"the state dict has {problem}. {_REMEDY}")
 

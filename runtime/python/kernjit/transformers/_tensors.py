@@ -1,5 +1,6 @@
 """Holds a tensor against what a format's row says of it."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,14 @@ def like(role: str, name: str, tensor: Tensor) -> Stored:
 def widened(scale: Tensor) -> Tensor:
     """A byte is an exponent."""
     return (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
+
+
+def as_held(scale: Tensor, stored: Stored) -> Tensor:
+    """In float32, and in the usual one of its shapes."""
+    shape = stored.shapes[0]
+    if scale.numel() != math.prod(shape):  # Gate and up share it.
+        scale = scale.reshape(-1, 1, 1).expand(shape)
+    return widened(scale).reshape(shape).contiguous()
 
 
 def holds_values(tensor: Tensor) -> bool:
