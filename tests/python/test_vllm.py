@@ -348,7 +348,7 @@ def test_unquantized_layers_stay_with_vllm(quant_config):
             {"hf_overrides": {"architectures": ["ErgoForCausalLM"]}},
             "cannot serve ErgoForCausalLM: it needs a hook",
         ),
-        ({"hf_overrides": {"quantization_config": {"quant_method": "awq"}}}, 'quant_method is "awq"'),
+        ({"hf_overrides": {"quantization_config": {"quant_method": "hqq"}}}, 'quant_method is "hqq"'),
         ({"additional_config": {"kernjit": {"recipe": "block"}}}, "are for a 16-bit checkpoint"),
         ({"additional_config": {"kernjit": {"recipe": "nf4"}}}, "kernjit.recipe is 'nf4'"),
         ({"additional_config": {"kernjit": {"skip": "o_proj"}}}, "expected a list"),
