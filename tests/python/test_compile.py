@@ -67,6 +67,8 @@ CALLS = {
     "swiglu": lambda x: quantize(x, "te_1x128", activation="swiglu", pad_to=96, transpose=True),
     "norm": lambda x: quantize(x, weight=x[0], norm={"eps": 1e-5}),
     "residual": lambda x: quantize(x, weight=x[0], residual=x.clone()),
+    "rms_norm": lambda x: kernjit.rms_norm(x, x[0], dtype=torch.float32),
+    "rms_norm residual": lambda x: kernjit.rms_norm(x, x[0], residual=x.clone()),
     "delayed residual": lambda x: quantize(
         x, "te_delayed", multiplier=x.new_ones(1).float(), weight=x[0], residual=x.clone()
     ),

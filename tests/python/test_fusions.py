@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import kernjit
 from kernjit import gemm, quantize
 from support import BF16_ROUNDING, error, randn, same_bits, values
 
@@ -33,6 +34,20 @@ def test_norm(device, norm, eps, shift):
     x, weight = randn(device, 37, 256), randn(device, 257)[1:]  # An unaligned weight.
     result = quantize(x, "vllm_group", weight=weight, norm=norm)
     assert error(values(result), rms_norm(x, weight.double() + shift, eps)) < E4M3_ROUNDING
+
+
+def test_norm_in_16_bits_is_what_quantize_casts(device):
+    x, weight, residual = randn(device, 37, 256), randn(device, 256), randn(device, 37, 256)
+    total, norm = x + residual, {"eps": 0.5}
+    fused = quantize(x, weight=weight, norm=norm, residual=residual.clone())
+    result = kernjit.rms_norm(x, weight, norm=norm, residual=residual)
+    assert result.dtype == x.dtype
+    assert same_bits(residual, total)
+    assert error(result, rms_norm(total, weight, 0.5)) < BF16_ROUNDING
+    assert same_bits(quantize(result).q, fused.q)
+    assert kernjit.rms_norm(x.float(), weight, dtype=torch.float16).dtype == torch.float16
+    with pytest.raises(ValueError, match="call rms_norm"):
+        quantize(x, "none", weight=weight)
 
 
 def test_residual_is_updated_in_place(device):

@@ -233,7 +233,7 @@ class Planner {
                                 blocks_of(output.transposed), spread);
     launch.constant("kStoreWidth", store_width(output.q));
     launch.view("q", output.q.with_rank(4));
-    if (!per_tensor()) launch.view("scale", grid_.view(output.scale, 4));
+    if (!per_tensor() && op_.casts()) launch.view("scale", grid_.view(output.scale, 4));
     if (holds_rows()) {
       launch.constant("kRunLanes", run_lanes());
       launch.constant("kHasNorm", op_.norm.has_value());
@@ -310,10 +310,11 @@ class Planner {
     for (const Output& output : op_.outputs) {
       // The tile kernel looks at a named extent itself.
       const bool decided_at_launch = in_tiles(output) && flips(output) && !output.q.extent(-1).constant();
-      if (store_width(output.q) < kPack && !decided_at_launch) {
-        reasons.push_back(fmt::format(
-            "{} is written {} bytes at a time: pad its rows to a multiple of {} with {}", output.q.name,
-            store_width(output.q), kPack, output.transposed ? "pad_rows_to" : "pad_to"));
+      const int store_bytes = store_width(output.q) * size_of(output.q.dtype);
+      if (store_bytes < kPack && !decided_at_launch) {
+        reasons.push_back(
+            fmt::format("{} is written {} bytes at a time: pad its rows to a multiple of {} with {}",
+                        output.q.name, store_bytes, kPack, output.transposed ? "pad_rows_to" : "pad_to"));
       }
       if (flips(output) && !in_tiles(output)) {
         reasons.push_back(

@@ -14,7 +14,7 @@ namespace jit {
 struct Quantize final : Op {
   struct Output {
     Operand q;
-    Operand scale;  // An input under the static rule.
+    Operand scale;  // An input under the static rule. Unused unless `casts`.
     bool transposed = false;
   };
 
@@ -42,6 +42,8 @@ struct Quantize final : Op {
   // together.
   bool skips_uncounted = false;
 
+  // False under the recipe "none", where q is the norm's result as it is.
+  bool casts() const { return size_of(recipe.format) == 1; }
   bool reports_amax() const { return amax && amax->access == Access::write; }
 
   // Whether one row's values can change another row's codes.

@@ -76,6 +76,23 @@ Quantize::Norm read_norm(SpecReader& spec, const Quantize& op) {
   return norm;
 }
 
+// Whether the recipe is "none", which a typed spec writes as a preset.
+bool read_no_recipe(SpecReader& spec) {
+  const Node recipe = spec["recipe"];
+  const Node name = recipe.is_object() ? recipe["preset"] : recipe;
+  if (!name.is_string() || !find_word(name.string(), {"none"})) return false;
+  if (!spec["norm"]) name.fail(R"(this needs "norm"; from Python, call rms_norm)");
+  for (const std::string& key : recipe.is_object() ? recipe.keys() : std::vector<std::string>()) {
+    if (key != "preset" && (key != "inf_to_nan" || recipe[key].flag()))
+      recipe[key].fail(R"(the recipe "none" has no fields)");
+  }
+  for (const char* key : {"scale", "scale_ub", "multiplier", "amax"}) {
+    if (spec[key]) spec[key].fail(R"(the recipe "none" has no scales)");
+  }
+  spec.record("recipe", std::string("none"));
+  return true;
+}
+
 // The length of a row, once its groups are spread out.
 Extent spread_length(SpecReader& spec, const Quantize& op, const Operand& ends, bool transpose) {
   const ScaleGrid& grid = op.recipe.grid;
@@ -107,7 +124,8 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   op->prologue = Formula::read(spec, "prologue", "x", op->x.extent(-1), "the last axis of x");
   op->x.shape.back() = op->prologue.width(op->x.extent(-1));
   op->prologue.read_inputs(spec, op->x.shape);
-  op->recipe = Recipe::read(spec);
+  const bool casts = !read_no_recipe(spec);
+  op->recipe = casts ? Recipe::read(spec) : Recipe{{ScaleGrid::Block::row}};
   const bool transpose = spec.flag("transpose");
 
   Shape padded = op->x.shape;
@@ -128,7 +146,14 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   }
   read_scalars(spec, *op);
 
-  op->outputs = {read_output(spec, op->recipe, "q", "scale", padded)};
+  if (casts) {
+    op->outputs = {read_output(spec, op->recipe, "q", "scale", padded)};
+  } else {
+    op->outputs = {{spec.operand(
+        "q",
+        {.dtypes = kFloatTypes, .default_dtype = op->x.dtype, .shape = padded, .access = Access::write})}};
+    op->recipe.format = op->outputs[0].q.dtype;
+  }
   if (transpose) {
     std::swap(padded[rank - 2], padded[rank - 1]);
     op->outputs.push_back(read_output(spec, op->recipe, "q_t", "scale_t", padded, true));

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         moe,
         pack4,
         quantize,
+        rms_norm,
         route,
     )
 else:
@@ -57,6 +58,7 @@ __all__ = [
     "pack4",
     "precompile",
     "quantize",
+    "rms_norm",
     "route",
     "use_tuning",
     "warmup",

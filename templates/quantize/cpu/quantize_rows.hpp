@@ -38,11 +38,16 @@ void quantize_rows(const K& k, i64 index) {
     }
   }();
 
-  const i64 run = K::kRunLanes == 0 ? greater<i64>(row.cols_out, 1) : K::kRunLanes * 8;
-  const i64 runs = K::kRunLanes == 0 ? 1 : ceil_div(row.cols_out, run);
-  for (Region block = row; block.across < runs; ++block.across, block.col += run) {
-    block.cols_in = clamp<i64>(count - block.col, 0, run);
-    block.cols_out = lesser(row.cols_out - block.col, run);
-    quantize_block(k, block, runs, index == 0, [&](i64, i64 c) { return value(0, block.col + c); });
+  if constexpr (sizeof(typename K::Out) > 1) {  // The recipe "none".
+    for (i64 c = 0; row.rows_out > 0 && c < row.cols_out; ++c)
+      *row.at(k.q(), 0, c) = narrow<typename K::Out>(c < count ? value(0, c) : 0);
+  } else {
+    const i64 run = K::kRunLanes == 0 ? greater<i64>(row.cols_out, 1) : K::kRunLanes * 8;
+    const i64 runs = K::kRunLanes == 0 ? 1 : ceil_div(row.cols_out, run);
+    for (Region block = row; block.across < runs; ++block.across, block.col += run) {
+      block.cols_in = clamp<i64>(count - block.col, 0, run);
+      block.cols_out = lesser(row.cols_out - block.col, run);
+      quantize_block(k, block, runs, index == 0, [&](i64, i64 c) { return value(0, block.col + c); });
+    }
   }
 }

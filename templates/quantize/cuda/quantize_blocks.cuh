@@ -70,14 +70,17 @@ struct BlockShare {
     return scaling;
   }
 
-  KJ_FN void store(int h, i64 row, i64 col, const Caster<K>& cast) const {
+  // `cast` makes a pack of q from eight values, as a Caster does.
+  template <class Cast>
+  KJ_FN void store(int h, i64 row, i64 col, const Cast& cast) const {
     const auto q = k.q();
     store_pack<K::kStoreWidth>(block.at(q, 0, 0) + row * q.stride[2] + col * q.stride[3], q.stride[3],
                                row < block.rows_out ? block.cols_out - col : 0,
                                cast([&](int i) { return held[h][i]; }));
   }
 
-  KJ_FN void store(i64 round, const Caster<K>& cast) const {
+  template <class Cast>
+  KJ_FN void store(i64 round, const Cast& cast) const {
     for_each_pack(round, [&](int h, i64 row, i64 col) { store(h, row, col, cast); });
   }
 };

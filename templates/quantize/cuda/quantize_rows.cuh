@@ -56,8 +56,10 @@ KJ_FN void quantize_rows(const K& k) {
     const Region& row = share.block;
     share.load(0);
     if constexpr (K::kHasNorm) normalize(k, share);
-    if constexpr (K::kInPlace) __syncthreads();  // A thread's codes overwrite what another one loads.
-    if constexpr (K::kRunLanes == 0) {
+    if constexpr (K::kInPlace) __syncthreads();   // A thread's codes overwrite what another one loads.
+    if constexpr (sizeof(typename K::Out) > 1) {  // The recipe "none".
+      share.store(0, [](auto value) { return make_pack<typename K::Out>(value); });
+    } else if constexpr (K::kRunLanes == 0) {
       if constexpr (K::kReportsAmax) amax = fmaxf(amax, share.held_amax());
       if constexpr (!K::kPerTensor) scaling = share.store_scaling(share.held_amax());
       share.store(0, Caster<K>(scaling.factor));

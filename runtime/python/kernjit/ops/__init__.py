@@ -5,7 +5,7 @@ from ._gemm import gemm
 from ._kv import kv_gather, kv_write
 from ._moe import moe, route
 from ._pack4 import Packed4, pack4
-from ._quantize import Quantized, amax, dequantize, quantize
+from ._quantize import Quantized, amax, dequantize, quantize, rms_norm
 
 __all__ = [
     "Packed4",
@@ -19,5 +19,6 @@ __all__ = [
     "moe",
     "pack4",
     "quantize",
+    "rms_norm",
     "route",
 ]

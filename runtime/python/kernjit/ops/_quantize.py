@@ -30,6 +30,8 @@ class Quantized(NamedTuple):
 
 def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     inputs = options.pop("inputs", ())
+    if (dtype := options.pop("dtype", None)) is not None:
+        options["q"] = {"dtype": dtype}
     builder = SpecBuilder("quantize", tensors, **options)
     if tensors["weight"] is not None:
         builder.spec.setdefault("norm", {})
@@ -37,7 +39,8 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     builder.data("residual", -2)
     builder.data("weight")
     describe_inputs(builder, inputs, builder.dims.get("M"))
-    describe_scalars(builder, "scale")
+    if options["recipe"] != "none":
+        describe_scalars(builder, "scale")
     builder.small("row_counts")
     return builder
 
@@ -68,6 +71,8 @@ def _as_three(outputs: list[Tensor]) -> tuple[Tensor, ...]:
 
 
 def _fake_quantize(options: str, x: Tensor, *others: Tensor | None) -> list[Tensor]:
+    if decoded(options)["recipe"] == "none":
+        return [x.new_empty(x.shape, dtype=dtype_named(decoded(options)["dtype"]))]
     query = ShapeQuery(
         "quantize", decoded(options), "recipe pad_to pad_rows_to transpose activation prologue"
     )
@@ -137,6 +142,22 @@ def quantize(
         scale, *rest = rest
     transposed = Quantized(rest[0], rest[1], block, layout) if transpose else None
     return Quantized(q, scale, block, layout, transposed, None if multiplier is None else rest[-1])
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    norm: Mapping[str, Any] | None = None,
+    residual: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The norm that `quantize` fuses, with its result in `dtype`, by default that of `x`."""
+    options = encode_values("recipe norm dtype", "none", norm, dtype or x.dtype)
+    arguments = (options, x, None, None, None, None, None, weight)
+    if residual is None:
+        return dispatch(_quantize, _quantize_op, *arguments)[0]
+    return dispatch(_quantize_residual, _quantize_residual_op, *arguments, residual)[0]
 
 
 def _describe_dequantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
