@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22...3.31)
-project(kernjit VERSION 0.1.0 LANGUAGES C CXX)
+project(kernjit VERSION 0.2.0 LANGUAGES C CXX)
 
 option(KERNJIT_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(KERNJIT_LLVM "Build the cpu target's back end, if LLVM 19 is found" ON)
@@ -32,19 +32,22 @@ target_link_libraries(kernjit_cache PUBLIC kernjit_fmt kernjit_json kernjit_xxha
 
 kernjit_sources(sources compiler runtime EXCEPT "compiler/backend/llvm/|runtime/python/")
 add_library(kernjit_core STATIC ${sources} ${KERNJIT_EMBEDDED_TEMPLATES})
-target_include_directories(kernjit_core PUBLIC compiler/include runtime/include)
-target_compile_definitions(kernjit_core PUBLIC KERNJIT_VERSION="${PROJECT_VERSION}")
-target_link_libraries(kernjit_core PUBLIC kernjit_cache kernjit_cuda ${CMAKE_DL_LIBS})
+configure_file(cmake/version.h.in include/jit/version.h @ONLY)
+set(public_headers
+  ${PROJECT_SOURCE_DIR}/compiler/include ${PROJECT_SOURCE_DIR}/runtime/include ${PROJECT_BINARY_DIR}/include)
+target_include_directories(kernjit_core PUBLIC ${public_headers})
+target_link_libraries(kernjit_core PUBLIC kernjit_cache kernjit_cuda ${CMAKE_DL_LIBS} PRIVATE kernjit_dlpack)
 
 add_library(kernjit SHARED $<TARGET_OBJECTS:kernjit_core>)
 add_library(kernjit::kernjit ALIAS kernjit)
 target_compile_features(kernjit PUBLIC cxx_std_20)
-target_include_directories(kernjit INTERFACE
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/compiler/include>
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include>)
+target_include_directories(kernjit INTERFACE "$<BUILD_INTERFACE:${public_headers}>")
 target_link_libraries(kernjit PRIVATE kernjit_core)
-# Namespace jit alone, so that our fmt, JSON and hiredis never meet a program's own versions.
-kernjit_export_only(kernjit "*3jit*")
+# A minor release may change the layout of a struct.
+set_target_properties(kernjit PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# Namespace jit and the C API alone, so that our fmt, JSON and hiredis never meet a program's own versions.
+kernjit_export_only(kernjit "*3jit*" "kernjit_*")
 
 kernjit_sources(sources tools/kernjit EXCEPT "tools/kernjit/cli/main.cpp")
 add_library(kernjit_tools STATIC ${sources})
@@ -60,11 +63,12 @@ set_target_properties(kernjit_program PROPERTIES OUTPUT_NAME kernjit)
 target_link_libraries(kernjit_program PRIVATE kernjit_tools)
 add_dependencies(kernjit_product kernjit_program)
 
-file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
+file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp examples/*.c)
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
   add_executable(example_${name} ${source})
-  target_link_libraries(example_${name} PRIVATE kernjit::kernjit)
+  target_link_libraries(example_${name} PRIVATE kernjit::kernjit kernjit_dlpack kernjit_json)
+  set_property(TARGET example_${name} PROPERTY LINKER_LANGUAGE CXX) # For the sanitizers' C++ runtime.
   add_dependencies(kernjit_product example_${name})
 endforeach()
 

@@ -23,6 +23,7 @@ function(kernjit_header_library name header repository tag folder)
 endfunction()
 
 kernjit_header_library(cli11 CLI/CLI.hpp CLIUtils/CLI11 v2.4.2 include)
+kernjit_header_library(dlpack dlpack/dlpack.h dmlc/dlpack v1.1 include)
 kernjit_header_library(fmt fmt/format.h fmtlib/fmt 9.1.0 include)
 kernjit_header_library(json nlohmann/json.hpp nlohmann/json v3.11.3 include)
 kernjit_header_library(xxhash xxhash.h Cyan4973/xxHash v0.8.2 .)

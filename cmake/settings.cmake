@@ -40,10 +40,10 @@ if(KERNJIT_SANITIZE)
   add_link_options(-fsanitize=${KERNJIT_SANITIZE} LINKER:--disable-new-dtags)
 endif()
 
-# Hides each symbol of a shared library whose mangled name does not match the pattern.
-function(kernjit_export_only target pattern)
+# Hides each symbol of a shared library whose mangled name matches none of the patterns that follow.
+function(kernjit_export_only target)
   set(script ${PROJECT_BINARY_DIR}/${target}.exports)
-  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${pattern}; local: *; };\n")
+  file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${ARGN}; local: *; };\n")
   target_link_options(${target} PRIVATE LINKER:--version-script=${script})
   set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${script})
 endfunction()

@@ -15,7 +15,8 @@ if(NOT rapidcheck_FOUND)
   list(FILTER sources EXCLUDE REGEX "^tests/random/")
 endif()
 add_executable(kernjit_tests ${sources})
-target_link_libraries(kernjit_tests PRIVATE kernjit_tools GTest::gmock_main $<TARGET_NAME_IF_EXISTS:rapidcheck>)
+target_link_libraries(kernjit_tests PRIVATE kernjit_tools kernjit_dlpack GTest::gmock_main
+  $<TARGET_NAME_IF_EXISTS:rapidcheck>)
 set_property(SOURCE tests/deployment/format1_test.cpp PROPERTY
   COMPILE_DEFINITIONS KERNJIT_FORMAT1_FOLDER="${PROJECT_SOURCE_DIR}/tests/deployment/format1")
 # Tests run the program and open the LLVM module.

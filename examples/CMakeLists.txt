@@ -3,11 +3,13 @@
 cmake_minimum_required(VERSION 3.22)
 project(kernjit_examples LANGUAGES CXX)
 
-find_package(kernjit 0.1 REQUIRED)
+find_package(kernjit REQUIRED)
+find_package(nlohmann_json 3 REQUIRED) # The decoder reads a checkpoint with it.
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-foreach(source IN LISTS sources)
-  cmake_path(GET source STEM name)
-  add_executable(example_${name} ${source})
-  target_link_libraries(example_${name} PRIVATE kernjit::kernjit)
+add_executable(example_quantize quantize.cpp)
+target_link_libraries(example_quantize PRIVATE kernjit::kernjit)
+
+foreach(name decoder demo serve)
+  add_executable(example_${name} ${name}.cpp)
+  target_link_libraries(example_${name} PRIVATE kernjit::kernjit nlohmann_json::nlohmann_json)
 endforeach()

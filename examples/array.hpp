@@ -1,35 +1,19 @@
 #pragma once
 
-#include <dlfcn.h>
-
 #include <cstdint>
 #include <cstring>
-#include <new>
-#include <string>
 
 #include <jit/jit.hpp>
 
-// A real program links CUDA. The demo has to start on hosts without it, so it opens the driver by name.
-template <class... Arguments>
-void call_driver(const char* name, Arguments... arguments) {
-  static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(driver, name));
-  if (function == nullptr || function(arguments...) != 0) throw jit::Error(std::string(name) + " failed");
-}
+#include "driver.hpp"
 
 // An operand, zeroed, in memory that both the host and the kernel can reach. Copies share it, and it is
 // never freed. Elements are counted in row-major order; those of FP8 and f16 are for kernels only.
 class Array {
  public:
-  Array(jit::OperandInfo info, bool on_gpu) : info_(std::move(info)) {
-    constexpr unsigned kAttachGlobal = 1;
-    const std::size_t bytes = info_.bytes / 256 * 256 + 256;
-    if (on_gpu) {
-      call_driver("cuMemAllocManaged", &data_, bytes, kAttachGlobal);
-    } else {
-      data_ = new (std::align_val_t{256}) char[bytes];
-    }
-    std::memset(data_, 0, bytes);
+  Array(jit::OperandInfo info, bool on_gpu)
+      : info_(std::move(info)), data_(static_cast<char*>(shared_memory(info_.bytes, on_gpu))) {
+    std::memset(data_, 0, info_.bytes);
   }
 
   jit::Tensor tensor() const { return {data_, info_.dtype, info_.shape, info_.strides}; }
@@ -73,5 +57,5 @@ class Array {
   }
 
   jit::OperandInfo info_;
-  char* data_ = nullptr;
+  char* data_;
 };

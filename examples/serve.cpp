@@ -8,7 +8,7 @@
 
 #include <jit/jit.hpp>
 
-#include "array.hpp"
+#include "driver.hpp"
 
 namespace {
 
@@ -41,13 +41,9 @@ void step(std::int64_t m, const void* x, void* q, float* scale, jit::Stream stre
 void serve() {
   constexpr std::int64_t kRows = 4;
   constexpr std::size_t kElements = kRows * 7168;
-  constexpr unsigned kAttachGlobal = 1;
-  void* x = nullptr;
-  void* q = nullptr;
-  float* scale = nullptr;
-  call_driver("cuMemAllocManaged", &x, 2 * kElements, kAttachGlobal);
-  call_driver("cuMemAllocManaged", &q, kElements, kAttachGlobal);
-  call_driver("cuMemAllocManaged", &scale, kRows * sizeof(float), kAttachGlobal);
+  void* x = shared_memory(2 * kElements, true);
+  void* q = shared_memory(kElements, true);
+  auto* scale = static_cast<float*>(shared_memory(kRows * sizeof(float), true));
   std::fill_n(static_cast<std::uint16_t*>(x), kElements, 0x4460);  // 896, twice the largest code.
   step(kRows, x, q, scale, nullptr);
   call_driver("cuCtxSynchronize");

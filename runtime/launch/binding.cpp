@@ -63,40 +63,24 @@ void check_disjoint(const Spec::Parsed& spec, const Tensor* const* tensors, size
   }
 }
 
-}  // namespace
-
-Binding::Binding(const Spec::Parsed& spec, const Workspace& workspace, std::span<const Argument> arguments,
-                 const LaunchOptions& options)
-    : spec_(spec), workspace_(workspace), options_(options) {
-  if (options.max_sms < 0)
-    throw InputError(fmt::format("max_sms is {}: expected 0 or more", options.max_sms));
-  match(arguments);
-  bind_dims();
-  for (const Operand& operand : spec.operands) check(operand, *tensors_[operand.index]);
-  check_disjoint(spec, tensors_, workspace.bytes(dims()), options);
-}
-
-const void* Binding::data(size_t index) const {
-  const size_t operands = spec_.operands.size();
-  if (index < operands) return tensors_[index]->data;
-  return static_cast<const std::byte*>(options_.workspace) + workspace_.offset(index - operands, dims());
-}
-
-void Binding::match(std::span<const Argument> arguments) {
+// Gives each operand its tensor, of the right dtype and rank.
+void match(const Spec::Parsed& spec, std::span<const Argument> arguments, bool needs_outputs,
+           const Tensor** tensors) {
   for (const Argument& argument : arguments) {
-    const auto operand = std::ranges::find(spec_.operands, argument.name, &Operand::name);
-    if (operand == spec_.operands.end()) {
+    const auto operand = std::ranges::find(spec.operands, argument.name, &Operand::name);
+    if (operand == spec.operands.end()) {
       Words names;
-      for (const Operand& known : spec_.operands) names.push_back(known.name);
+      for (const Operand& known : spec.operands) names.push_back(known.name);
       throw InputError(
           fmt::format("the kernel has no operand \"{}\"; {}", argument.name, suggest(argument.name, names)));
     }
-    if (tensors_[operand->index] != nullptr)
+    if (tensors[operand->index] != nullptr)
       throw InputError(fmt::format("{} is passed twice", operand->name));
-    tensors_[operand->index] = &argument.tensor;
+    tensors[operand->index] = &argument.tensor;
   }
-  for (const Operand& operand : spec_.operands) {
-    const Tensor* tensor = tensors_[operand.index];
+  for (const Operand& operand : spec.operands) {
+    const Tensor* tensor = tensors[operand.index];
+    if (tensor == nullptr && operand.access == Access::write && !needs_outputs) continue;
     if (tensor == nullptr) throw InputError(fmt::format("the operand {} is not passed", operand.name));
     if (tensor->dtype != operand.dtype) {
       throw InputError(fmt::format("{} is {}: the spec says {}", operand.name, name_of(tensor->dtype),
@@ -104,7 +88,7 @@ void Binding::match(std::span<const Argument> arguments) {
     }
     if (tensor->shape.size() != operand.shape.size()) {
       throw InputError(fmt::format("{} has shape [{}]: the spec says [{}]", operand.name,
-                                   fmt::join(tensor->shape, ", "), text(operand.shape, spec_.dims)));
+                                   fmt::join(tensor->shape, ", "), text(operand.shape, spec.dims)));
     }
     if (tensor->strides.size() != 0 && tensor->strides.size() != tensor->shape.size()) {
       throw InputError(fmt::format("{} has {} strides for {} dimensions", operand.name,
@@ -113,30 +97,98 @@ void Binding::match(std::span<const Argument> arguments) {
   }
 }
 
-void Binding::bind_dims() {
+// Gives values to the names that these tensors determine, and returns which those are.
+std::bitset<kMaxDims> bind_dims(const Spec::Parsed& spec, const Tensor* const* tensors, i64* dims) {
   std::bitset<kMaxDims> bound;
   const auto bind = [&](const Extent& extent, i64 value) {
     const auto dim = extent.as_dim();
     if (!dim || bound[*dim]) return;
-    check_dim(spec_.dims[*dim], value);
-    dims_[*dim] = value;
+    check_dim(spec.dims[*dim], value);
+    dims[*dim] = value;
     bound.set(*dim);
   };
-  for (const Operand& operand : spec_.operands) {
-    for (int axis = 0; axis < operand.rank(); ++axis)
-      bind(operand.shape[axis], tensors_[operand.index]->shape[axis]);
+  for (const Operand& operand : spec.operands) {
+    const Tensor* tensor = tensors[operand.index];
+    for (int axis = 0; tensor != nullptr && axis < operand.rank(); ++axis)
+      bind(operand.shape[axis], tensor->shape[axis]);
   }
-  if (bound.count() == spec_.dims.size()) return;
+  if (bound.count() == spec.dims.size()) return bound;
 
-  for (const Operand& operand : spec_.operands) {
-    const Tensor& tensor = *tensors_[operand.index];
-    for (int axis = 0; axis < operand.rank(); ++axis) {
-      if (stride_matters(tensor, axis)) bind(operand.strides[axis], stride_of(tensor, axis));
+  for (const Operand& operand : spec.operands) {
+    const Tensor* tensor = tensors[operand.index];
+    for (int axis = 0; tensor != nullptr && axis < operand.rank(); ++axis) {
+      if (stride_matters(*tensor, axis)) bind(operand.strides[axis], stride_of(*tensor, axis));
     }
   }
-  for (size_t dim = 0; dim < spec_.dims.size(); ++dim) {
-    if (!bound[dim]) dims_[dim] = spec_.dims[dim].multiple_of;
+  return bound;
+}
+
+}  // namespace
+
+DimValues with_named_strides(const Spec& spec, DimValues dims) {
+  const std::vector<Dim>& known = spec.parsed().dims;
+  std::vector<i64> values;
+  values.reserve(known.size());
+  for (const Dim& dim : known) values.push_back(dims.contains(dim.name) ? dims[dim.name] : 0);
+
+  // One name may serve several operands, and the inner stride of one may be the outer of another.
+  for (size_t pass = 0; pass < 2; ++pass) {
+    for (const Operand& operand : spec.parsed().operands) {
+      for (int axis = operand.rank() - 1; axis >= 0; --axis) {
+        const auto dim = operand.strides[axis].as_dim();
+        if (!dim || dims.contains(known[*dim].name)) continue;
+        std::vector<i64> strides = evaluate(operand.strides, values);
+        for (int outer = 0; outer <= axis; ++outer) {
+          if (operand.strides[outer].as_dim()) strides[outer] = 0;
+        }
+        const i64 span = span_of(evaluate(operand.shape, values), strides);
+        values[*dim] = round_up(std::max({values[*dim], span, known[*dim].min}), known[*dim].multiple_of);
+      }
+    }
   }
+  for (size_t dim = 0; dim < known.size(); ++dim) dims.try_emplace(known[dim].name, values[dim]);
+  return dims;
+}
+
+DimValues dims_from(const Spec& whole, std::span<const Argument> arguments) {
+  const Spec::Parsed& spec = whole.parsed();
+  const Tensor* tensors[kMaxOperands] = {};
+  i64 values[kMaxDims] = {};
+  match(spec, arguments, false, tensors);
+  const auto bound = bind_dims(spec, tensors, values);
+  for (const Operand& operand : spec.operands) {
+    for (const Extent& extent : operand.shape) {
+      if (const auto dim = extent.as_dim(); dim && !bound[*dim]) {
+        throw InputError(fmt::format("no tensor gives a value to the dimension {}: pass {} too",
+                                     spec.dims[*dim].name, operand.name));
+      }
+    }
+  }
+  DimValues dims;
+  for (size_t dim = 0; dim < spec.dims.size(); ++dim) {
+    if (bound[dim]) dims[spec.dims[dim].name] = values[dim];
+  }
+  return bound.count() == spec.dims.size() ? dims : with_named_strides(whole, dims);
+}
+
+Binding::Binding(const Spec::Parsed& spec, const Workspace& workspace, std::span<const Argument> arguments,
+                 const LaunchOptions& options)
+    : spec_(spec), workspace_(workspace), options_(options) {
+  if (options.max_sms < 0)
+    throw InputError(fmt::format("max_sms is {}: expected 0 or more", options.max_sms));
+  match(spec, arguments, true, tensors_);
+  const auto bound = bind_dims(spec, tensors_, dims_);
+  for (size_t dim = 0; dim < spec.dims.size(); ++dim) {
+    if (!bound[dim]) dims_[dim] = spec.dims[dim].multiple_of;
+  }
+  for (const Operand& operand : spec.operands) check(operand, *tensors_[operand.index]);
+  check_disjoint(spec, tensors_, workspace.bytes(dims()), options);
+}
+
+const void* Binding::data(size_t index) const {
+  const size_t operands = spec_.operands.size();
+  if (index < operands) return tensors_[index]->data;
+  return static_cast<const std::byte*>(options_.workspace) + workspace_.offset(index - operands, dims());
 }
 
 void Binding::check(const Operand& operand, const Tensor& tensor) const {

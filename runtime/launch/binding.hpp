@@ -11,6 +11,12 @@
 
 namespace jit {
 
+// Adds a value for each name that is only a stride: the least under which its axis clears the others.
+DimValues with_named_strides(const Spec& spec, DimValues dims);
+
+// The value of every name, from tensors that may leave out the outputs.
+DimValues dims_from(const Spec& whole, std::span<const Argument> arguments);
+
 // A launch's tensors, checked against the spec. Nothing here is on the heap.
 class Binding {
  public:
@@ -29,8 +35,6 @@ class Binding {
   void write(std::byte* to) const;
 
  private:
-  void match(std::span<const Argument> arguments);
-  void bind_dims();
   void check(const Operand& operand, const Tensor& tensor) const;
 
   const Spec::Parsed& spec_;

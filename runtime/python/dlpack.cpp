@@ -4,7 +4,6 @@
 #include <utility>
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include "runtime/python/torch.hpp"
 
@@ -65,28 +64,9 @@ void Borrowed::describe() {
   if (!exported[1].is_none()) raw_.dtype.code = nb::cast<std::uint8_t>(exported[1]);
 }
 
-int Borrowed::device() const {
-  switch (raw_.device.device_type) {
-    case kDLCPU:
-    case kDLCUDAHost: return kHost;
-    case kDLCUDA: return raw_.device.device_id;
-    default: throw InputError(fmt::format("{} is neither on the cpu nor on a CUDA device", name_));
-  }
-}
-
 Tensor Borrowed::tensor() const {
-  const auto rank = static_cast<size_t>(raw_.ndim);
-  for (const DTypeInfo& info : kDTypes) {
-    if (raw_.dtype.code != info.dlpack_code || raw_.dtype.bits != info.bits || raw_.dtype.lanes != 1)
-      continue;
-    return {data(), info.dtype, Sizes(std::span(raw_.shape, rank)),
-            Sizes(std::span(raw_.strides, raw_.strides != nullptr ? rank : 0))};
-  }
-  std::vector<std::string_view> names;
-  for (const DTypeInfo& info : kDTypes) names.push_back(info.name);
-  throw InputError(fmt::format("{} is {}: expected {} or {}", name_,
-                               nb::str(nb::getattr(object_, "dtype", nb::none())).c_str(),
-                               fmt::join(names.begin(), names.end() - 1, ", "), names.back()));
+  if (const auto tensor = dlpack::tensor_of(name_, raw_)) return *tensor;
+  dlpack::refuse_dtype(name_, nb::str(nb::getattr(object_, "dtype", nb::none())).c_str());
 }
 
 Stream Borrowed::current_stream() const {

@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
-#include <jit/kernel.hpp>
+
+#include "runtime/dlpack.hpp"
 
 namespace jit::python {
 
@@ -21,14 +21,9 @@ class Borrowed {
   Borrowed(std::string_view name, nb::handle object, Gate gate = Gate::pending);
 
   const DLTensor& raw() const { return raw_; }
-  void* data() const { return static_cast<std::byte*>(raw_.data) + raw_.byte_offset; }
-  // The GPU's index, or kHost.
-  int device() const;
   Tensor tensor() const;
   // The stream on which the tensor's framework would now run work for its device.
   Stream current_stream() const;
-
-  static constexpr int kHost = -1;
 
  private:
   void describe();

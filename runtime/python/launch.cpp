@@ -7,16 +7,12 @@
 #include <fmt/format.h>
 
 #include "compiler/spec/parsed.hpp"
-#include "runtime/python/device.hpp"
+#include "runtime/launch/device.hpp"
 #include "runtime/python/dlpack.hpp"
 #include "runtime/python/torch.hpp"
 
 namespace jit::python {
 namespace {
-
-std::string device_name(int device) {
-  return device == Borrowed::kHost ? "cpu" : fmt::format("cuda:{}", device);
-}
 
 std::string_view text_of(nb::handle key) {
   if (!nb::isinstance<nb::str>(key)) throw nb::type_error("an operand's name must be a str");
@@ -30,47 +26,33 @@ Value option(std::string_view name, nb::handle given, std::string_view expected)
   throw nb::type_error(fmt::format("{} is {}: expected {}", name, nb::repr(given).c_str(), expected).c_str());
 }
 
-// Of a workspace, which may have any dtype.
-size_t bytes_of(const DLTensor& raw) {
-  if (raw.ndim != 1 || (raw.strides != nullptr && raw.shape[0] > 1 && raw.strides[0] != 1))
-    throw InputError("the workspace must be a contiguous tensor of rank 1");
-  return raw.shape[0] * raw.dtype.bits * raw.dtype.lanes / 8;
-}
-
 void enqueue(const Kernel& kernel, const nb::dict& tensors, Borrowed::Gate gate,
              std::optional<std::uintptr_t> stream, nb::handle workspace, LaunchOptions options) {
   std::vector<Argument> arguments;
   arguments.reserve(tensors.size());
   std::vector<Borrowed> held;  // An exporter may free what it lent as soon as it is handed back.
   held.reserve(tensors.size() + 1);
+  dlpack::CommonDevice common;
   const auto borrow = [&](std::string_view name, nb::handle object) -> const Borrowed& {
-    const Borrowed& borrowed = held.emplace_back(name, object, gate);
-    if (borrowed.device() == held[0].device()) return borrowed;
-    throw InputError(fmt::format("{} is on {}, and {} is on {}", name, device_name(borrowed.device()),
-                                 arguments[0].name, device_name(held[0].device())));
+    common.add(name, held.emplace_back(name, object, gate).raw());
+    return held.back();
   };
   for (const auto [key, object] : tensors) {
     if (object.is_none()) continue;
     const std::string_view name = text_of(key);
     arguments.push_back({name, borrow(name, object).tensor()});
   }
-  if (held.empty()) throw InputError("no tensors are passed: give each operand as a keyword argument");
-
-  const int device = held[0].device();
-  if ((device == Borrowed::kHost) != (kernel.target() == "cpu")) {
-    throw InputError(fmt::format("{} is on {}, and this kernel is for the target {}", arguments[0].name,
-                                 device_name(device), kernel.target()));
-  }
+  const int device = common.index_for(kernel);
   if (!workspace.is_none()) {
-    const Borrowed& borrowed = borrow("workspace", workspace);
-    options.workspace = borrowed.data();
-    options.workspace_bytes = bytes_of(borrowed.raw());
+    const DLTensor& raw = borrow("workspace", workspace).raw();
+    options.workspace = dlpack::data_of(raw);
+    options.workspace_bytes = dlpack::bytes_of(raw);
   }
   auto* queue = reinterpret_cast<Stream>(stream.value_or(0));
-  if (!stream && device != Borrowed::kHost) queue = held[0].current_stream();
+  if (!stream && device != dlpack::kHost) queue = held[0].current_stream();
 
   const nb::gil_scoped_release released;  // A variant's first launch may compile it.
-  const OnDevice on_device(device);
+  const cuda::OnDevice on_device(device);
   kernel.launch(arguments, queue, options);
 }
 
@@ -121,10 +103,12 @@ nb::bytes signature(const nb::dict& tensors) {
       words.push_back(-1);
       continue;
     }
-    const Borrowed borrowed(text_of(key), object);
+    const std::string_view name = text_of(key);
+    const Borrowed borrowed(name, object);
     const DLTensor& raw = borrowed.raw();  // Of any dtype: a scale may yet be converted.
-    words.insert(words.end(), {raw.ndim, borrowed.device(), raw.dtype.code, raw.dtype.bits,
-                               static_cast<int>(reinterpret_cast<std::uintptr_t>(borrowed.data()) % 16)});
+    words.insert(words.end(),
+                 {raw.ndim, dlpack::device_of(name, raw), raw.dtype.code, raw.dtype.bits,
+                  static_cast<int>(reinterpret_cast<std::uintptr_t>(dlpack::data_of(raw)) % 16)});
     words.insert(words.end(), raw.shape, raw.shape + raw.ndim);
     if (raw.strides != nullptr) words.insert(words.end(), raw.strides, raw.strides + raw.ndim);
   }

@@ -8,6 +8,7 @@
 #include <thread>
 #include <utility>
 
+#include <jit/version.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -18,8 +19,8 @@
 #include <jit/runtime.hpp>
 
 #include "compiler/spec/undisturbed.hpp"
+#include "runtime/launch/device.hpp"
 #include "runtime/python/checkpoint.hpp"
-#include "runtime/python/device.hpp"
 #include "runtime/python/launch.hpp"
 #include "runtime/python/shapes.hpp"
 #include "runtime/python/torch.hpp"
@@ -88,8 +89,19 @@ BatchReport run_batch(Batch batch, const Runtime& runtime, std::string manifest,
   }
 }
 
+// A __repr__ that gives the class's name and these attributes, which spaces separate.
+auto showing(const char* attributes) {
+  return [attributes](nb::handle self) {
+    nb::list fields;
+    for (const nb::handle name : nb::str(attributes).attr("split")())
+      fields.append(nb::str("{}={!r}").format(name, self.attr(name)));
+    return nb::str("{}({})").format(self.type().attr("__name__"), nb::str(", ").attr("join")(fields));
+  };
+}
+
 void bind_results(nb::module_& module) {
   nb::class_<OperandInfo>(module, "Operand")
+      .def("__repr__", showing("name dtype shape strides align access"))
       .def_ro("name", &OperandInfo::name)
       .def_prop_ro("dtype", [](const OperandInfo& self) { return name_of(self.dtype); })
       .def_ro("shape", &OperandInfo::shape)
@@ -99,11 +111,13 @@ void bind_results(nb::module_& module) {
         return self.access == Access::read ? "read" : self.access == Access::write ? "write" : "update";
       });
   nb::class_<Counters>(module, "Counters")
+      .def("__repr__", showing("hits misses compiles compile_seconds"))
       .def_ro("hits", &Counters::hits)
       .def_ro("misses", &Counters::misses)
       .def_ro("compiles", &Counters::compiles)
       .def_ro("compile_seconds", &Counters::compile_seconds);
   nb::class_<BatchReport>(module, "Report")
+      .def("__repr__", showing("kernels compiled cached failed errors"))
       .def_ro("kernels", &BatchReport::kernels)
       .def_ro("compiled", &BatchReport::compiled)
       .def_ro("cached", &BatchReport::cached)
@@ -119,6 +133,7 @@ DimValues values_in(const nb::kwargs& dims) {
 
 void bind_kernel(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
+      .def("__repr__", showing("target spec"))
       // Its arguments have no names, which an input could have too.
       .def("__call__",
            [](const Kernel& self, const nb::kwargs& keywords) { launch(self, nb::none(), keywords); })
@@ -151,7 +166,7 @@ void bind_runtime(nb::module_& module) {
       .def(
           "get_kernel",
           [](Runtime& self, std::string_view spec, int device) {
-            const OnDevice on_device(device);
+            const cuda::OnDevice on_device(device);
             return self.get_kernel(spec);
           },
           "spec"_a, "device"_a = -1, nb::call_guard<GilRelease>())

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <random>
 
+#include "runtime/launch/binding.hpp"
 #include "tools/kernjit/run/placed.hpp"
 
 namespace jit::test {
@@ -39,7 +40,7 @@ DimValues dims_of(const GemmSpec& spec, const HostTensors& inputs) {
       if (const auto* dim = std::get_if<std::string>(&shape[axis])) dims[*dim] = inputs.at(name).shape[axis];
     }
   }
-  return tools::with_named_strides(spec, dims);
+  return with_named_strides(spec, dims);
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ HostTensors make_inputs(const GemmSpec& spec, const GemmInputs& wanted) {
   const Spec parsed = spec;
   std::mt19937 generator(1);
   HostTensors inputs;
-  for (const OperandInfo& operand : parsed.operands(tools::with_named_strides(parsed, wanted.dims))) {
+  for (const OperandInfo& operand : parsed.operands(with_named_strides(parsed, wanted.dims))) {
     if (operand.access == Access::write) {
       inputs[operand.name] = poisoned(operand.dtype, operand.shape);
     } else if (operand.name == "group_sizes" || operand.name == "row_counts" || operand.name == "k_ends") {

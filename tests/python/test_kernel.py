@@ -198,3 +198,15 @@ def test_functions_follow_a_change_of_tuning(device):
     kernjit.use_tuning(None)
     kernjit.quantize(x)
     assert kernjit.counters(device).hits == 1
+
+
+def test_results_print_their_fields(device):
+    kernel = kernjit.get_kernel(SPEC, device)
+    assert repr(kernel) == f"Kernel(target={kernel.target!r}, spec={kernel.spec!r})"
+    operand = "Operand(name='x', dtype='f32', shape=[5, 64], strides=[64, 1], align=16, access='read')"
+    assert repr(kernel.operands(M=5)[0]) == operand
+    assert (
+        repr(kernjit.precompile([], device)) == "Report(kernels=0, compiled=0, cached=0, failed=0, errors=[])"
+    )
+    counters = kernjit.counters(device)
+    assert repr(counters).startswith(f"Counters(hits={counters.hits}, misses={counters.misses}, compiles=")

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <jit/version.h>
+#include <jit/call.hpp>
 #include <jit/dtype.hpp>
 #include <jit/error.hpp>
 #include <jit/kernel.hpp>

@@ -10,6 +10,7 @@
 #include "compiler/ops/moe/moe.hpp"
 #include "compiler/plan/op.hpp"
 #include "compiler/spec/parsed.hpp"
+#include "runtime/launch/binding.hpp"
 #include "runtime/launch/driver.hpp"
 #include "tools/kernjit/bench/indices.hpp"
 #include "tools/kernjit/bench/random_weights.hpp"

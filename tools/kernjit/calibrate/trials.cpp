@@ -5,6 +5,7 @@
 
 #include "compiler/ops/gemm/cost.hpp"
 #include "compiler/plan/planner.hpp"
+#include "runtime/launch/binding.hpp"
 #include "runtime/launch/driver.hpp"
 #include "tools/kernjit/bench/contest.hpp"
 #include "tools/kernjit/calibrate/calibration.hpp"

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <fmt/format.h>
+#include <jit/version.h>
 #include <nlohmann/json.hpp>
 
 #include "compiler/backend/backends.hpp"

@@ -1,6 +1,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include <jit/version.h>
+
 #include "tools/kernjit/cli/commands.hpp"
 #include "tools/kernjit/cli/flags.hpp"
 

@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "compiler/spec/parsed.hpp"
+#include "runtime/launch/binding.hpp"
 #include "tools/kernjit/run/placed.hpp"
 
 namespace jit::tools {
@@ -73,31 +74,6 @@ HostTensors launch(const Kernel& kernel, const HostTensors& inputs, const std::v
 }
 
 }  // namespace
-
-DimValues with_named_strides(const Spec& spec, DimValues dims) {
-  const std::vector<Dim>& known = spec.parsed().dims;
-  std::vector<i64> values;
-  values.reserve(known.size());
-  for (const Dim& dim : known) values.push_back(dims.contains(dim.name) ? dims[dim.name] : 0);
-
-  // One name may serve several operands, and the inner stride of one may be the outer of another.
-  for (size_t pass = 0; pass < 2; ++pass) {
-    for (const Operand& operand : spec.parsed().operands) {
-      for (int axis = operand.rank() - 1; axis >= 0; --axis) {
-        const auto dim = operand.strides[axis].as_dim();
-        if (!dim || dims.contains(known[*dim].name)) continue;
-        std::vector<i64> strides = evaluate(operand.strides, values);
-        for (int outer = 0; outer <= axis; ++outer) {
-          if (operand.strides[outer].as_dim()) strides[outer] = 0;
-        }
-        const i64 span = span_of(evaluate(operand.shape, values), strides);
-        values[*dim] = round_up(std::max({values[*dim], span, known[*dim].min}), known[*dim].multiple_of);
-      }
-    }
-  }
-  for (size_t dim = 0; dim < known.size(); ++dim) dims.try_emplace(known[dim].name, values[dim]);
-  return dims;
-}
 
 HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options) {
   return launch(kernel, inputs, place(kernel.spec(), inputs, kernel.target() != "cpu"), options);

@@ -11,9 +11,6 @@ namespace jit::tools {
 
 using HostTensors = std::map<std::string, HostTensor>;
 
-// Adds a value for each name that is only a stride: the least under which its axis clears the others.
-DimValues with_named_strides(const Spec& spec, DimValues dims);
-
 // Places each operand as the spec says, launches, and returns those that the kernel writes. An output starts
 // as zeros unless `inputs` holds it too.
 HostTensors run_kernel(const Kernel& kernel, const HostTensors& inputs, LaunchOptions options = {});

@@ -5,7 +5,7 @@
 
 #include "runtime/launch/driver.hpp"
 
-namespace jit::python {
+namespace jit::cuda {
 
 // Makes a GPU current for a scope, unless it already is or `index` is negative.
 class OnDevice {
@@ -41,4 +41,4 @@ class OnDevice {
   decltype(&cuCtxPopCurrent) pop_ = nullptr;
 };
 
-}  // namespace jit::python
+}  // namespace jit::cuda
