@@ -70,7 +70,7 @@ TEST(Manual, CppAndCmakeBlocksComeFromTheExamples) {
   for (const auto& file : fs::directory_iterator(root() / "examples")) {
     if (file.is_regular_file()) examples += without_spaces(read_file(file));
   }
-  for (const char* language : {"cpp", "cmake"}) {
+  for (const char* language : {"cpp", "c", "cmake"}) {
     for (const std::string& block : blocks(language)) {
       for (const std::string& line : matches(block, "(.+)")) {
         EXPECT_NE(examples.find(without_spaces(line)), examples.npos) << line;

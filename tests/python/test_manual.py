@@ -36,9 +36,13 @@ def error(result, expected):
 
 def test_readme(device, monkeypatch):
     after = run_page("README.md", device, monkeypatch)
-    assert error(after.y, after.x @ after.w.T) < 0.05
     assert after.model.kernjit_report.fused
     assert len(after.reply[0]["generated_text"]) > len("Paris is")
+
+
+def test_tutorial(device, monkeypatch):
+    after = run_page("docs/tutorial.md", device, monkeypatch)
+    assert error(after.y, after.x @ after.w.T) < 0.05
 
 
 def test_transformers_page(device, monkeypatch, tmp_path):
