@@ -78,13 +78,7 @@ KJ_FN float exp(float a) { return exp2(a * kLog2E); }
 KJ_FN float log(float a) { return log2(a) * (1 / kLog2E); }
 KJ_FN float sigmoid(float a) { return reciprocal(1 + exp2(a * -kLog2E)); }
 
-KJ_FN float silu(float a) {
-#ifdef __CUDACC__
-  return a * sigmoid(a);
-#else
-  return a / (1 + __builtin_expf(-a));  // The bits that released specs have.
-#endif
-}
+KJ_FN float silu(float a) { return a * sigmoid(a); }
 
 // GELU is relu(a) less a tail, |a| * Φ(-|a|). A polynomial gives log2 of Φ with under half of the error
 // allowed. That takes one special function, where a sigmoid takes two, and they are what an epilogue waits

@@ -1,7 +1,8 @@
-"""Small random 4-bit checkpoints, stored as gpt-oss and compressed-tensors store theirs."""
+"""Small random 4-bit checkpoints, stored as gpt-oss, compressed-tensors, AWQ and GPTQ store theirs."""
 
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from models import checkpoint, rewrite
 
@@ -19,6 +20,8 @@ KIMI_IGNORES = [
     "re:.*shared_experts.*",
     r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
 ]
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 
 
 def mxfp4_checkpoint(folder):
@@ -81,3 +84,37 @@ def int4_checkpoint(folder, kind="llama", sizes=None, only="", scale_dtype=torch
             tensors[f"{name}_zero_point"] = in_words(zeros[..., 0].T).T.contiguous()
     rewrite(checkpoint(plain, kind, **sizes or {}), values, dtype="float32")
     return rewrite(packed, tensors, quantization_config=config), plain
+
+
+def stored_as(config, codes, scales, zeros, groups):
+    """From [N, K] codes, [N, groups] scales and zeros, and each column's group."""
+    if config["quant_method"] == "awq":
+        rows = torch.arange(len(codes)).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
+        return {"qweight": in_words(codes[rows].T), "qzeros": in_words(zeros[rows].T), "scales": scales.T}
+    less = config.get("checkpoint_format", "gptq") == "gptq"
+    words = {"qweight": in_words(codes).T, "qzeros": in_words(zeros.T - int(less))}
+    return {**words, "scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(codes)).half()}
+
+
+def awq_or_gptq_checkpoint(folder, config, kind="llama", own=None, **sizes):
+    """Gives its float32 twin. `own` has other keys for the modules with a word, or None for 16 bits."""
+    file = checkpoint(folder, kind, **sizes) / "model.safetensors"
+    values, tensors = {name: t.float() for name, t in load_file(file).items()}, {}
+    for name, weight in values.items():
+        changes = next((keys for word, keys in (own or {}).items() if word in name), {})
+        if changes is None or not name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
+            continue
+        keys, (rows, depth) = {**config, **changes}, weight.shape
+        groups = torch.arange(depth) // (keys["group_size"] % (depth + 1))
+        groups = groups[torch.randperm(depth)] if keys.get("desc_act") else groups
+        shape = rows, int(groups.max()) + 1
+        codes, scales = torch.randint(16, weight.shape), (0.008 + 0.016 * torch.rand(shape)).half()
+        is_symmetric = keys.get("sym", not keys.get("zero_point"))
+        zeros = torch.full(shape, 8) if is_symmetric else torch.randint(5, 11, shape)
+        values[name], tensors[name] = (codes - zeros[:, groups]) * scales[:, groups].float(), None
+        for end, tensor in stored_as(keys, codes, scales, zeros, groups).items():
+            if (key := name.removesuffix("weight") + end) not in values:
+                tensors[key] = tensor.contiguous()
+    twin = rewrite(checkpoint(folder / "plain", kind, **sizes), values, dtype="float32")
+    rewrite(folder, tensors, quantization_config=config, dtype="float16")
+    return AutoModelForCausalLM.from_pretrained(twin)

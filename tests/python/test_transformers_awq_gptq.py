@@ -8,55 +8,25 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from kernjit.transformers import from_pretrained, manifest
 from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, rewrite
-from packed_checkpoints import in_words, int4_checkpoint, int4_config
+from packed_checkpoints import (
+    AWQ,
+    GPTQ,
+    awq_or_gptq_checkpoint,
+    in_words,
+    int4_checkpoint,
+    int4_config,
+)
 from support import error
 
 # Matrices of [32, 64] with their values, from the packers of AutoAWQ 0.2.7, AutoGPTQ 0.7.1 and GPTQModel 7.7.0.
 PACKED_BY_TOOLS = Path(__file__).parent / "stored/awq_and_gptq.safetensors"
 LAYER = "model.layers.0"
 Q_PROJ, DOWN_PROJ = f"{LAYER}.self_attn.q_proj", f"{LAYER}.mlp.down_proj"
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
 REORDERED = {**GPTQ, "desc_act": True, "sym": False}
 pytestmark = pytest.mark.filterwarnings("error:the checkpoint's tensors")
-
-
-def stored_as(config, codes, scales, zeros, groups):
-    """From [N, K] codes, [N, groups] scales and zeros, and each column's group."""
-    if config["quant_method"] == "awq":
-        rows = torch.arange(len(codes)).view(-1, 8)[:, [0, 2, 4, 6, 1, 3, 5, 7]].flatten()
-        return {"qweight": in_words(codes[rows].T), "qzeros": in_words(zeros[rows].T), "scales": scales.T}
-    less = config.get("checkpoint_format", "gptq") == "gptq"
-    words = {"qweight": in_words(codes).T, "qzeros": in_words(zeros.T - int(less))}
-    return {**words, "scales": scales.T, "g_idx": groups.int(), "bias": torch.zeros(len(codes)).half()}
-
-
-def write(folder, config, kind="llama", own=None, **sizes):
-    """Gives its float32 twin. `own` has other keys for the modules with a word, or None for 16 bits."""
-    file = checkpoint(folder, kind, **sizes) / "model.safetensors"
-    values, tensors = {name: t.float() for name, t in load_file(file).items()}, {}
-    for name, weight in values.items():
-        changes = next((keys for word, keys in (own or {}).items() if word in name), {})
-        if changes is None or not name.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
-            continue
-        keys, (rows, depth) = {**config, **changes}, weight.shape
-        groups = torch.arange(depth) // (keys["group_size"] % (depth + 1))
-        groups = groups[torch.randperm(depth)] if keys.get("desc_act") else groups
-        shape = rows, int(groups.max()) + 1
-        codes, scales = torch.randint(16, weight.shape), (0.008 + 0.016 * torch.rand(shape)).half()
-        is_symmetric = keys.get("sym", not keys.get("zero_point"))
-        zeros = torch.full(shape, 8) if is_symmetric else torch.randint(5, 11, shape)
-        values[name], tensors[name] = (codes - zeros[:, groups]) * scales[:, groups].float(), None
-        for end, tensor in stored_as(keys, codes, scales, zeros, groups).items():
-            if (key := name.removesuffix("weight") + end) not in values:
-                tensors[key] = tensor.contiguous()
-    twin = rewrite(checkpoint(folder / "plain", kind, **sizes), values, dtype="float32")
-    rewrite(folder, tensors, quantization_config=config, dtype="float16")
-    return AutoModelForCausalLM.from_pretrained(twin)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +83,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_matches_its_twin_and_its_config_alone_lists_its_kernels(device, no_warm_up, tmp_path, name):
     config, kind, own, fusions = MODELS[name]
-    plain, listed = write(tmp_path, config, kind, own), manifest(tmp_path, max_tokens=64)
+    plain, listed = awq_or_gptq_checkpoint(tmp_path, config, kind, own), manifest(tmp_path, max_tokens=64)
     model = from_pretrained(tmp_path, device_map=device)
     assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
     assert model.kernjit_report.fusions.get(LAYER) == fusions
@@ -132,14 +102,14 @@ def test_a_model_matches_its_twin_and_its_config_alone_lists_its_kernels(device,
     ],
 )
 def test_the_tensors_count_for_more_than_sym_and_desc_act(device, tmp_path, written, declared):
-    plain = write(tmp_path, written, "qwen2")
+    plain = awq_or_gptq_checkpoint(tmp_path, written, "qwen2")
     with pytest.warns(UserWarning, match="tensors are not those that its config suggests"):
         model = from_pretrained(rewrite(tmp_path, quantization_config=declared)).to(device)
     assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
 
 
 def test_a_symmetric_zero_is_8_even_where_version_1_stores_8(device, tmp_path):
-    plain = write(tmp_path, {**GPTQ, "checkpoint_format": "gptq_v2"}, "qwen2")
+    plain = awq_or_gptq_checkpoint(tmp_path, {**GPTQ, "checkpoint_format": "gptq_v2"}, "qwen2")
     model = from_pretrained(rewrite(tmp_path, quantization_config=GPTQ)).to(device)
     assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
 
@@ -157,8 +127,8 @@ def test_compressed_tensors_in_activation_order(device, tmp_path):
 
 
 def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tmp_path):
-    write(tmp_path / "a", REORDERED, "qwen2")
-    plain = write(tmp_path / "b", REORDERED, "qwen2")
+    awq_or_gptq_checkpoint(tmp_path / "a", REORDERED, "qwen2")
+    plain = awq_or_gptq_checkpoint(tmp_path / "b", REORDERED, "qwen2")
     model, other = (from_pretrained(tmp_path / name).to(device) for name in "ab")
     state = other.state_dict()
     with pytest.raises(ValueError, match=f"only one of {Q_PROJ}.weight and {Q_PROJ}.weight_order"):
@@ -196,7 +166,7 @@ def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tm
     ],
 )
 def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
-    write(tmp_path, GPTQ)
+    awq_or_gptq_checkpoint(tmp_path, GPTQ)
     with pytest.raises(ValueError, match=cause):
         from_pretrained(rewrite(tmp_path, quantization_config=config))
 
@@ -213,14 +183,14 @@ def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
     ],
 )
 def test_a_tensor_that_would_be_misread_is_named(tmp_path, key, tensor, cause):
-    write(tmp_path, REORDERED)
+    awq_or_gptq_checkpoint(tmp_path, REORDERED)
     with pytest.raises(ValueError, match=cause) as refusal:
         from_pretrained(rewrite(tmp_path, {key: tensor}))
     assert key in str(refusal.value)
 
 
 def test_experts_in_activation_order_and_a_recipe_are_refused(tmp_path):
-    write(tmp_path, REORDERED, "qwen3_moe")
+    awq_or_gptq_checkpoint(tmp_path, REORDERED, "qwen3_moe")
     with pytest.raises(ValueError, match=r"mlp\.experts in int4, but it cannot run so: its g_idx"):
         from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="so it is already quantized"):

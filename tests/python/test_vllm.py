@@ -28,7 +28,7 @@ from kernjit.ops._rehearsal import rehearsal
 from kernjit.transformers import from_pretrained
 from kernjit.vllm._routing import routing_of
 from models import rewrite
-from packed_checkpoints import int4_checkpoint, mxfp4_checkpoint
+from packed_checkpoints import AWQ, GPTQ, awq_or_gptq_checkpoint, int4_checkpoint, mxfp4_checkpoint
 from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python, same_bits
 from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, typical_error, write
 
@@ -354,6 +354,7 @@ def test_unquantized_layers_stay_with_vllm(quant_config):
         ({"additional_config": {"kernjit": {"skip": "o_proj"}}}, "expected a list"),
         ({"additional_config": {"kernjit": {"fusion": False}}}, "expected an object with recipe, skip, fuse"),
         ({"quantization_config": {"linear": "fp8_per_block"}}, "cannot be combined"),
+        ({"hf_overrides": {"quantization_config": GPTQ | {"desc_act": True}}}, "in activation order"),
         ({"moe_backend": "triton"}, "--moe-backend"),
         ({"enable_lora": True}, "LoRA on experts"),
     ],
@@ -399,13 +400,15 @@ def four_bit_pair(name, folder):
         return packed, transformers.AutoModelForCausalLM.from_pretrained(
             packed, quantization_config=plain
         ).float()
+    if name in ("awq", "gptq"):
+        return folder, awq_or_gptq_checkpoint(folder, {"awq": AWQ, "gptq": GPTQ}[name], "qwen3_moe")
     sizes = {"num_local_experts": 2, "num_experts_per_tok": 2} if name == "mixtral" else {}
     keys = {"ignore": ["lm_head", r"re:.*\.gate$"], "symmetric": name == "qwen3"}
     packed, plain = int4_checkpoint(folder, name, sizes, **keys)
     return packed, transformers.AutoModelForCausalLM.from_pretrained(plain)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "mixtral"])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "mixtral", "awq", "gptq"])
 def test_4_bit_checkpoints_match_their_twins(name, tmp_path):
     folder, twin = four_bit_pair(name, tmp_path)
     tokens = torch.randint(twin.config.vocab_size, [33])

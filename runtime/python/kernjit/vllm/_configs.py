@@ -168,6 +168,12 @@ def config_of(checkpoint: dict[str, Any]) -> QuantizationConfig:
     declared = declaration_of({"quantization_config": keys})
     assert declared is not None
     formats = [group.format for group in declared.groups]
+    if any(each.reordered for each in formats):
+        raise ValueError(
+            "--quantization kernjit cannot serve 4-bit weights in activation order: vLLM drops g_idx"
+        )
+    if len({each.zeros for each in formats if each.layout}) > 1:  # vLLM makes the same parameters for both.
+        raise ValueError("--quantization kernjit cannot serve a config whose `dynamic` changes `sym`")
     method = declared.config["quant_method"]
     config = _CONFIGS[method].from_config({**checkpoint, "quant_method": method})
     # One scale for a batch would let requests and padding affect each other.

@@ -139,8 +139,8 @@ class _FourBits:
     def __init__(self, layer: Any, place: Place, format: Format) -> None:
         _refuse_direct_reload(place)
         self.place, self.format, self.names = place, format, {}
-        for stored in format.tensors(place.name, place.shape):
-            name, shape = stored.names[0], stored.shapes[0]
+        for stored in format.tensors("weight", place.shape):
+            name, shape = place.name.removesuffix("weight") + stored.names[0], stored.shapes[0]
             if format.codes == "mxfp4":  # vLLM has names of its own, and no axis for the groups of codes.
                 is_codes = stored.role == "codes"
                 name = place.name if is_codes else f"{place.name}_scale"
