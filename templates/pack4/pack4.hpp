@@ -1,7 +1,6 @@
 #pragma once
 
 #include "pack4/packed.hpp"
-#include "pack4/widen.hpp"
 
 // Packs one row of [batch, rows, K / 2] codes. Rows and chunks past the end are packed as zeros.
 template <class K>
@@ -11,7 +10,7 @@ class RowPacker {
       : k(k), row(peel(index, k.packed().shape[2] * kUnitRows)), batch(index) {}
 
   KJ_FN void run() const {
-    const Shift shift = kMxfp4 ? find_shift() : Shift{};
+    const Shift shift = find_shift();
     bool valid = !shift.has_nan;
     for (i64 step = 0; step < k.packed().shape[1]; ++step) {
       u8* unit = k.packed().at(batch, step, row / kUnitRows);
@@ -25,13 +24,13 @@ class RowPacker {
       }
     }
     if (row >= k.codes().shape[1]) return;
-    const float scale = kMxfp4 ? Mxfp4::factor(Mxfp4::kOne + shift.by) : Int4::kRowScale;
+    const float scale = row_scale(shift.by);
     *k.packed_scale().at(batch, row) = valid ? scale : float_of(0x7fffffff);
   }
 
  private:
   using Row = PackedRow<K>;
-  static constexpr bool kMxfp4 = K::kPacking == Packing::mxfp4;
+  using Format = FormatOf<K>;
 
   // What leaves each of a row's exponents for the row's own scale.
   struct Shift {
@@ -41,12 +40,20 @@ class RowPacker {
 
   KJ_FN i64 chunks() const { return row < k.codes().shape[1] ? k.codes().shape[2] / (kChunk / 2) : 0; }
 
+  KJ_FN float row_scale([[maybe_unused]] int shift) const {
+    if constexpr (Format::kExponents) {
+      return Format::factor(Format::kOne + shift);
+    } else {
+      return Format::kRowScale;
+    }
+  }
+
   KJ_FN u32 word(i64 chunk, int thread) const {
     u32 word = 0;
     for (int i = 0; i < 8 && chunk < chunks(); ++i) {
       const int element = i / 4 * 16 + thread * 4 + i % 4;
       const u32 code = *k.codes().at(batch, row, (chunk * kChunk + element) / 2) >> element % 2 * 4 & 15;
-      word |= kMxfp4 ? Mxfp4::place(code, i) : Int4::place(code, i);
+      word |= Format::place(code, i);
     }
     return word;
   }
@@ -60,17 +67,19 @@ class RowPacker {
   }
 
   KJ_FN Shift find_shift() const {
-    int least = Mxfp4::kNan, most = 0;
-    bool has_nan = false;
-    if constexpr (kMxfp4) {
+    if constexpr (Format::kExponents) {
+      int least = Format::kNan, most = 0;
+      bool has_nan = false;
       for (i64 chunk = 0; chunk < chunks(); ++chunk) {
         const int scale = *k.scales().at(batch, row, chunk);
-        has_nan |= scale == Mxfp4::kNan;
+        has_nan |= scale == Format::kNan;
         if (!is_zero(chunk)) least = lesser(least, scale), most = greater(most, scale);
       }
+      // No exponent may fall below 0.
+      return {least > most ? 0 : lesser<int>(most - Format::kMostFolded, least), has_nan};
+    } else {
+      return {};
     }
-    // No exponent may fall below 0.
-    return {least > most ? 0 : lesser<int>(most - Mxfp4::kMostFolded, least), has_nan};
   }
 
   // The scale and zero of the slice that begins with chunk `c` of a step. False if the zero is too large.
@@ -79,15 +88,15 @@ class RowPacker {
     const int slice = c * K::kStepScales / kChunks;
     const i64 group = chunk / (K::kGroup / kChunk);
     auto& scale = to.scales(unit).of[slice];
-    if constexpr (kMxfp4) {
-      scale = is_zero(chunk) ? Mxfp4::kMostFolded : *k.scales().at(batch, row, group) - shift;
+    if constexpr (Format::kExponents) {
+      scale = is_zero(chunk) ? Format::kMostFolded : *k.scales().at(batch, row, group) - shift;
     } else {
       scale = chunk < chunks() ? *k.scales().at(batch, row, group) : typename K::GroupScale{};
     }
     if constexpr (K::kHasZeros) {
       const u32 zero = chunk < chunks() ? *k.zeros().at(batch, row, group) : 0;
-      to.zeros(unit).of[slice] = lesser(zero, Int4::kLargestZero);
-      return zero <= Int4::kLargestZero;
+      to.zeros(unit).of[slice] = lesser(zero, Format::kLargestZero);
+      return zero <= Format::kLargestZero;
     }
     return true;
   }

@@ -1,14 +1,12 @@
 #pragma once
 
-#include "base/base.hpp"
+#include "pack4/formats.hpp"
 
-// How packed 4-bit weights lie in memory. Users store these bytes, so a change here or in widen.hpp needs a
+// How packed 4-bit weights lie in memory. Users store these bytes, so a change here or in formats.hpp needs a
 // new kPackingVersion.
 //
 // A matrix is [step, unit]: a step is 128 of K, and a unit is eight rows. What a tile needs for a step is
 // then one run of memory, scales and all, which one bulk copy loads.
-
-enum class Packing { none, mxfp4, int4 };
 
 constexpr int kUnitRows = 8;
 constexpr int kChunk = 32, kChunks = 4;  // Of K: what one wgmma multiplies, and how many make a step.
@@ -46,7 +44,7 @@ class PackedRow {
   KJ_FN Words& words(const u8* units) const { return *(Words*)(units + words_at); }
   KJ_FN Scales& scales(const u8* units) const { return *(Scales*)(units + scales_at); }
   KJ_FN Zeros& zeros(const u8* units) const { return *(Zeros*)(units + zeros_at); }
-  // The four scales of mxfp4.
+  // The four scales of a format with kExponents.
   KJ_FN u32 exponents(const u8* units) const { return *(const u32*)(units + scales_at); }
 
  private:

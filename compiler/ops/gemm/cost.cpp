@@ -30,16 +30,11 @@ double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limit
 int sum_columns(const GemmTile& tile) { return tile.mma_tiles * tile.right; }
 int port_rows(const GemmTile& tile) { return tile.mma_tiles * (64 * tile.pieces + tile.right); }
 
-double bytes_of_a_weight(const Gemm& op) {
-  return op.b.packed ? op.b.packed->packing.unit_bytes() / real(Packing::kUnitRows * Gemm::kDepth) : 1;
-}
-
 // The time of one step in which a MMA tile does not multiply.
 double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  if (!op.b.packed) return op.fast_accum ? 0 : c.promotion;
-  const Packing& packing = op.b.packed->packing;
-  return kWidening + kPromotionPerColumn * tile.right +
-         c.promotion * (packing.format == Packing::Format::int4 ? packing.step_scales() : 1);
+  const int promoted_columns = op.widens() && op.promotions() > 0 ? tile.right : 0;
+  return kWidening * op.widening().time + kPromotionPerColumn * promoted_columns +
+         c.promotion * op.promotions();
 }
 
 // `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
@@ -100,7 +95,7 @@ struct TileModel::Work {
 TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs)
     : tile_(tile),
       costs_(&costs),
-      weight_bytes_(bytes_of_a_weight(op)),
+      weight_bytes_(op.bytes_of_a_weight()),
       price_in_a_model_(price_in_a_model(op, tile)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
               later_launches(op, tile) * costs.launch),
@@ -109,7 +104,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
-      widening_(op.b.packed ? kWideningLoad * tile.mma_tiles * tile.warpgroups : 0),
+      widening_(kWideningLoad * op.widening().time * tile.mma_tiles * tile.warpgroups),
       gather_(op.sources ? kGatherPerRow * tile.m() : 0),
       small_boxes_(op.paired() && tile.swap && !op.b.packed ? kSmallBox * tile.n() / 8 / tile.cluster_m : 0),
       least_step_(step(0, tile.resident)),

@@ -78,6 +78,12 @@ struct Gemm final : Op, GemmFlags {
   int vector_width(const Operand& operand) const;
   // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
   int parts() const;
+  // Whether the weights pass through registers, to become the type that the tensor cores take.
+  bool widens() const { return b.packed.has_value(); }
+  Widening widening() const;
+  // How often in a step the sums move from the tensor cores to float32.
+  int promotions() const;
+  double bytes_of_a_weight() const;
   // Ranges of rows are this much longer for stacked groups, where what counts is the rows of one.
   i64 row_scale() const;
 
@@ -85,10 +91,10 @@ struct Gemm final : Op, GemmFlags {
   // Whether a tile can hold all that one of the recipe's scales depends on.
   static bool tile_may_cast(const Recipe& recipe);
   bool seams_allow_cast() const { return seam_divisor() % kScaledColumns == 0; }
-  // Whether all wgmma tiles cast. Packed weights need swapped tiles for any number of rows, and only narrow
+  // Whether all wgmma tiles cast. Widened weights need swapped tiles for any number of rows, and only narrow
   // ones can.
   bool casts_itself(const Recipe& recipe) const {
-    return tile_may_cast(recipe) && seams_allow_cast() && !b.packed;
+    return tile_may_cast(recipe) && seams_allow_cast() && !widens();
   }
   bool casts_itself() const { return cast && casts_itself(cast->recipe); }
   // Whether a quantize follows the GEMM kernel in any plan.

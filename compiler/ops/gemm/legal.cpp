@@ -116,11 +116,11 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
   }
   std::erase_if(result, [&](const GemmTile& tile) {
     const bool cannot_cast = op.casts_itself() && !tile.casts(op);
-    // Packed weights come through registers. Their widening hides under another warpgroup's products, which
+    // Widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
-    const bool cannot_widen = op.b.packed && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
+    const bool cannot_widen = op.widens() && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
     // A third warpgroup only pays by hiding the widening, and its 192 rows cannot be cast.
-    const bool third_is_useless = tile.warpgroups == 3 && (!op.b.packed || op.cast);
+    const bool third_is_useless = tile.warpgroups == 3 && (!op.widens() || op.cast);
     return cannot_cast || cannot_widen || third_is_useless || !tile.has_registers(op);
   });
   return result;

@@ -43,7 +43,7 @@ std::vector<GemmTile> offered_tiles(const Gemm& op) {
     if (!offers_shape(op, shape, least.n)) continue;
     for (const GemmTile& tile : in_clusters(op, shape)) {
       const bool all_have_work = tile.n() * i64{tile.cluster_n - 1} < least.n;
-      const bool few_tokens_to_share = op.b.packed && tile.cluster_n > 1 && tile.right < 96;
+      const bool few_tokens_to_share = op.widens() && tile.cluster_n > 1 && tile.right < 96;
       if (offers_split(op, tile, least) && ((all_have_work && !few_tokens_to_share) || tile.shares_runs(op)))
         add_worthwhile(completions(op, tile), tiles);
     }

@@ -150,7 +150,7 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
 
 member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns = 0) {
   return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns,
-          op.b.packed.has_value()};
+          op.widens()};
 }
 
 Launch mma_launch(const Gemm& op, const GemmTile& tile) {

@@ -114,13 +114,6 @@ void read_flags(SpecReader& spec, Gemm& op) {
   }
 }
 
-int Gemm::parts() const {
-  const auto halves = [](const Factor& factor) {
-    return factor.block_scaled() && factor.grid.cols % kDepth != 0;
-  };
-  return halves(a) || halves(b) ? 2 : 1;
-}
-
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
   const std::vector<WeightCodes> weights = read_weight_codes(spec);

@@ -104,8 +104,7 @@ int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  const int widening =
-      op.b.packed ? 14 + 20 * mma_tiles : 0;  // A step's codes in both forms, and their rows.
+  const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +
          (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }

@@ -63,11 +63,11 @@ std::unique_ptr<Op> read_pack4(SpecReader& spec) {
   OperandRule rule{.dtypes = {DType::u8}, .min_rank = 2, .max_rank = 3, .element_aligned = true};
   op->codes = spec.operand("codes", rule);
   packing.read_scale_dtype(spec["scales"]["dtype"]);
-  if (packing.format == Packing::Format::int4) rule.dtypes = kFloatTypes;
+  rule.dtypes = packing.format->scale_dtypes;
   op->scales = spec.operand("scales", rule);
   read_shapes(spec, *op);
 
-  if (spec["zeros"] && packing.format == Packing::Format::mxfp4) spec["zeros"].fail("mxfp4 has no zeros");
+  if (spec["zeros"]) packing.check_zeros(spec["zeros"]);
   op->zeros = spec.optional_operand(
       "zeros", {.dtypes = {DType::u8}, .shape = op->scales.shape, .element_aligned = true});
   packing.has_zeros = op->zeros.has_value();

@@ -1,16 +1,12 @@
 #include "compiler/ops/pack4/packing.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include <fmt/format.h>
 #include <jit/ops.hpp>
 
 namespace jit {
-namespace {
-
-const Words kFormatNames = {"mxfp4", "int4"};
-
-}  // namespace
 
 void Packing::read_format(SpecReader& spec, const Node& holder, const std::string& path) {
   // First, since another version may have other formats.
@@ -19,26 +15,43 @@ void Packing::read_format(SpecReader& spec, const Node& holder, const std::strin
         "this release packs and reads version {} of the layout: pack the checkpoint's codes again",
         kPackingVersion));
   }
-  format = static_cast<Format>(holder["format"].word(kFormatNames));
+  Words names;
+  for (const PackedFormat& known : packed_formats()) names.push_back(known.name);
+  format = &packed_formats()[holder["format"].word(names)];
   spec.record(path + "version", kPackingVersion);
   spec.record(path + "format", std::string(name()));
 }
 
 void Packing::check_group(const Node& place) const {
-  if (format == Format::mxfp4 && group != kChunk)
-    place.fail(fmt::format("a group of mxfp4 has {} elements, and this makes it {}", kChunk, group));
-  if (group % kChunk != 0)
+  if (format->group != 0 && group != format->group)
+    place.fail(fmt::format("a group of {} has {} elements, and this makes it {}", name(), format->group, group));
+  if (format->group == 0 && group % kChunk != 0)
     place.fail(fmt::format("a group is a multiple of {} elements, and this makes it {}", kChunk, group));
   if (const i64 depth = shape.back().constant().value(); depth % group != 0)
     place.fail(fmt::format("a group of {} does not divide K, which is {}", group, depth));
 }
 
 void Packing::read_scale_dtype(const Node& node) {
-  if (format == Format::int4) {
-    scale_dtype = read_dtype(node, kFloatTypes);
-  } else if (node && read_dtype(node, {DType::u8, DType::bf16, DType::f16, DType::f32}) != DType::u8) {
-    node.fail(R"(the scales of mxfp4 are u8; the format with such scales is "int4")");
+  const DTypes& own = format->scale_dtypes;
+  if (own.size() > 1) {
+    scale_dtype = read_dtype(node, own);
+    return;
   }
+  scale_dtype = own[0];
+  if (!node) return;
+  DTypes known;
+  for (const PackedFormat& other : packed_formats())
+    known.insert(known.end(), other.scale_dtypes.begin(), other.scale_dtypes.end());
+  const DType given = read_dtype(node, known);
+  for (const PackedFormat& other : packed_formats()) {
+    if (given == scale_dtype || std::ranges::count(other.scale_dtypes, given) == 0) continue;
+    node.fail(fmt::format(R"(the scales of {} are {}; the format with such scales is "{}")", name(),
+                          name_of(scale_dtype), other.name));
+  }
+}
+
+void Packing::check_zeros(const Node& place) const {
+  if (!format->may_have_zeros) place.fail(fmt::format("{} has no zeros", name()));
 }
 
 Packing Packing::read(SpecReader& spec, const std::string& key) {
@@ -53,23 +66,20 @@ Packing Packing::read(SpecReader& spec, const std::string& key) {
   packing.shape.assign(shape.begin(), shape.end());
   spec.record(key + "/shape", shape);
 
-  // mxfp4 leaves no choice of group or scales.
-  const bool int4 = packing.format == Format::int4;
-  if (int4 || node["group"]) packing.group = node["group"].integer(1, kLargestExtent);
+  // What a format leaves no choice of may be left out, and is not recorded.
+  const PackedFormat& format = *packing.format;
+  packing.group = format.group == 0 || node["group"] ? node["group"].integer(1, kLargestExtent) : format.group;
   packing.check_group(node[node["group"] ? "group" : "shape"]);
   packing.read_scale_dtype(node["scale_dtype"]);
-  if (int4) {
-    spec.record(key + "/group", packing.group);
+  if (format.group == 0) spec.record(key + "/group", packing.group);
+  if (format.scale_dtypes.size() > 1)
     spec.record(key + "/scale_dtype", std::string(name_of(packing.scale_dtype)));
-  }
 
   packing.has_zeros = node["zeros"].flag();
-  if (packing.has_zeros && !int4) node["zeros"].fail("mxfp4 has no zeros");
+  if (packing.has_zeros) packing.check_zeros(node["zeros"]);
   if (packing.has_zeros) spec.record(key + "/zeros", true);
   return packing;
 }
-
-std::string_view Packing::name() const { return kFormatNames[static_cast<size_t>(format)]; }
 
 int Packing::step_scales() const { return static_cast<int>(kStep / std::gcd(group, kStep)); }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
+#include "compiler/ops/pack4/formats.hpp"
 #include "compiler/plan/plan.hpp"
 #include "compiler/spec/reader.hpp"
 
@@ -11,14 +11,12 @@ namespace jit {
 // How 4-bit weights were packed: what `pack4` and their readers must agree on. See
 // templates/pack4/packed.hpp.
 struct Packing {
-  enum class Format : std::uint8_t { mxfp4, int4 };
-
   static constexpr int kChunk = 32, kStep = 128, kUnitRows = 8;
   static constexpr i64 kLargestExtent = i64{1} << 30;
 
-  Format format{};
+  const PackedFormat* format = nullptr;
   Shape shape;  // Of the weights: [N, K] or [B, N, K].
-  i64 group = kChunk;
+  i64 group = 0;
   DType scale_dtype = DType::u8;
   bool has_zeros = false;
 
@@ -29,8 +27,9 @@ struct Packing {
   void read_format(SpecReader& spec, const Node& holder, const std::string& path);
   void check_group(const Node& place) const;
   void read_scale_dtype(const Node& node);
+  void check_zeros(const Node& place) const;
 
-  std::string_view name() const;
+  std::string_view name() const { return format->name; }
   int step_scales() const;  // That a row has in each step.
   int unit_bytes() const;
 

@@ -38,9 +38,9 @@ class PackedProduct {
         const Row& row = own[mma_tile][i];
         Held& to = held[mma_tile][i];
         to.codes = row.words(units);
-        if constexpr (kMxfp4)
+        if constexpr (Format::kExponents)
           to.exponents = row.exponents(units), to.watched = watched[mma_tile][i].exponents(units);
-        if constexpr (!kMxfp4) to.factors = row.scales(units);
+        if constexpr (!Format::kExponents) to.factors = row.scales(units);
         if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
       }
     }
@@ -61,7 +61,7 @@ class PackedProduct {
         const auto meanwhile = [&] {
           if (part == K::kParts - 1 && mma_tile == K::kMmaTiles - 1) read_next();
         };
-        if constexpr (kMxfp4) {
+        if constexpr (Format::kExponents) {
           const auto left =
               widened<kPartChunks>(mma_tile, first);  // Ahead of the branch, whose wait it hides.
           if (__builtin_expect(scales_fold(mma_tile), 1)) {
@@ -72,7 +72,7 @@ class PackedProduct {
             meanwhile();
           }
         } else {
-          add_int4(sums, scales, mma_tile, first, meanwhile);
+          add_groups(sums, scales, mma_tile, first, meanwhile);
         }
       }
     }
@@ -80,7 +80,7 @@ class PackedProduct {
 
  private:
   using Row = PackedRow<K>;
-  static constexpr bool kMxfp4 = K::kPacking == Packing::mxfp4;
+  using Format = FormatOf<K>;
   static constexpr int kPartChunks = kChunks / K::kParts, kSliceChunks = kChunks / K::kStepScales;
 
   struct Held {
@@ -103,7 +103,7 @@ class PackedProduct {
   // Each warp looks at all 64 rows, since the four must run the same instructions.
   KJ_FN bool scales_fold(int mma_tile) const {
     return __all_sync(
-        kAllLanes, Mxfp4::all_fold(held[mma_tile][0].watched) & Mxfp4::all_fold(held[mma_tile][1].watched));
+        kAllLanes, Format::all_fold(held[mma_tile][0].watched) & Format::all_fold(held[mma_tile][1].watched));
   }
 
   template <int kCount>
@@ -114,10 +114,12 @@ class PackedProduct {
       const Held& row = held[mma_tile][i % 2];
       const int chunk = first + i / 2;
       const u32 word = row.codes.of[chunk];
-      left.set(
-          i / 2, i % 2,
-          kMxfp4 ? Mxfp4::widen(word, look_up_bytes(row.exponents, 0, 0x4440 + chunk))
-                 : Int4::widen(word, K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : Int4::kDefaultZero));
+      if constexpr (Format::kExponents) {
+        left.set(i / 2, i % 2, Format::widen(word, look_up_bytes(row.exponents, 0, 0x4440 + chunk)));
+      } else {
+        const u32 zero = K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : Format::kDefaultZero;
+        left.set(i / 2, i % 2, Format::widen(word, zero));
+      }
     }
 #pragma unroll
     for (auto& chunk : left.of) pin(chunk);
@@ -138,13 +140,13 @@ class PackedProduct {
     pin(partial);
   }
 
-  KJ_FN void add_int4(Sums<K>& sums, StepScales<K> scales, int mma_tile, int first, auto meanwhile) {
+  KJ_FN void add_groups(Sums<K>& sums, StepScales<K> scales, int mma_tile, int first, auto meanwhile) {
     constexpr int kCount = lesser(kSliceChunks, kPartChunks);
 #pragma unroll
     for (int begin = first; begin < first + kPartChunks; begin += kCount) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        receipt.add(scales.left[mma_tile][i] = widen(held[mma_tile][i].factors.of[begin / kSliceChunks]));
+        receipt.add(scales.left[mma_tile][i] = Format::factor(held[mma_tile][i].factors.of[begin / kSliceChunks]));
       multiply(widened<kCount>(mma_tile, begin), begin, [&] {
         if (begin + kCount == first + kPartChunks) meanwhile();
       });
@@ -159,9 +161,9 @@ class PackedProduct {
       Operand<1> left;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scales.left[mma_tile][i] = Mxfp4::factor(own[mma_tile][i].scales(weights).of[chunk]);
+        scales.left[mma_tile][i] = Format::factor(own[mma_tile][i].scales(weights).of[chunk]);
         receipt.add(scales.left[mma_tile][i]);
-        left.set(0, i, Mxfp4::widen(own[mma_tile][i].words(weights).of[chunk], Mxfp4::kOne));
+        left.set(0, i, Format::widen(own[mma_tile][i].words(weights).of[chunk], Format::kOne));
       }
       pin(left.of[0]);
       multiply(left, chunk, [] {});

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
-#include "pack4/widen.hpp"
 
 // Where a tile's units of 4-bit weights lie in a matrix and in a stage. Gate and up are a run each. Rows past
 // the end stand for the last one that exists, so no thread reads what was not loaded.

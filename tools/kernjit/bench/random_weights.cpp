@@ -55,7 +55,7 @@ std::uint64_t RandomWeights::sixteen_codes(i64 index) { return mixed(index + 1);
 float RandomWeights::scale(i64 group) const {
   const std::uint64_t bits = mixed(~group);
   const int exponent = std::max(-3 - std::ilogb(shape_.back()) / 2, -14) + static_cast<int>(bits % 3);
-  const auto eighths = static_cast<float>(packing_.format == Packing::Format::int4 ? bits >> 61 : 0);
+  const auto eighths = static_cast<float>(packing_.scale_dtype == DType::u8 ? 0 : bits >> 61);
   return std::ldexp(1 + eighths / 8, exponent);
 }
 
@@ -92,7 +92,7 @@ std::vector<float> RandomWeights::row(i64 index) const {
     std::uint64_t codes = sixteen_codes(at / 16);
     for (int i = 0; i < 16; ++i, codes >>= 4) {
       const auto code = static_cast<int>(codes & 15);
-      values.push_back(factor * (packing_.format == Packing::Format::int4 ? static_cast<float>(code - less)
+      values.push_back(factor * (packing_.name() == "int4" ? static_cast<float>(code - less)
                                                                           : kE2m1[code]));
     }
   }

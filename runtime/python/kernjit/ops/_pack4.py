@@ -13,7 +13,7 @@ from ._options import decoded, encode
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
 
-_LARGEST_ZERO = 16  # Int4::kLargestZero.
+_LARGEST_ZERO = 16  # As in templates/pack4/formats.hpp.
 
 
 class Packed4(NamedTuple):

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "compiler/spec/reader.hpp"
+
+namespace jit {
+
+// What it takes a warpgroup to widen its weights in registers, for the tensor cores.
+struct Widening {
+  int registers = 0, registers_per_mma_tile = 0;
+  double time = 0;  // In units of the cost model's kWidening.
+};
+
+// A format of 4-bit weights, as the host sees it. Its template of the same name is in
+// templates/pack4/formats.hpp.
+struct PackedFormat {
+  std::string_view name;
+  int group = 0;  // With 0, any multiple of 32.
+  DTypes scale_dtypes;
+  bool may_have_zeros = false;
+  Widening to_fp8;
+  bool folds_into_fp8 = false;  // Otherwise sums are promoted after each group.
+};
+
+std::span<const PackedFormat> packed_formats();
+
+}  // namespace jit
