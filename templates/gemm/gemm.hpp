@@ -11,6 +11,10 @@
 // change within a step.
 constexpr int kDepth = 128;
 
+// Tokens are FP8, or have 16 bits and no scales. The tensor cores then take the weights in that type too.
+template <class K>
+constexpr bool kWideTokens = sizeof(typename K::A) == 2;
+
 enum class Groups { none, stacked, masked };
 
 // Of the output. Under a gated epilogue each column takes two rows of b: its gate, and half of b further on
@@ -62,7 +66,11 @@ KJ_FN bool has_bias(u32 b_part) {
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
+  using Code = Select<kB, typename K::B, typename K::A>;
   static constexpr bool kIsB = kB;
+  static constexpr bool kScaled = sizeof(Code) == 1;
+  // Of a step in shared memory. Each strip has 128 bytes of all the tile's rows.
+  static constexpr int kStrips = sizeof(Code), kStripDepth = kDepth / kStrips;
   static constexpr bool kGated = kB && K::kGated;
   static constexpr u32 kWeightParts = kB ? K::kWeightParts : 1;
   static constexpr bool kPaired = kB && kPairedParts<K>;
@@ -99,8 +107,25 @@ struct Factor {
     }
   }
 
-  KJ_FN static View<const f32, 3> scales(const K& k, u32 b_part = 0) {
-    return kB ? k.b_scale(b_part) : k.a_scale();
+  KJ_FN static auto scales([[maybe_unused]] const K& k, [[maybe_unused]] u32 b_part = 0) {
+    if constexpr (!kScaled) {
+      return View<const f32, 3>{};
+    } else if constexpr (kB) {
+      return k.b_scale(b_part);
+    } else {
+      return k.a_scale();
+    }
+  }
+
+  // The scale that covers all of a row's K, or 1.
+  KJ_FN static float row_scale(const K& k, u32 batch, u32 row, u32 b_part = 0) {
+    if constexpr (!kScaled || kBlockScaled) {
+      return 1;
+    } else if constexpr (kPacked && kWideTokens<K>) {
+      return *scale(k, batch, row, 0, b_part) * FormatOf<K>::kPairScale;
+    } else {
+      return *scale(k, batch, row, 0, b_part);
+    }
   }
 
   KJ_FN static u32 source(const K& k, u32 row) {

@@ -5,13 +5,20 @@
 // The formats of 4-bit weights, each with a row in compiler/ops/pack4/formats.cpp. A format has the order of
 // bits that makes widening cheapest, so the way into a word of eight codes stands beside the way out:
 //
-//   place(code, i)      The bits of a word that hold its element i.
-//   widen(word, term)   Its elements as e4m3, exactly. The term is the group's exponent, or else its zero.
-//   factor(scale)       A group's scale as a number.
-//   kExponents          Whether scales are powers of two. Packing then moves a part of them to the row's scale.
-//   kRowScale           Otherwise, the row's scale.
+//   place(code, i)            The bits of a word that hold its element i.
+//   factor(scale)             A group's scale as a number.
+//   kExponents                Whether scales are powers of two. Packing moves a part of those to the row's scale.
+//   kRowScale                 Otherwise, the row's scale.
+// For FP8 tokens:
+//   widen(word, term)         A word's elements as e4m3, exactly. The term is the group's exponent or its zero.
+// For tokens of the 16-bit type T:
+//   pairs<T>(words, zero)     A thread's elements, exactly, but for their group's scale.
+//   scale_pair<T>(scales, i)  Scale i of a step in both halves of a word, where it folds into the weights.
+//   kPairScale                What the row's scale must then be multiplied by.
 
 enum class Packing { none, mxfp4, int4 };
+
+constexpr u32 kDefaultZero = 8, kLargestZero = 16;  // Of a format that may have zeros.
 
 template <Packing>
 struct PackedFormat;
@@ -19,11 +26,39 @@ struct PackedFormat;
 template <class K>
 using FormatOf = PackedFormat<K::kPacking>;
 
+// A word holds what one thread gives an FP8 wgmma: for thread t, elements 4t to 4t + 3 of 32, and the four that
+// lie 16 further on. The Pairs of thread t are in half t % 2 of those fours, in the words of two threads.
+struct PairWords {
+  u32 first, second;  // Of the threads t / 2 and 2 + t / 2.
+  u32 half;
+};
+
+// Nibble i of `magnitudes` has three bits of an e2m1 code. Its sign is bit 7 of byte i of `signs`, or bit 3 of
+// byte i - 4.
+template <class T>
+KJ_FN Pairs e2m1_pairs(u32 magnitudes, u32 signs) {
+  magnitudes &= 0x77 * kEachByte;
+  Pairs pairs;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    // The two bytes of 0, 0.5, 1, 1.5 and 2, 3, 4, 6.
+    const u32 choices = magnitudes >> 16 * i;
+    const u32 low = kSame<T, f16> ? 0 : look_up_bytes(0xc0800000, 0xc0804000, choices);
+    u32 high = kSame<T, f16> ? look_up_bytes(0x3e3c3800, 0x46444240, choices)
+                             : look_up_bytes(0x3f3f3f00, 0x40404040, choices);
+    high |= signs << 4 * i & kSignBits;
+    pairs.of[2 * i] = look_up_bytes(low, high, 0x5140);
+    pairs.of[2 * i + 1] = look_up_bytes(low, high, 0x7362);
+  }
+  return pairs;
+}
+
 // Scales are exponents with a bias of 127. Those from kLeastFolded to kMostFolded fold into the e4m3 code,
 // and packing moves each row's largest to kMostFolded. So nearly all of a checkpoint's fold.
 template <>
 struct PackedFormat<Packing::mxfp4> {
   static constexpr bool kExponents = true;
+  static constexpr float kPairScale = 1;
   static constexpr u32 kOne = 127, kNan = 255;
   static constexpr u32 kLeastFolded = 122,
                        kMostFolded = 133;  // 0.5 becomes the least normal e4m3, and 6 becomes 384.
@@ -49,6 +84,18 @@ struct PackedFormat<Packing::mxfp4> {
             look_up_bytes(low, high, magnitudes >> 16) | (word << 4 & kSignBits)};
   }
 
+  template <class T>
+  KJ_FN static Pairs pairs(PairWords words, u32 /*zero*/) {
+    return e2m1_pairs<T>(look_up_bytes(words.first, words.second, 0x6240 + 0x1111 * words.half),
+                         look_up_bytes(words.first, words.second, 0x5410 + 0x2222 * words.half));
+  }
+
+  template <class T>
+  KJ_FN static u32 scale_pair(const u8* scales, int i) {
+    static_assert(kSame<T, bf16>, "f16 lacks the range");
+    return greater(u32(scales[i]) << 7, 0x40U) * kEachHalf;
+  }
+
   // 2^(scale - 127), also where that is subnormal.
   KJ_FN static float factor(int scale) { return float_of(scale > 0 ? scale << 23 : 0x400000 >> -scale); }
 };
@@ -57,8 +104,7 @@ struct PackedFormat<Packing::mxfp4> {
 template <>
 struct PackedFormat<Packing::int4> {
   static constexpr bool kExponents = false;
-  static constexpr u32 kDefaultZero = 8, kLargestZero = 16;
-  static constexpr float kRowScale = 512;
+  static constexpr float kRowScale = 512, kPairScale = 1 / kRowScale;
 
   KJ_FN static u32 place(u32 code, int i) { return code << (i % 4 * 8 + i / 4 * 4); }
 
@@ -68,6 +114,25 @@ struct PackedFormat<Packing::int4> {
       return byte_distances(codes, zeros) | (~(codes + kSignBits - zeros) & kSignBits);
     };
     return {less_zero(word & 0x0f * kEachByte), less_zero(word >> 4 & 0x0f * kEachByte)};
+  }
+
+  // A code goes into the last bits of the power of two from which T counts in ones.
+  template <class T>
+  KJ_FN static Pairs pairs(PairWords words, u32 zero) {
+    constexpr u32 kBase = (T::kBias + T::kMantissa) << T::kMantissa;
+    const u32 word = look_up_bytes(words.first, words.second, 0x5140 + 0x2222 * words.half);
+    Pairs pairs;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const u32 codes = word >> (j % 2 * 8 + j / 2 * 4) & 0xf * kEachHalf;
+      pairs.of[j] = pair_difference<T>(codes | kBase * kEachHalf, (kBase + zero) * kEachHalf);
+    }
+    return pairs;
+  }
+
+  template <class T>
+  KJ_FN static u32 scale_pair(const T* scales, int i) {
+    return scales[i].bits * kEachHalf;
   }
 
   KJ_FN static float factor(auto scale) { return ::widen(scale); }

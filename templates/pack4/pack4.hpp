@@ -95,8 +95,8 @@ class RowPacker {
     }
     if constexpr (K::kHasZeros) {
       const u32 zero = chunk < chunks() ? *k.zeros().at(batch, row, group) : 0;
-      to.zeros(unit).of[slice] = lesser(zero, Format::kLargestZero);
-      return zero <= Format::kLargestZero;
+      to.zeros(unit).of[slice] = lesser(zero, kLargestZero);
+      return zero <= kLargestZero;
     }
     return true;
   }

@@ -9,7 +9,7 @@
 // then one run of memory, scales and all, which one bulk copy loads.
 
 constexpr int kUnitRows = 8;
-constexpr int kChunk = 32, kChunks = 4;  // Of K: what one wgmma multiplies, and how many make a step.
+constexpr int kChunk = 32, kChunks = 4;  // Of K: what one FP8 wgmma multiplies, and how many make a step.
 
 template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Several {
@@ -49,4 +49,46 @@ class PackedRow {
 
  private:
   u32 words_at, scales_at, zeros_at;
+};
+
+// One thread's share of a row's step, for tokens of the 16-bit type K::A. With K::kFastAccum the groups' scales
+// fold into the weights. Otherwise they are factors of the sums.
+template <class K>
+class PackedPairs {
+  using Row = PackedRow<K>;
+  using Format = FormatOf<K>;
+  using T = typename K::A;
+
+ public:
+  static constexpr int kSlices = K::kStepScales;
+
+  PackedPairs() = default;
+  KJ_FN PackedPairs(const u8* units, u32 row, u32 thread)
+      : first(Row(row, thread / 2).words(units)),
+        second(Row(row, 2 + thread / 2).words(units)),
+        scales(Row(row).scales(units)),
+        half(thread % 2) {
+    if constexpr (K::kHasZeros) zeros = Row(row).zeros(units);
+  }
+
+  KJ_FN Pairs pairs(int chunk) const {
+    const u32 zero = K::kHasZeros ? zeros.of[chunk * kSlices / kChunks] : kDefaultZero;
+    Pairs pairs = Format::template pairs<T>({first.of[chunk], second.of[chunk], half}, zero);
+    if constexpr (K::kFastAccum) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int slice = (chunk * 4 + j) * kSlices / (kChunks * 4);
+        pairs.of[j] = pair_product<T>(pairs.of[j], Format::template scale_pair<T>(scales.of, slice));
+      }
+    }
+    return pairs;
+  }
+
+  KJ_FN float factor(int chunk) const { return Format::factor(scales.of[chunk * kSlices / kChunks]); }
+
+ private:
+  typename Row::Words first, second;
+  typename Row::Scales scales;
+  typename Row::Zeros zeros;
+  u32 half;
 };

@@ -34,7 +34,7 @@ TEST(GemmReader, RefusalsNameTheKeyAndTheCause) {
       {"b", R"({"dtype": "e4m3", "shape": [64, 128]})", "its K is 128 while that of a is 256"},
       {"b", R"({"dtype": "e4m3", "shape": [2, 64, 256]})", "unless group_sizes is given"},
       {"b", R"({"dtype": "e4m3", "shape": [1073741825, 256]})", "at most 1073741824"},
-      {"a", R"({"dtype": "bf16", "shape": ["M", 256]})", "e5m2"},
+      {"a", R"({"dtype": "f32", "shape": ["M", 256]})", "e5m2"},
       {"a_scale", "{}", "say what shares a scale"},
       {"a_scale", R"({"block": [1, 32]})", "a multiple of 64"},
       {"b_scale", R"({"block": [128, 128], "shape": [64, 2]})", "makes it [1, 2]"},

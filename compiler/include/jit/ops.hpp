@@ -163,7 +163,7 @@ struct WeightPartSpec {
 
 struct GemmSpec {
   TensorSpec a, b = {};
-  ScaleSpec a_scale, b_scale = {};
+  ScaleSpec a_scale = {}, b_scale = {};  // 16-bit operands have none.
   TensorSpec out;
   std::optional<TensorSpec> bias = {}, group_sizes = {}, row_counts = {};
   bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
@@ -185,7 +185,7 @@ struct GemmSpec {
 
 struct MoeSpec {
   TensorSpec x;
-  RecipeSpec recipe;
+  RecipeSpec recipe;  // The preset "none" leaves the tokens in 16 bits.
   TensorSpec w1 = {};
   ScaleSpec w1_scale = {};
   TensorSpec w2 = {};

@@ -22,9 +22,9 @@ Candidate wgmma_candidate(const Gemm& op, const GemmTile& tile, const GemmProble
 Candidate mma_candidate(const Gemm& op, Target target, const GemmProblem& problem) {
   std::vector<std::string> causes = {"wgmma exists on sm_90a alone"};
   if (target == Target::sm_90a) causes = tma_obstacles(op);
-  if (op.b.packed) {
-    throw InputError(fmt::format("4-bit weights need the wgmma kernel, which {} cannot run here: {}",
-                                 name_of(target), fmt::join(causes, "; ")));
+  if (op.b.packed || !op.a.scaled()) {
+    throw InputError(fmt::format("{} need the wgmma kernel, which {} cannot run here: {}",
+                                 op.a.scaled() ? "4-bit weights" : "16-bit tokens", name_of(target), fmt::join(causes, "; ")));
   }
   const GemmTile tile = mma_tile(op, problem);
   return {"mma " + tile.name(), 0, [&op, target, tile, causes] {

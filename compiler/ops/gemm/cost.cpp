@@ -95,18 +95,19 @@ struct TileModel::Work {
 TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs)
     : tile_(tile),
       costs_(&costs),
+      token_bytes_(op.a.bytes()),
       weight_bytes_(op.bytes_of_a_weight()),
       price_in_a_model_(price_in_a_model(op, tile)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
               later_launches(op, tile) * costs.launch),
       epilogue_(epilogue_of(op, tile, costs) + inputs_of(op, tile, costs)),
-      tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile)),
+      tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile) * token_bytes_),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
       widening_(kWideningLoad * op.widening().time * tile.mma_tiles * tile.warpgroups),
-      gather_(op.sources ? kGatherPerRow * tile.m() : 0),
-      small_boxes_(op.paired() && tile.swap && !op.b.packed ? kSmallBox * tile.n() / 8 / tile.cluster_m : 0),
+      gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
+      small_boxes_(op.paired() && tile.swap && !op.b.packed ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes() : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
@@ -115,7 +116,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
 }
 
 double TileModel::step(double tokens, double blocks) const {
-  const double port = reads_ + costs_->fill_per_row * (tokens + weight_rows());
+  const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
   if (widening_ != 0)
     return slowest(tensor_, widening_, port, gather_, (tensor_ / tile_.warpgroups + stall_) / blocks);
@@ -130,7 +131,7 @@ double TileModel::on_sm(const Work& work) const {
   const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
   const double l2 = work.blocks * steps_ *
-                    (c.l2_per_token_row * work.rows / tile_.cluster_n +
+                    (c.l2_per_token_row * work.rows * token_bytes_ / tile_.cluster_n +
                      c.l2_per_weight_row * weight_rows() / tile_.cluster_m);
   return slowest(math + (work.waves - 1) * between_tiles_, latency, l2) + epilogue_;
 }
@@ -139,7 +140,7 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   const GemmCosts& c = *costs_;
   const double reads = problem.m > i64{tile_.m()} * tile_.cluster_m ? 1 + c.reread : 1;
   const double bytes =
-      (problem.tokens() + real(problem.batches * problem.n) * weight_bytes_ * reads) * real(problem.k) +
+      (problem.tokens() * token_bytes_ + real(problem.batches * problem.n) * weight_bytes_ * reads) * real(problem.k) +
       problem.tokens() * real(problem.n) * out_bytes_ * (1 - work.last_share);
   const double idle = work.tiles_per_sm - work.fill;
   double stretch = 1;
@@ -154,8 +155,8 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
 double TileModel::in_energy(const Work& work) const {
   const GemmCosts& c = *costs_;
   const double math = c.energy_per_column * sum_columns(tile_) + c.energy_per_port_row * port_rows(tile_);
-  const double l2_rows = work.rows / tile_.cluster_n + weight_rows() / tile_.cluster_m;
-  return work.blocks * steps_ * (tile_.warpgroups * math + c.energy_per_l2_row * l2_rows);
+  const double l2_rows = work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
+  return work.blocks * steps_ * (tile_.warpgroups * math * token_bytes_ + c.energy_per_l2_row * l2_rows);
 }
 
 double TileModel::to_start(const Work& work) const {
@@ -174,7 +175,7 @@ double TileModel::microseconds(const GemmProblem& problem) const {
 }
 
 double TileModel::cost(const GemmProblem& problem) const {
-  // A block that starts late then has several long tiles to catch up on. Packed weights gain more from a
+  // A block that starts late then has several long tiles to catch up on. Widened weights gain more from a
   // second block than the model knows, so they pay no price.
   const bool waits_for_stragglers = !tile_.schedules_dynamically() && widening_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];

@@ -31,7 +31,7 @@ class TileModel {
 
   GemmTile tile_;
   const GemmCosts* costs_;
-  double weight_bytes_;
+  double token_bytes_, weight_bytes_;
   double price_in_a_model_;
   double launch_, epilogue_, between_tiles_;
   double tensor_, reads_, stall_, widening_, gather_, small_boxes_, least_step_;  // Of one step on an SM.

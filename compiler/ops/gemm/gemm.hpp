@@ -29,9 +29,9 @@ struct Gemm final : Op, GemmFlags {
   // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
   struct Factor {
     Operand codes;
-    Operand scales;
+    Operand scales;  // Unless the codes have 16 bits.
     ScaleGrid grid;
-    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to, and `scales` are
+    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to beside FP8 tokens, and `scales` are
     // those of whole rows.
     struct Packed {
       Packing packing;
@@ -39,6 +39,8 @@ struct Gemm final : Op, GemmFlags {
     };
     std::optional<Packed> packed = {};
 
+    int bytes() const { return size_of(codes.dtype); }
+    bool scaled() const { return bytes() == 1; }
     bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
   };
 
@@ -79,8 +81,10 @@ struct Gemm final : Op, GemmFlags {
   // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
   int parts() const;
   // Whether the weights pass through registers, to become the type that the tensor cores take.
-  bool widens() const { return b.packed.has_value(); }
+  bool widens() const { return b.packed || b.bytes() < a.bytes(); }
   Widening widening() const;
+  // Whether the widened weights include all their scales along K.
+  bool folds_scales() const;
   // How often in a step the sums move from the tensor cores to float32.
   int promotions() const;
   double bytes_of_a_weight() const;

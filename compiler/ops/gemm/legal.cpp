@@ -41,7 +41,7 @@ std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
 bool can_defer(const Gemm& op, const GemmTile& tile) {
   // A name's bounds must not change a plan.
   const bool has_steps = op.k().constant().value_or(0) > 0 && !op.k_ends;
-  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && has_steps && tile.teams == 1 &&
+  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && !op.widens() && has_steps && tile.teams == 1 &&
          tile.split == 1;
 }
 
@@ -54,7 +54,7 @@ int most_stages(const Gemm& op, const GemmTile& tile) {
 // Gives the tile all the stages that fit, and says whether that is enough.
 bool fill_with_stages(const Gemm& op, GemmTile& tile) {
   const int room = kSharedPerSm / tile.resident - 1024;
-  tile.stages = std::min(most_stages(op, tile), room / (tile.left_bytes(op) + tile.right * Gemm::kDepth));
+  tile.stages = std::min(most_stages(op, tile), room / (tile.left_bytes(op) + tile.right_bytes(op)));
   while (tile.stages >= 3 && tile.shared_bytes(op) > room) --tile.stages;
   return tile.stages >= 3;
 }
@@ -73,19 +73,20 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       obstacles.push_back(fmt::format("TMA cannot read {}: {}", codes->name, what));
     };
     if (codes->stride(2) != 1) {
-      add("K is not its contiguous axis; quantize it with \"transpose\": true");
+      add(std::string("K is not its contiguous axis; ") + (size_of(codes->dtype) == 1 ? R"(quantize it with "transpose": true)" : "copy it"));
       continue;
     }
     if (codes->align < 16) add(fmt::format("it is aligned to {} bytes, not 16", codes->align));
     if (codes->stride(1) == 0) add("its rows have a stride of 0");
+    const int grain = 16 / size_of(codes->dtype);
     for (const int axis : {1, 0}) {
       const Extent& stride = codes->stride(axis);
-      if (stride.known_divisor(op.dims) % 16 == 0 || (axis == 0 && codes->extent(0) == 1)) continue;
-      add(fmt::format("its {} stride {} is no multiple of 16; {}", axis == 1 ? "row" : "batch",
-                      stride.text(op.dims),
-                      stride.constant() ? fmt::format("pad it to {} (quantize does with \"pad_to\": 16)",
-                                                      round_up(*stride.constant(), 16))
-                                        : "promise that with \"multiple_of\": 16"));
+      if (stride.known_divisor(op.dims) % grain == 0 || (axis == 0 && codes->extent(0) == 1)) continue;
+      const char* how = grain == 16 ? R"( (quantize does with "pad_to": 16))" : "";
+      add(fmt::format("its {} stride {} is no multiple of {}; {}", axis == 1 ? "row" : "batch",
+                      stride.text(op.dims), grain,
+                      stride.constant() ? fmt::format("pad it to {}{}", round_up(*stride.constant(), grain), how)
+                                        : fmt::format(R"(promise that with "multiple_of": {})", grain)));
       break;
     }
   }

@@ -43,7 +43,7 @@ void describe_weights(const Gemm& op, Launch& launch) {
     launch.constant(fmt::format("kSeam{}", i), seam);
   }
   launch.add("b", codes);
-  launch.add("b_scale", scales);
+  if (op.b.scaled()) launch.add("b_scale", scales);
   if (op.bias) launch.add("bias", biases);
   if (op.b.packed) {
     op.b.packed->packing.describe(launch);
@@ -67,13 +67,14 @@ Launch begin(const Gemm& op, std::string file, int tile_m, int tile_n, bool cast
   for (const GemmFlag& flag : kGemmFlags) launch.constant(flag.constant, op.*flag.member);
   launch.enumerator("kGroups", "Groups", kGroupNames[static_cast<int>(op.groups)]);
   for (const auto& [letter, factor] : {std::pair{'A', &op.a}, {'B', &op.b}}) {
+    launch.type({letter}, factor->codes.dtype);
     launch.constant(fmt::format("kScaleRows{}", letter),
                     factor->grid.block == ScaleGrid::Block::tensor ? 0 : factor->grid.rows);
     launch.constant(fmt::format("kScaleParts{}", letter),
                     factor->block_scaled() ? factor->grid.cols * op.parts() / Gemm::kDepth : 0);
   }
   launch.view("a", op.a.codes);
-  launch.view("a_scale", op.a.scales);
+  if (op.a.scaled()) launch.view("a_scale", op.a.scales);
   describe_weights(op, launch);
   describe_output(op, casts, launch);
   if (op.counts) launch.view("counts", *op.counts);
@@ -108,14 +109,15 @@ std::string label_of(const Gemm& op, bool casts) {
   add_extent('m', op.rows());
   add_extent('n', op.n());
   add_extent('k', op.k());
-  for (const ScaleGrid& grid : {op.a.grid, op.b.grid}) {
-    words.push_back(grid.block == ScaleGrid::Block::tile  ? fmt::format("{}x{}", grid.rows, grid.cols)
+  for (const Gemm::Factor* factor : {&op.a, &op.b}) {
+    const ScaleGrid& grid = factor->grid;
+    words.push_back(!factor->scaled() ? std::string(name_of(factor->codes.dtype)) : grid.block == ScaleGrid::Block::tile  ? fmt::format("{}x{}", grid.rows, grid.cols)
                     : grid.block == ScaleGrid::Block::row ? "row"
                                                           : "tensor");
   }
   if (op.b.packed) words.back() = op.b.packed->packing.name();
   for (const auto& [word, present] : {std::pair{"parts", !op.weight_parts.empty()},
-                                      {"fast", op.fast_accum},
+                                      {"fast", op.fast_accum && op.a.scaled()},
                                       {"bias", op.bias.has_value()},
                                       {op.epilogue.gated ? "gated" : "epilogue", !op.epilogue.is_identity()},
                                       {"add", op.accumulate}}) {
@@ -149,8 +151,8 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
 }
 
 member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns = 0) {
-  return {(tile.swap ? op.b : op.a).codes.dtype, (tile.swap ? op.a : op.b).codes.dtype, wgmma_columns,
-          op.widens()};
+  const DType tokens = op.a.codes.dtype, weights = op.a.scaled() ? op.b.codes.dtype : tokens;
+  return {tile.swap ? weights : tokens, tile.swap ? tokens : weights, wgmma_columns, op.widens()};
 }
 
 Launch mma_launch(const Gemm& op, const GemmTile& tile) {
@@ -173,15 +175,18 @@ TensorMap tensor_map(std::string name, Operand view, int box_rows, int box_colum
   return {std::move(name), view, {1, box_rows, box_columns}};
 }
 
+// The elements of K in a box: the 128 bytes that one swizzle spans.
+int strip_depth(const Operand& codes) { return Gemm::kDepth / size_of(codes.dtype); }
+
 // Where gate and up are one matrix, one box takes eight rows of each in turn.
 TensorMap weights_map(const Gemm& op, const Operand& codes, const GemmTile& tile) {
   const int box_rows = op.paired() ? tile.paired_box_rows() : tile.n();
-  TensorMap map = tensor_map("b_map", codes, box_rows, Gemm::kDepth);
+  TensorMap map = tensor_map("b_map", codes, box_rows, strip_depth(codes));
   if (!op.epilogue.gated || op.paired()) return map;
   const Operand b = map.view;
   map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
   map.view.strides = {b.stride(0), b.stride(1) * 8, b.stride(1) * op.out.extent(2), b.stride(1), 1};
-  map.box = {1, box_rows / 16, 2, 8, Gemm::kDepth};
+  map.box = {1, box_rows / 16, 2, 8, strip_depth(codes)};
   return map;
 }
 
@@ -211,7 +216,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  const std::vector a_maps = {tensor_map("a_map", op.a.codes, tile.m(), Gemm::kDepth)};
+  const std::vector a_maps = {tensor_map("a_map", op.a.codes, tile.m(), strip_depth(op.a.codes))};
   std::vector<TensorMap> b_maps;
   for (const Gemm::WeightPart& part : op.weights()) b_maps.push_back(weights_map(op, part.b.codes, tile));
   if (!op.sources) add_maps(launch, "a_map", a_maps, false);

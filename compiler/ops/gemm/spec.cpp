@@ -11,6 +11,8 @@
 namespace jit {
 namespace {
 
+const DTypes kFactorTypes = {DType::e4m3, DType::e5m2, DType::bf16, DType::f16};
+
 void check_shapes(SpecReader& spec, const Operand& a, const Operand& b, const Node& place) {
   const auto show = [&](const Extent& extent) { return extent.text(spec.dims()); };
   if (spec["group_sizes"]) {
@@ -62,6 +64,12 @@ void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
 
 Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
   const std::string name = codes.name + "_scale";
+  if (size_of(codes.dtype) == 2) {
+    if (spec[name] && !spec[name].keys().empty()) {
+      spec[name].fail(fmt::format("{} is {}, which takes no scale: only e4m3 and e5m2 do", codes.name, name_of(codes.dtype)));
+    }
+    return {codes.with_rank(3), {}, {}};
+  }
   const auto [grid, scales] = ScaleInput::read(spec, name, codes);
   if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
     spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
@@ -74,8 +82,8 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
   if (!spec[key]) {
     const Node dtype = spec[name]["dtype"];
     if (dtype.is_string() && find_word(dtype.string(), {"u8", "uint8", "torch.uint8"}))
-      dtype.fail(fmt::format(R"(allowed: e4m3, e5m2. 4-bit weights come from pack4, with "{}")", key));
-    return {spec.operand(name, {.dtypes = kFp8Types, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
+      dtype.fail(fmt::format(R"(allowed: e4m3, e5m2, bf16, f16. 4-bit weights come from pack4, with "{}")", key));
+    return {spec.operand(name, {.dtypes = kFactorTypes, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
   }
   const Packing packing = Packing::read(spec, key);
   spec[key]["shape"].items(min_rank, 3);
@@ -84,6 +92,13 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
            Access::read},
           spec[key],
           {{packing, bytes}}};
+}
+
+void WeightCodes::check_tokens(DType tokens, std::string_view remedy) const {
+  if (size_of(codes.dtype) == 2 && tokens != codes.dtype) {
+    holder["dtype"].fail(fmt::format("16-bit weights need tokens of the same dtype, and those are {}{}", name_of(tokens),
+                                     size_of(tokens) == 1 ? fmt::format(": {}", remedy) : ""));
+  }
 }
 
 Gemm::Factor read_factor(SpecReader& spec, const WeightCodes& weights) {
@@ -108,17 +123,23 @@ std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, cons
 void read_flags(SpecReader& spec, Gemm& op) {
   for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
   // The scales of blocks and groups move the sum to float32 at every step, whatever is allowed.
-  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed) op.fast_accum = false;
+  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed || !op.a.scaled()) op.fast_accum = false;
   for (const GemmFlag& flag : kGemmFlags) {
     if (op.*flag.member) spec.record(flag.key, true);
   }
+  // 16-bit products are summed in float32, so only scales are a reason to promote.
+  if (!op.a.scaled()) op.fast_accum = op.folds_scales();
 }
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
-  const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
+  const Operand a = spec.operand("a", {.dtypes = kFactorTypes, .min_rank = 2, .max_rank = 3});
   const std::vector<WeightCodes> weights = read_weight_codes(spec);
   const Operand& b = weights[0].codes;
-  for (const WeightCodes& part : weights) check_shapes(spec, a, part.codes, part.holder["shape"]);
+  for (const WeightCodes& part : weights) {
+    check_shapes(spec, a, part.codes, part.holder["shape"]);
+    part.check_tokens(a.dtype, "give a in 16 bits");
+  }
+  if (spec["k_ends"] && size_of(a.dtype) == 2) spec["k_ends"].fail("this needs a in FP8");
 
   auto op = std::make_unique<Gemm>();
   op->a = read_factor(spec, a);

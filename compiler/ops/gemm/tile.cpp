@@ -39,7 +39,7 @@ int GemmTile::gather_warps(const Gemm& op) const {
 
 // Staggering pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
 int GemmTile::stagger_steps(const Gemm& op) const {
-  if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum) return 0;
+  if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum || op.widens()) return 0;
   const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
   if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
   // The ring must hold those steps. Deferred stores, which leave at step steps / 2, must not wait for it.
@@ -75,7 +75,7 @@ int GemmTile::inbox_bytes() const {
 }
 
 int GemmTile::left_bytes(const Gemm& op) const {
-  if (!op.b.packed) return left() * Gemm::kDepth;
+  if (!op.b.packed) return left() * Gemm::kDepth * (swap ? op.b : op.a).bytes();
   const i64 units = left() / Packing::kUnitRows + (op.epilogue.gated ? 2 : 0);  // See PackedRuns.
   return static_cast<int>(round_up(units * op.b.packed->packing.unit_bytes(), kSwizzleAlign));
 }
@@ -147,7 +147,7 @@ int GemmTile::shared_bytes(const Gemm& op) const {
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
-      left_bytes(op) + right * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
+      left_bytes(op) + right_bytes(op) + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
   const int placeholders = 32;  // For the panels and the inbox, where there are none.
   return static_cast<int>(round_up(
       stages * stage + staging + inbox_bytes() + consumers() * i64{exchange + 32} + placeholders, 16));

@@ -54,7 +54,9 @@ struct GemmTile {
   int panels_in_tile(const Gemm& op) const;  // For those warps.
   int rounds(const Gemm& op) const;          // Through the panels, for one tile.
   int inbox_bytes() const;
-  int left_bytes(const Gemm& op) const;  // In a stage.
+  // In a stage.
+  int left_bytes(const Gemm& op) const;
+  int right_bytes(const Gemm& op) const { return right * Gemm::kDepth * (swap ? op.a : op.b).bytes(); }
   // Sets of registers for sums that await promotion.
   int partials() const { return right <= 192 ? pieces : 1; }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "compiler/ops/gemm/gemm.hpp"
 
 // What the weights' format means to a main loop. Tiles and costs know formats through these alone.
@@ -10,15 +12,27 @@ int Gemm::parts() const {
   return halves(a) || halves(b) ? 2 : 1;
 }
 
-Widening Gemm::widening() const { return b.packed ? b.packed->packing.format->to_fp8 : Widening(); }
+Widening Gemm::widening() const {
+  constexpr Widening kFp8To16Bits = {30, 6, 2};
+  if (!b.packed) return widens() ? kFp8To16Bits : Widening();
+  const PackedFormat& format = *b.packed->packing.format;
+  return a.scaled() ? format.to_fp8 : format.to_16_bits;
+}
+
+bool Gemm::folds_scales() const {
+  if (!b.packed) return !b.block_scaled();
+  const DType widened = a.scaled() ? b.codes.dtype : a.codes.dtype;
+  const Packing& packing = b.packed->packing;
+  return packing.scale_dtype == widened || std::ranges::count(packing.format->folds_into, widened) != 0;
+}
 
 int Gemm::promotions() const {
   if (fast_accum) return 0;
-  return b.packed && !b.packed->packing.format->folds_into_fp8 ? b.packed->packing.step_scales() : 1;
+  return b.packed && !folds_scales() ? b.packed->packing.step_scales() : 1;
 }
 
 double Gemm::bytes_of_a_weight() const {
-  return b.packed ? b.packed->packing.unit_bytes() / double{Packing::kUnitRows * kDepth} : 1;
+  return b.packed ? b.packed->packing.unit_bytes() / double{Packing::kUnitRows * kDepth} : b.bytes();
 }
 
 }  // namespace jit

@@ -79,7 +79,7 @@ void arrange_weight_parts(const SpecReader& spec, Gemm& op) {
     if (parts.size() != 2 || rows_of(parts[0]) != rows_of(parts[1]))
       spec["b"].fail("under a gated epilogue the parts are gate and up: two, with as many rows each");
     // A tile has rows of both, so no one scale covers it.
-    if (!op.b.block_scaled()) op.b.grid.block = ScaleGrid::Block::row;
+    if (op.b.scaled() && !op.b.block_scaled()) op.b.grid.block = ScaleGrid::Block::row;
   }
   std::erase_if(parts, [](const Gemm::WeightPart& part) { return rows_of(part) == 0; });
   if (parts.size() != 1) return;

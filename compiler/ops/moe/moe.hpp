@@ -16,7 +16,8 @@ struct Moe final : Op {
 
   // In the workspace. templates/moe/moe.hpp explains the terms.
   Operand counts, places, sources;
-  Quantize tokens;               // Of x, which the dispatch kernel does.
+  Operand tokens;  // What the dispatch kernel makes of x: a copy, or the codes of `cast`.
+  std::optional<Quantize> cast;
   std::optional<Quantize> scan;  // Finds the amax of x, if all tokens share a scale.
   Gemm up, down;
   std::vector<Temporary> temporaries;  // But for those of up's cast, which come last.

@@ -33,17 +33,22 @@ Launch dispatch_launch(const Moe& op, Target target) {
     launch.threads = std::clamp(static_cast<int>(std::bit_ceil<size_t>(packs)) / 2, 256, 512);
     launch.work = ceil_div(op.rows() * 129, 128);  // The further ones sort.
   }
-  const ScaleGrid& grid = op.tokens.recipe.grid;
-  op.tokens.describe_scaling(launch);
+  launch.constant("kQuantizes", op.cast.has_value());
+  launch.constant("kLoadWidth", op.x.vector_width(op.dims));
+  launch.view("sources", op.sources);
+  launch.view("x", op.x);
+  launch.view("q", op.tokens);
+  if (!op.cast) {
+    launch.constant("kPerTensor", false);
+    return launch;
+  }
+  const ScaleGrid& grid = op.cast->recipe.grid;
+  op.cast->describe_scaling(launch);
   launch.constant("kPartials", 0);
   launch.constant("kTranspose", false);
   launch.constant("kRun", grid.block == ScaleGrid::Block::tile ? grid.cols : 0);
   launch.constant("kHeld", ceil_div(packs, launch.threads));
-  launch.constant("kLoadWidth", op.x.vector_width(op.dims));
-  launch.view("sources", op.sources);
-  launch.view("x", op.x);
-  launch.view("q", op.tokens.outputs[0].q);
-  launch.view("scale", grid.view(op.tokens.outputs[0].scale, 2));
+  launch.view("scale", grid.view(op.cast->outputs[0].scale, 2));
   return launch;
 }
 

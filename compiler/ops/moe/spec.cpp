@@ -11,7 +11,18 @@ using Block = ScaleGrid::Block;
 
 constexpr int kWidestExpert = 1 << 24;
 
-Recipe read_recipe(SpecReader& spec) {
+// With "none" the tokens stay in 16 bits.
+std::optional<Recipe> read_recipe(SpecReader& spec, const Operand& x) {
+  const Node node = spec["recipe"], preset = node.is_object() ? node["preset"] : node;
+  if (preset.is_string() && find_word(preset.string(), {"none"})) {
+    for (const std::string& key : node.is_object() ? node.keys() : std::vector<std::string>()) {
+      // A typed spec always states its flag.
+      if (key != "preset" && (key != "inf_to_nan" || node[key].flag())) node[key].fail(R"(the recipe "none" has no settings)");
+    }
+    if (x.dtype == DType::f32) spec["x"]["dtype"].fail(R"(with the recipe "none", x is bf16 or f16)");
+    spec.record("recipe", std::string("none"));
+    return std::nullopt;
+  }
   Recipe recipe = Recipe::read(spec);
   const ScaleGrid& grid = recipe.grid;
   if (recipe.rule == Recipe::Rule::delayed) spec["recipe"].fail("a layer has no delayed scaling: use static");
@@ -21,8 +32,8 @@ Recipe read_recipe(SpecReader& spec) {
   return recipe;
 }
 
-std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& name, const Recipe& recipe) {
-  if (recipe.rule == Recipe::Rule::given)
+std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& name, const std::optional<Recipe>& recipe) {
+  if (recipe && recipe->rule == Recipe::Rule::given)
     return spec.operand(name, {.dtypes = {DType::f32}, .shape = Shape{1}, .element_aligned = true});
   if (spec[name]) spec[name].fail("this needs the rule static");
   return std::nullopt;
@@ -37,7 +48,7 @@ Gemm::Factor read_weights(SpecReader& spec, const WeightCodes& weights) {
   grid.read(node["block"], node["layout"]);
   const bool by_expert = node["block"] && grid.block == Block::tensor && node["shape"] &&
                          node["shape"].items(1, 1)[0].integer(0, kMaxElements) != 1;
-  if (!by_expert || weights.packed) return read_factor(spec, weights);
+  if (!by_expert || weights.packed || size_of(codes.dtype) == 2) return read_factor(spec, weights);
   grid.record(spec, name + "/block", name + "/layout");
   const Operand scales = spec.operand(name, {.dtypes = {DType::f32},
                                              .min_rank = 1,
@@ -49,7 +60,7 @@ Gemm::Factor read_weights(SpecReader& spec, const WeightCodes& weights) {
   return {codes, scales.with_axis(1).with_axis(1), grid};
 }
 
-void read_experts(SpecReader& spec, Moe& op) {
+void read_experts(SpecReader& spec, Moe& op, DType tokens) {
   const WeightCodes first = WeightCodes::read(spec, "w1", 3);
   const Operand& w1 = first.codes;
   const i64 experts = fixed_extent(first.holder, w1.extent(0), "number of experts", kMostExperts);
@@ -72,6 +83,7 @@ void read_experts(SpecReader& spec, Moe& op) {
     input.shape[1] = op.choices();
   }
   for (const auto& [gemm, weights] : {std::pair{&op.up, &first}, {&op.down, &second}}) {
+    weights->check_tokens(tokens, R"(use the recipe "none")");
     gemm->b = read_weights(spec, *weights);
     gemm->bias = read_bias(spec, weights->codes.name + "_bias", weights->codes);
   }
@@ -99,7 +111,7 @@ Operand as_input(Operand operand) {
 // Hands out the temporaries, and wires the steps together through them.
 class Wiring {
  public:
-  Wiring(SpecReader& spec, Moe& op, const Recipe& recipe) : spec_(spec), op_(op), recipe_(recipe) {}
+  Wiring(SpecReader& spec, Moe& op) : spec_(spec), op_(op) {}
 
   Operand temporary(const std::string& name, DType dtype, const Shape& shape) {
     return op_.temporaries.emplace_back(spec_.temporary(name, dtype, shape)).tensor;
@@ -110,6 +122,43 @@ class Wiring {
     Operand result = temporary(name, dtype, {rows, round_up(width, 16)});
     result.shape[1] = width;
     return result;
+  }
+
+  // Both GEMMs multiply rows in the dtype of x.
+  void keep_16_bits() {
+    const DType dtype = op_.x.dtype;
+    op_.tokens = matrix("tokens", dtype, op_.rows(), op_.x.extent(1));
+    const Operand h = matrix("h", dtype, op_.choices(), op_.down.k());
+    op_.up.out = h.with_rank(3);
+    op_.down.out = matrix("y", dtype, op_.choices(), op_.x.extent(1)).with_rank(3);
+    connect(op_.up, op_.tokens);
+    connect(op_.down, h);
+  }
+
+  // Returns the quantize into h.
+  Quantize quantize(const Recipe& recipe, const std::optional<Operand>& x_scale, const std::optional<Operand>& h_scale) {
+    recipe_ = recipe;
+    op_.tokens = matrix("tokens", recipe.format, op_.rows(), op_.x.extent(1));
+    Quantize& cast = op_.cast.emplace(feed(op_.up, op_.tokens, x_scale));
+    cast.x = op_.x;
+    if (recipe.grid.block == Block::tensor && recipe.scales_by_amax()) {
+      Quantize& scan = op_.scan.emplace();
+      scan.x = op_.x;
+      scan.dims = op_.dims;
+      scan.amax = temporary("amax", DType::f32, {1});
+      scan.amax->access = Access::write;
+      cast.amax = as_input(*scan.amax);
+    }
+    return routed_rows(h_scale);
+  }
+
+ private:
+  void connect(Gemm& gemm, const Operand& rows) {
+    gemm.dims = op_.dims;
+    gemm.a.codes = as_input(rows).with_rank(3);
+    gemm.a.codes.shape[1] = op_.choices();
+    gemm.groups = Gemm::Groups::stacked;
+    gemm.counts = as_input(op_.counts);
   }
 
   // Lies within the last matrix, whose rows are `pitch` bytes apart: `offset` bytes into each row.
@@ -150,18 +199,16 @@ class Wiring {
     ScaleGrid& grid = cast.recipe.grid;
     if (grid.block == Block::tile)
       grid.layout = gemm.sources ? ScaleGrid::Layout::plain : ScaleGrid::Layout::gemm;
-    cast.dims = gemm.dims = op_.dims;
+    cast.dims = op_.dims;
     const Operand scale =
         static_scale ? *static_scale : temporary(q.name + "_scale", DType::f32, grid.shape_for(q.shape));
     cast.outputs = {{q, scale}};
-    gemm.a = {as_input(q).with_rank(3), grid.view(as_input(scale), 3), grid};
-    gemm.a.codes.shape[1] = op_.choices();
-    gemm.groups = Gemm::Groups::stacked;
-    gemm.counts = as_input(op_.counts);
+    connect(gemm, q);
+    gemm.a.scales = grid.view(as_input(scale), 3);
+    gemm.a.grid = grid;
     return cast;
   }
 
- private:
   SpecReader& spec_;
   Moe& op_;
   Recipe recipe_;
@@ -174,35 +221,29 @@ std::unique_ptr<Op> read_moe(SpecReader& spec) {
   op->x = spec.operand("x", {.dtypes = kFloatTypes, .min_rank = 2, .max_rank = 2});
   read_routing(spec, *op);
   spec.limit(spec["x"]["shape"], op->rows(), Gemm::kLargestExtent / std::max<i64>(op->top_k(), 16));
-  read_experts(spec, *op);
-  const Recipe recipe = read_recipe(spec);
+  const std::optional<Recipe> recipe = read_recipe(spec, op->x);
+  read_experts(spec, *op, recipe ? recipe->format : op->x.dtype);
   const auto x_scale = read_static_scale(spec, "x_scale", recipe);
   const auto h_scale = read_static_scale(spec, "h_scale", recipe);
   op->out = spec.operand("out", {.dtypes = {op->x.dtype}, .shape = op->x.shape, .access = Access::write});
   op->dims = spec.dims();
 
-  Wiring wiring(spec, *op, recipe);
+  Wiring wiring(spec, *op);
   op->counts = wiring.temporary("counts", DType::i32, {op->up.batches()});
   op->places = wiring.temporary("places", DType::i32, op->ids.shape);
   op->sources = wiring.temporary("sources", DType::i32, {op->choices()});
   op->up.sources = as_input(op->sources);
-  op->tokens =
-      wiring.feed(op->up, wiring.matrix("tokens", recipe.format, op->rows(), op->x.extent(1)), x_scale);
-  op->tokens.x = op->x;
-  if (recipe.grid.block == Block::tensor && recipe.scales_by_amax()) {
-    Quantize& scan = op->scan.emplace();
-    scan.x = op->x;
-    scan.dims = op->dims;
-    scan.amax = wiring.temporary("amax", DType::f32, {1});
-    scan.amax->access = Access::write;
-    op->tokens.amax = as_input(*scan.amax);
+  std::optional<Quantize> hidden;
+  if (recipe) {
+    hidden = wiring.quantize(*recipe, x_scale, h_scale);
+  } else {
+    wiring.keep_16_bits();
   }
-  Quantize hidden = wiring.routed_rows(h_scale);
   read_flags(spec, op->up);
   read_flags(spec, op->down);
   // The first GEMM lets its successor start only when all earlier kernels have ended.
   op->down.constant_weights = op->down.early_counts = true;
-  add_cast(spec, op->up, std::move(hidden), op->x.dtype);
+  if (hidden) add_cast(spec, op->up, std::move(*hidden), op->x.dtype);
   return op;
 }
 

@@ -21,7 +21,10 @@ struct PackedFormat {
   DTypes scale_dtypes;
   bool may_have_zeros = false;
   Widening to_fp8;
-  bool folds_into_fp8 = false;  // Otherwise sums are promoted after each group.
+  Widening to_16_bits;
+  // The types that hold each code times its scale. With others, sums are promoted after each group, unless the
+  // scales are of the tokens' own type.
+  DTypes folds_into;
 };
 
 std::span<const PackedFormat> packed_formats();

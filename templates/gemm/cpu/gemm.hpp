@@ -75,8 +75,8 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, const TileColu
       float bias = 0;
       if constexpr (K::kHasBias)
         bias = has_bias<K>(b_part(c)) ? widen(*k.bias(b_part(c)).at(batch, b_row(c))) : 0;
-      return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
-                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0, b_part(c)), bias);
+      return finish<K>(sums[row - m][c], A::row_scale(k, batch, row),
+                       B::row_scale(k, batch, b_row(c), b_part(c)), bias);
     };
     float results[kTileColumns<K>];
     for (i64 c = 0; c < cols; c += kTerms) {

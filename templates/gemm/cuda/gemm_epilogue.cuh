@@ -59,7 +59,7 @@ class OuterTerms {
     Terms terms{};
     const u32 b_part = tile.b_part_of<Side>(offset);
     if constexpr (!Side::kBlockScaled)
-      terms.scale = *Side::scale(k, tile.batch, tile.row<Side>(offset), 0, b_part);
+      terms.scale = Side::row_scale(k, tile.batch, tile.row<Side>(offset), b_part);
     if constexpr (Side::kIsB && K::kHasBias) {
       // Of the blocks that split K, one adds it.
       if (Cluster<K>::part() == 0 && has_bias<K>(b_part))

@@ -5,11 +5,18 @@
 // What the main loops share. Each is a class with this constructor and a function `run(tile, steps, sums,
 // hooks)`, which adds up one tile from the ring. It calls `hooks.issued()` once its last wgmma is under way.
 
+// From an operand's descriptor for the first instruction of a step to that for instruction i.
+template <class Side>
+KJ_FN constexpr u32 descriptor_offset(int i) {
+  return (i / 4 * Side::kTile * kDepth + i % 4 * 32) / 16;
+}
+
 template <class K>
 class Mainloop {
  public:
-  // Block scales and 4-bit weights go through registers.
-  static constexpr bool kThreadsRead = Left<K>::kPacked || Left<K>::kBlockScaled || Right<K>::kBlockScaled;
+  // Block scales go through registers, and so do weights that are narrower than the tokens.
+  static constexpr bool kWidensToPairs = Left<K>::kStrips < Right<K>::kStrips;
+  static constexpr bool kThreadsRead = Left<K>::kPacked || kWidensToPairs || Left<K>::kBlockScaled || Right<K>::kBlockScaled;
   using Ring = RingConsumer<K::kStages, kThreadsRead ? Readers::threads : Readers::wgmma, Cluster<K>::kTiles>;
   using Stage = typename Ring::Stage;
 
@@ -37,16 +44,18 @@ class Mainloop {
  protected:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
 
-  // One part of a step for one piece of one MMA tile, as instructions of depth 32.
+  // One part of a step for one piece of one MMA tile, as instructions that take 32 bytes of each row.
   KJ_FN void multiply(float* into, u32 descriptor, int part, int mma_tile, int piece, bool add) const {
     constexpr u32 kRow = kDepth / 16;
     descriptor += part * kRow / K::kParts;
     const int first_left = (warpgroup % K::kTeamWarpgroups * K::kMmaTiles + mma_tile) * 64;
     const u32 left = descriptor + first_left * kRow;
-    const u32 right = descriptor + (Left<K>::kTile + piece * kPiece) * kRow;
+    const u32 right = descriptor + (Left<K>::kStrips * Left<K>::kTile + piece * kPiece) * kRow;
 #pragma unroll
-    for (int i = 0; i < 4 / K::kParts; ++i)
-      K::mma(into, tile_descriptor(left + 2 * i), tile_descriptor(right + 2 * i), add || i > 0);
+    for (int i = 0; i < Left<K>::kStrips * 4 / K::kParts; ++i) {
+      K::mma(into, tile_descriptor(left + descriptor_offset<Left<K>>(i)),
+             tile_descriptor(right + descriptor_offset<Right<K>>(i)), add || i > 0);
+    }
   }
 
   WgmmaShared<K>& shared;

@@ -3,7 +3,7 @@
 #include "gemm/cuda/gemm_mainloop.cuh"
 #include "gemm/cuda/gemm_wgmma_packed.cuh"
 
-// The main loop for 4-bit weights. They are always the left operand, which wgmma can take from registers. A
+// The main loop for FP8 tokens by 4-bit weights. Those are always the left operand, which wgmma can take from registers. A
 // stage holds them as they were packed, and each consumer thread widens its own.
 
 // One warpgroup's products over one tile.
@@ -117,7 +117,7 @@ class PackedProduct {
       if constexpr (Format::kExponents) {
         left.set(i / 2, i % 2, Format::widen(word, look_up_bytes(row.exponents, 0, 0x4440 + chunk)));
       } else {
-        const u32 zero = K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : Format::kDefaultZero;
+        const u32 zero = K::kHasZeros ? row.zeros.of[chunk / kSliceChunks] : kDefaultZero;
         left.set(i / 2, i % 2, Format::widen(word, zero));
       }
     }

@@ -3,6 +3,7 @@
 #include "gemm/cuda/gemm_mainloop_fast.cuh"
 #include "gemm/cuda/gemm_mainloop_packed.cuh"
 #include "gemm/cuda/gemm_mainloop_promoting.cuh"
+#include "gemm/cuda/gemm_mainloop_wide.cuh"
 #include "gemm/cuda/gemm_wgmma_cast.cuh"
 #include "gemm/cuda/gemm_wgmma_load.cuh"
 #include "gemm/cuda/gemm_wgmma_split.cuh"
@@ -73,8 +74,8 @@ class Consumer {
   }
 
  private:
-  using Loop = Select<Left<K>::kPacked, PackedMainloop<K>,
-                      Select<K::kFastAccum, FastMainloop<K>, PromotingMainloop<K>>>;
+  using PlainLoop = Select<K::kFastAccum, FastMainloop<K>, PromotingMainloop<K>>;
+  using Loop = Select<Mainloop<K>::kWidensToPairs, WideMainloop<K>, Select<Left<K>::kPacked, PackedMainloop<K>, PlainLoop>>;
 
   struct Hooks {
     Consumer& consumer;

@@ -11,6 +11,7 @@ template <class K>
 class GatheredRows {
   using A = Factor<K, false>;
   static constexpr int kRows = A::kTile / K::kGatherWarps, kHeld = ceil_div(kRows, 32);
+  static constexpr int kInCopy = 16 / sizeof(typename A::Code);
 
  public:
   KJ_FN GatheredRows(const K& k, const Tile& tile, u32 share) : share(share) {
@@ -20,9 +21,9 @@ class GatheredRows {
   }
 
   // With zeros past the end of K.
-  KJ_FN void copy_codes(const K& k, int step, u32 stage) const {
-    const u32 lane = threadIdx.x % 32, depth = k.a().shape[2], column = step * kDepth + lane % 8 * 16;
-    const int count = depth % kDepth == 0 ? 16 : clamp<int>(depth - column, 0, 16);
+  KJ_FN void copy_strip(const K& k, int first, u32 stage) const {
+    const u32 lane = threadIdx.x % 32, depth = k.a().shape[2], column = first + lane % 8 * kInCopy;
+    const int count = depth % kDepth == 0 ? 16 : clamp<int>(depth - column, 0, kInCopy) * (16 / kInCopy);
     const auto* from = k.a().at(0, 0, count > 0 ? column : 0);
     asm volatile("" : "+l"(from));  // Or each row's address takes two more instructions.
 #pragma unroll

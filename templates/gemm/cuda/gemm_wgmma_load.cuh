@@ -110,9 +110,9 @@ class Producer {
     return mask;
   }
 
-  KJ_FN u32 stage_address() const {
+  KJ_FN u32 stage_address(int strip = 0) const {
     auto& stage = ring.stage_of(shared.stages);
-    return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right);
+    return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right) + strip * Side::kTile * kDepth;
   }
 
   // That are loaded. A tile wholly past the end has none.
@@ -122,10 +122,10 @@ class Producer {
     return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
   }
 
-  KJ_FN Box box(const Tile& tile, int step) const {
+  KJ_FN Box box(const Tile& tile, int column) const {
     const u32 b_part = tile.b_part_of<Side>(0);
     // A gated map counts rows in eights of the output.
-    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), step * kDepth,
+    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), column,
             Side::kGated ? tile.n / 8 : tile.first<Side>(), batch_in(tile, b_part)};
   }
 
@@ -135,13 +135,26 @@ class Producer {
 
   // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
   // operand, so there one box of each will do. Of a left one it holds two rows that lie eight apart.
-  KJ_FN void load_paired(const Tile& tile, int step, u32 full) const {
+  KJ_FN void load_paired(const Tile& tile, u32 to, int column, u32 full) const {
     constexpr int kRows = K::kGateBeforeUp ? Side::kTile / 2 : 8;
 #pragma unroll
     for (int i = 0; i < Side::kTile / kRows; ++i) {
-      const Box rows{map_of<K, Side>(k, false, i % 2), step * kDepth, tile.n + i / 2 * kRows,
+      const Box rows{map_of<K, Side>(k, false, i % 2), column, tile.n + i / 2 * kRows,
                      batch_in(tile, i % 2)};
-      load_box<3, (kSharers > 1)>(stage_address() + i * kRows * kDepth, rows, full, sharers(), policy(tile));
+      load_box<3, (kSharers > 1)>(to + i * kRows * kDepth, rows, full, sharers(), policy(tile));
+    }
+  }
+
+  // A strip that lies past the end of K is zeros, and its bytes count like any others.
+  KJ_FN void load_strips(const Tile& tile, int step, u32 full) const {
+#pragma unroll
+    for (int strip = 0; strip < Side::kStrips; ++strip) {
+      const int column = step * kDepth + strip * Side::kStripDepth;
+      if constexpr (Side::kPaired) {
+        load_paired(tile, stage_address(strip), column, full);
+      } else {
+        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, column), full, sharers(), policy(tile));
+      }
     }
   }
 
@@ -169,7 +182,9 @@ class Producer {
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
       ring.acquire();
-      rows.copy_codes(k, step, stage_address());
+#pragma unroll
+      for (int strip = 0; strip < Side::kStrips; ++strip)
+        rows.copy_strip(k, step * kDepth + strip * Side::kStripDepth, stage_address(strip));
       if constexpr (Side::kBlockScaled)
         rows.copy_scales(k, tile, step, ring.stage_of(shared.template scales<Side>()));
       arrive_after_copies(ring.full());
@@ -189,15 +204,9 @@ class Producer {
       auto& scales = ring.stage_of(shared.template scales<Side>());
       ring.acquire();
       if (elected()) {
-        arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
-        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
-          if constexpr (Side::kPaired) {
-            load_paired(tile, step, full);
-          } else {
-            load_box<kMapRank, (kSharers > 1)>(stage_address(), box(tile, step), full, sharers(),
-                                               policy(tile));
-          }
-        }
+        arrive_expecting(full, rows * kDepth * Side::kStrips + K::kParts * bulk_bytes);
+        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column()))
+          load_strips(tile, step, full);
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
           load_bytes(

@@ -21,7 +21,7 @@ struct WgmmaShared {
   };
 
   struct {
-    u8 left[K::kLeftBytes], right[Right<K>::kTile * kDepth];
+    u8 left[K::kLeftBytes], right[Right<K>::kStrips * Right<K>::kTile * kDepth];
   } stages[K::kStages];
   union {
     u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];

@@ -3,10 +3,8 @@
 #include "moe/cpu/moe_sort.hpp"
 #include "quantize/cpu/quantize_amax.hpp"
 
-// Quantizes a token. The first also sorts the choices.
 template <class K>
-void moe_dispatch(const K& k, i64 token) {
-  if (token == 0) sort_choices(k);
+KJ_FN void quantize_token(const K& k, i64 token) {
   const auto x = k.x();
   const i64 run = K::kRun != 0 ? K::kRun : x.shape[1];
   for (i64 first = 0; first < x.shape[1]; first += run) {
@@ -20,5 +18,16 @@ void moe_dispatch(const K& k, i64 token) {
     }
     if constexpr (!K::kPerTensor) *k.scale().at(token, first / run) = scaling.scale;
     for (i64 c = first; c < end; ++c) *k.q().at(token, c) = cast_with<K>(scaling, widen(*x.at(token, c)));
+  }
+}
+
+// Quantizes or copies a token. The first also sorts the choices.
+template <class K>
+void moe_dispatch(const K& k, i64 token) {
+  if (token == 0) sort_choices(k);
+  if constexpr (K::kQuantizes) {
+    quantize_token(k, token);
+  } else {
+    for (i64 c = 0; c < k.x().shape[1]; ++c) *k.q().at(token, c) = *k.x().at(token, c);
   }
 }

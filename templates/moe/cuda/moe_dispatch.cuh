@@ -3,7 +3,8 @@
 #include "moe/cuda/moe_sort.cuh"
 #include "quantize/cuda/quantize_cast.cuh"
 
-// The first few blocks sort the choices. Meanwhile each of the others quantizes a token.
+// The first few blocks sort the choices. Meanwhile each of the others quantizes a token, or copies it
+// to a row that the first GEMM can gather.
 
 template <class K>
 KJ_FN void quantize_token(const K& k, int token, Scaling scaling) {
@@ -34,11 +35,26 @@ KJ_FN void quantize_token(const K& k, int token, Scaling scaling) {
 }
 
 template <class K>
+KJ_FN void copy_token(const K& k, int token) {
+  const auto x = k.x();
+  for (int column = threadIdx.x * kPack; column < x.shape[1]; column += K::kThreads * kPack) {
+    const auto pack = load_pack<K::kLoadWidth>(x.at(token, column), x.stride[1], x.shape[1] - column);
+    store_pack<kPack>(k.q().at(token, column), 1, kPack, pack);  // The rows are padded.
+  }
+}
+
+template <class K>
 KJ_FN void moe_dispatch(const K& k) {
   begin_after_predecessor(k);
-  Scaling of_tensor{};
+  [[maybe_unused]] Scaling of_tensor{};
   if constexpr (K::kPerTensor) of_tensor = tensor_scaling(k);
   int item = blockIdx.x;
   for (; item < sorters(k); item += gridDim.x) sort_share(k, item);
-  for (item -= sorters(k); item < k.x().shape[0]; item += gridDim.x) quantize_token(k, item, of_tensor);
+  for (item -= sorters(k); item < k.x().shape[0]; item += gridDim.x) {
+    if constexpr (K::kQuantizes) {
+      quantize_token(k, item, of_tensor);
+    } else {
+      copy_token(k, item);
+    }
+  }
 }

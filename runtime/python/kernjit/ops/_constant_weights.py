@@ -12,14 +12,12 @@ from .. import _native
 
 # An attribute of a storage: its version at such a launch. A weak dictionary would double the check's time.
 _SETTLED = "_kernjit_settled_version"
+_WHOLE = ("b", "b_scale")
 _PARTS = [f"b{i}{suffix}" for i in range(4) for suffix in ("", "_scale")]
 
 
 def launch(kernel: _native.Kernel, tensors: dict[str, Any], workspace: object) -> None:
-    if "b" in tensors:
-        weights = [tensors["b"], tensors["b_scale"]]
-    else:
-        weights = [tensors[name] for name in _PARTS if name in tensors]
+    weights = [tensors[name] for name in (_WHOLE if "b" in tensors else _PARTS) if tensors.get(name) is not None]
     settled = True
     for tensor in weights:
         if tensor.is_inference():  # It has no version, so any call may have written it.

@@ -1,4 +1,4 @@
-"""Scaled FP8 matrix products."""
+"""Matrix products of FP8 or 16-bit tokens."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
@@ -10,13 +10,14 @@ from . import _scales
 from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
 from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
+from ._factors import Weights, as_tokens, as_weights, describe_weight_scales
 from ._options import decoded, encode_values
-from ._pack4 import Packed4, describe_weight_scales
+from ._pack4 import Packed4
 from ._quantize import Quantized
 from ._recipes import describe_scalars, grid_of
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
-from ._weight_parts import PARTS_SCHEMA, Weights, add_parts, describe_parts, split_parts
+from ._weight_parts import PARTS_SCHEMA, add_parts, describe_parts, split_parts
 
 
 def _for_each_row(scales: Tensor, tensors: Tensors) -> Tensor:
@@ -42,7 +43,8 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
         _scales.widen(builder, "a_scale")
         builder.convert("a_scale", _for_each_row)
         a_block = "row"
-    _scales.grid(builder, "a_scale", "a", a_block, a_layout)
+    if tensors["a_scale"] is not None:
+        _scales.grid(builder, "a_scale", "a", a_block, a_layout)
     if parts:
         describe_parts(builder, [(b_block, b_layout), *parts])
     else:
@@ -77,8 +79,8 @@ def _add_rest(tensors: Tensors, options: Mapping[str, Any], rest: Sequence[Tenso
 def _gemm(
     a: Tensor,
     b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
     bias: Tensor | None,
     group_sizes: Tensor | None,
     row_counts: Tensor | None,
@@ -124,7 +126,7 @@ def _fake_outputs(a: Tensor, b: Tensor, *others: Any, scalars: int = len(_SCALAR
     options = decoded(others[5])
     query = ShapeQuery("gemm", options, "activation epilogue recipe")
     *batches, rows = query.sizes(a.shape[:-1])
-    further = others[6 + scalars + len(options["inputs"]) :]
+    further = (*others[6 + scalars + len(options["inputs"]) :], None)  # A last scale of None may be left out.
     parts = [(b, others[1], options["scales"][2])]
     parts += [(further[3 * i], further[3 * i + 1], block) for i, (block, _) in enumerate(options["parts"])]
     n = sum(scale.shape[-1] if block == "packed" else codes.shape[-2] for codes, scale, block in parts)
@@ -137,7 +139,7 @@ def _fake_outputs(a: Tensor, b: Tensor, *others: Any, scalars: int = len(_SCALAR
     return [outputs[name] for name in _OUTPUTS if name in outputs]
 
 
-_INPUTS = "Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
+_INPUTS = "Tensor a, Tensor b, Tensor? a_scale, Tensor? b_scale, Tensor? bias, Tensor? group_sizes, Tensor? row_counts"
 _REST = f"{INPUTS_SCHEMA}, {PARTS_SCHEMA}"
 _gemm_op = CustomOp(
     "gemm",
@@ -164,11 +166,11 @@ _Bias = Tensor | Sequence[Tensor | None] | None
 
 @overload
 def gemm(
-    a: Quantized, b: Weights | Sequence[Weights], bias: _Bias = None, *, recipe: None = None, **keys: Any
+    a: Quantized | Tensor, b: Weights | Sequence[Weights], bias: _Bias = None, *, recipe: None = None, **keys: Any
 ) -> Tensor: ...
 @overload
 def gemm(
-    a: Quantized,
+    a: Quantized | Tensor,
     b: Weights | Sequence[Weights],
     bias: _Bias = None,
     *,
@@ -176,7 +178,7 @@ def gemm(
     **keys: Any,
 ) -> Quantized: ...
 def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to this signature.
-    a: Quantized,
+    a: Quantized | Tensor,
     b: Weights | Sequence[Weights],
     bias: _Bias = None,
     *,
@@ -198,8 +200,10 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     constant_weights: bool = False,
     tokens: Literal["m", "k"] = "m",
 ) -> Tensor | Quantized:
-    """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups. The result is bfloat16 by default.
+    """a · bᵀ + bias, for [M, K] and [N, K], batches of them, or groups.
 
+    `a` is a Quantized, or a bfloat16 or float16 tensor. With such a tensor `b` may be one of the same dtype, and
+    that is also the result's by default. Otherwise the default is bfloat16.
     `b` may be a list of up to four matrices, which count as joined along N. `bias` is then a list too.
     `tokens` is the extent that may vary with no new compile: "k" in a weight gradient.
     `epilogue` is what to store, as an expression in y and the names of `inputs`. If it uses gate and up
@@ -209,12 +213,13 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     Rows that belong to no group are zeros in a new result, and are left alone in `out`.
     `expected_rows` is a group's typical size. It only guides the choice of a plan.
     """
-    if not isinstance(a, Quantized):
-        raise TypeError("a must come from kernjit.quantize, or be kernjit.Quantized(codes, scale, block)")
+    x = as_tokens(a)
     parts: tuple[Any, ...] = ()
     further: Sequence[Tensor | None] = ()
-    if not isinstance(b, (Quantized, Packed4)):
-        b, bias, parts, further = split_parts(b, bias)
+    if isinstance(b, (Quantized, Packed4)) or not isinstance(b, (list, tuple)):
+        w = as_weights(b, "b, unless it is a list,")
+    else:
+        w, bias, parts, further = split_parts(b, bias)
     if out is None and accumulate:
         raise ValueError("accumulate needs an out to add to")
     if out is not None and dtype not in (None, out.dtype):
@@ -230,8 +235,8 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     options = encode_values(
         "scales dtype accumulate activation epilogue inputs recipe expected_rows fast_accum batch_invariant "
         "constant_weights tokens parts",
-        (a.block, a.layout, b.block, b.layout),
-        dtype or torch.bfloat16,
+        (x.block, x.layout, w.block, w.layout),
+        dtype or (x.q.dtype if x.scale is None else torch.bfloat16),
         accumulate,
         activation,
         epilogue,
@@ -244,7 +249,7 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
         tokens,
         parts,
     )
-    arguments = (a.q, b.q, a.scale, b.scale, bias, group_sizes, row_counts, options)
+    arguments = (x.q, w.q, x.scale, w.scale, bias, group_sizes, row_counts, options)
     if recipe is not None:
         q, *rest = dispatch(
             _gemm_fp8, _gemm_fp8_op, *arguments, out_scale, scale_ub, multiplier, *more, *further

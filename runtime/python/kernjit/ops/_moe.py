@@ -9,9 +9,8 @@ from . import _scales
 from ._call import mark_written, run
 from ._custom_op import CustomOp, dispatch
 from ._expressions import INPUTS_SCHEMA, add_inputs, describe_inputs, split_inputs
+from ._factors import Weights, as_weights, describe_weight_scales
 from ._options import decoded, encode_values
-from ._pack4 import Packed4, describe_weight_scales
-from ._quantize import Quantized
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
 
@@ -44,6 +43,7 @@ def _describe_moe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
 _REQUIRED = ("x", "w1", "w1_scale", "w2", "w2_scale", "ids", "weights")
 _OPTIONAL = ("expert_map", "w1_bias", "w2_bias", "x_scale", "h_scale")
 _OPERANDS = _REQUIRED + _OPTIONAL
+_MAY_BE_NONE = ("w1_scale", "w2_scale", *_OPTIONAL)
 
 
 def _moe(options: str, *arguments: Tensor | None, out: Tensor | None = None) -> Tensor:
@@ -62,7 +62,7 @@ def _moe_out(options: str, *arguments: Tensor | None) -> None:
 
 
 _SCHEMA = ", ".join(
-    ["str options", *(f"Tensor {name}" for name in _REQUIRED), *(f"Tensor? {name}" for name in _OPTIONAL)]
+    ["str options", *(f"Tensor{'?' if name in _MAY_BE_NONE else ''} {name}" for name in _OPERANDS)]
 )
 _moe_op = CustomOp(
     "moe", f"({_SCHEMA}, {INPUTS_SCHEMA}) -> Tensor", _moe, lambda options, x, *_: x.new_empty(x.shape)
@@ -74,8 +74,8 @@ _moe_out_op = CustomOp(
 
 def moe(
     x: Tensor,
-    w1: Quantized | Packed4,
-    w2: Quantized | Packed4,
+    w1: Weights,
+    w2: Weights,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -94,24 +94,22 @@ def moe(
     """Sends each token of x, [T, H], through the experts that its row of `ids` names, and sums by `weights`.
 
     w1 is [E, 2I, H], with gate rows and then up rows, and w2 is [E, H, I]. An id that names no expert adds
-    nothing. `recipe` quantizes the tokens and the hidden rows; "static" reads `x_scale` and `h_scale`.
+    nothing. `recipe` quantizes the tokens and the hidden rows; "static" reads `x_scale` and `h_scale`. With
+    "none" both stay in the 16 bits of x, and the weights may be tensors of that dtype.
     `epilogue` is SwiGLU by default, and its `inputs` broadcast to [E, I]. `out` may be x itself.
     """
-    if not (isinstance(w1, (Quantized, Packed4)) and isinstance(w2, (Quantized, Packed4))):
-        raise TypeError(
-            "w1 and w2 must come from kernjit.quantize or kernjit.pack4, or be kernjit.Quantized(codes, scale, block)"
-        )
+    up, down = as_weights(w1, "w1"), as_weights(w2, "w2")
     names, more = ((), ()) if inputs is None else split_inputs(inputs)
     options = encode_values(
         "scales recipe epilogue inputs fast_accum batch_invariant",
-        (w1.block, w1.layout, w2.block, w2.layout),
+        (up.block, up.layout, down.block, down.layout),
         recipe,
         epilogue,
         names,
         fast_accum,
         batch_invariant,
     )
-    required = (options, x, w1.q, w1.scale, w2.q, w2.scale, ids, weights)
+    required = (options, x, up.q, up.scale, down.q, down.scale, ids, weights)
     optional = (expert_map, w1_bias, w2_bias, x_scale, h_scale)
     if out is None:
         return dispatch(_moe, _moe_op, *required, *optional, *more)

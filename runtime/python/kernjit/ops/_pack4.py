@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import _scales
 from ._call import run
 from ._custom_op import CustomOp, dispatch
 from ._options import decoded, encode
@@ -43,12 +42,9 @@ class Packed4(NamedTuple):
         return self.format, self.depth, self.group, self.scale_dtype, self.has_zeros, self.version
 
 
-def describe_weight_scales(builder: SpecBuilder, name: str, block: Any, layout: Any) -> None:
-    """Says how to read the weights `name`, from the block and layout of a Quantized or a Packed4."""
+def describe_packing(builder: SpecBuilder, name: str, layout: Any) -> None:
+    """Says how to read the weights `name`, from the layout of their Packed4."""
     scale = f"{name}_scale"
-    if block != "packed":
-        _scales.grid(builder, scale, name, block, layout)
-        return
     packing = dict(zip(("format", "shape", "group", "scale_dtype", "zeros", "version"), layout, strict=True))
     packing["shape"] = [*builder.tensors[scale].shape, packing["shape"]]
     builder.spec[f"{name}_packing"] = packing

@@ -5,38 +5,28 @@ from typing import Any
 
 from torch import Tensor
 
-from ._pack4 import Packed4, describe_weight_scales
-from ._quantize import Quantized
+from ._factors import Factor, Weights, as_weights, describe_weight_scales
 from ._spec import SpecBuilder, Tensors
 
-Weights = Quantized | Packed4
 _MOST_PARTS = 4
 _OPERANDS = [f"b{i}{suffix}" for i in range(_MOST_PARTS) for suffix in ("", "_scale", "_bias")]
 # The first part takes the places of a whole b. The others follow an expression's inputs, with no gap.
 PARTS_SCHEMA = ", ".join(f"Tensor? further{i}=None" for i in range(len(_OPERANDS) - 3))
-_EXPECTED = (
-    "b must come from kernjit.quantize or kernjit.pack4, be kernjit.Quantized(codes, scale, block), "
-    "or be a list of those"
-)
 
 
-def split_parts(b: Sequence[Weights], bias: Any) -> tuple[Weights, Any, tuple[Any, ...], Sequence[Any]]:
+def split_parts(b: Sequence[Weights], bias: Any) -> tuple[Factor, Any, tuple[Any, ...], Sequence[Any]]:
     """Into the first part, its bias, and the other parts' kinds of scale and tensors."""
-    if not isinstance(b, (list, tuple)):
-        raise TypeError(_EXPECTED)
     if not 1 <= len(b) <= _MOST_PARTS:
         raise ValueError(f"b has {len(b)} parts: expected 1 to {_MOST_PARTS}")
     biases = [None] * len(b) if bias is None else bias
     if not isinstance(biases, (list, tuple)) or len(biases) != len(b):
         raise ValueError(f"b has {len(b)} parts, so bias must be a list with a tensor or None for each")
     kinds, tensors = [], []
-    for i, part in enumerate(b):
-        if not isinstance(part, (Quantized, Packed4)):
-            raise TypeError(_EXPECTED)
-        if i > 0:
-            kinds.append((part.block, part.layout))
-            tensors += [part.q, part.scale, biases[i]]
-    return b[0], biases[0], tuple(kinds), tensors
+    for i in range(1, len(b)):
+        part = as_weights(b[i], "each part of b")
+        kinds.append((part.block, part.layout))
+        tensors += [part.q, part.scale, biases[i]]
+    return as_weights(b[0], "each part of b"), biases[0], tuple(kinds), tensors
 
 
 def add_parts(tensors: Tensors, further: Sequence[Tensor | None]) -> None:

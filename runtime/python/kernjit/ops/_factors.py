@@ -1,0 +1,50 @@
+"""The kinds of matrix that a product takes: FP8 codes, 4-bit weights, and 16-bit tensors."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _scales
+from ._pack4 import Packed4, describe_packing
+from ._quantize import Quantized
+from ._spec import SpecBuilder
+
+
+class Unscaled(NamedTuple):
+    """A 16-bit tensor, with the fields of a Quantized."""
+
+    q: Tensor
+    scale: None = None
+    block: None = None
+    layout: None = None
+
+
+Weights = Quantized | Packed4 | Tensor
+Factor = Quantized | Packed4 | Unscaled
+
+
+def _unscaled(value: Any, name: str, sources: str) -> Unscaled:
+    if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16):
+        return Unscaled(value)
+    found = f"a {value.dtype} tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+    raise TypeError(
+        f"{name} must come from {sources}, be kernjit.Quantized(codes, scale, block), or be a bfloat16 or "
+        f"float16 tensor, and not {found}"
+    )
+
+
+def as_tokens(a: Any) -> Quantized | Unscaled:
+    return a if isinstance(a, Quantized) else _unscaled(a, "a", "kernjit.quantize")
+
+
+def as_weights(b: Any, name: str) -> Factor:
+    return b if isinstance(b, (Quantized, Packed4)) else _unscaled(b, name, "kernjit.quantize or kernjit.pack4")
+
+
+def describe_weight_scales(builder: SpecBuilder, name: str, block: Any, layout: Any) -> None:
+    """Says how to read the weights `name`, from the block and layout of their Factor."""
+    if block == "packed":
+        describe_packing(builder, name, layout)
+    elif builder.tensors.get(f"{name}_scale") is not None:
+        _scales.grid(builder, f"{name}_scale", name, block, layout)

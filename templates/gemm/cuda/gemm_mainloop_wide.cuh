@@ -1,0 +1,137 @@
+#pragma once
+
+#include "gemm/cuda/gemm_mainloop.cuh"
+#include "gemm/cuda/gemm_wgmma_packed.cuh"
+
+// The main loop for 16-bit tokens by FP8 or 4-bit weights. Those are the left operand, and each thread widens
+// its own into the registers that wgmma reads, one chunk ahead of the tensor cores.
+//
+// With K::kFastAccum the weights have no scales along K, or those fold into them. The tensor cores then keep
+// the sums, which they do in float32 for these types. Otherwise each slice of a step has its own sums, which
+// are scaled and added.
+
+// As PackedPairs, for FP8 weights. They lie in the stage as TMA left them.
+template <class K>
+class Fp8Pairs {
+  using T = typename K::A;
+  using Scales = StagedScales<K, Left<K>>;
+
+ public:
+  static constexpr int kSlices = K::kParts;
+
+  Fp8Pairs() = default;
+  KJ_FN Fp8Pairs(const u8* codes, const Scales* scales, u32 row) : codes(codes), scales(scales), row(row) {}
+
+  KJ_FN Pairs pairs(int chunk) const {
+    Pairs pairs;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const u32 at = swizzled<kDepth>(row * kDepth + chunk * kChunk + 8 * j + threadIdx.x % 4 * 2);
+      pairs.of[j] = pair_from_fp8<T, typename K::B>(*reinterpret_cast<const u16*>(codes + at));
+    }
+    return pairs;
+  }
+
+  KJ_FN float factor(int chunk) const { return scales[chunk * kSlices / kChunks].value[Scales::index_of(row)]; }
+
+ private:
+  const u8* codes;
+  const Scales* scales;  // For each part.
+  u32 row;
+};
+
+template <class K>
+class WideMainloop : public Mainloop<K> {
+  using Base = Mainloop<K>;
+  using Base::ring, Base::shared;
+  using Row = Select<Left<K>::kPacked, PackedPairs<K>, Fp8Pairs<K>>;
+  static constexpr bool kPromotes = !K::kFastAccum;
+  static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1);
+  static_assert(!kPromotes || kChunks % Row::kSlices == 0, "a slice is whole chunks");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+
+ public:
+  using Base::Base;
+
+  KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
+    sums.clear();
+    Receipt receipt;  // Of the factors. All else that is loaded goes into wgmma.
+    u32 places[K::kMmaTiles][2];  // Of the thread's rows, among those of a stage.
+#pragma unroll
+    for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
+      u32& place = places[i / 2][i % 2] = Sums<K>::left(i / 2, i % 2 * 2);
+      if constexpr (Left<K>::kPacked) place = PackedRuns<K>::row_in_stage(tile, place);
+    }
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait();
+      add_step(sums, places, receipt);
+      ring.release(ring.finish(ring.stage(), receipt));
+    }
+    hooks.issued();
+  }
+
+ private:
+  KJ_FN Row row_at(u32 place) const {
+    const u8* weights = ring.stage().of(shared.stages).left;
+    if constexpr (Left<K>::kPacked) {
+      return {weights, place, threadIdx.x % 4};
+    } else {
+      return {weights, ring.stage().of(shared.left_scales), place};
+    }
+  }
+
+  // No wgmma stays in flight round the loop, where ptxas would reuse the registers that it reads.
+  KJ_FN void add_step(Sums<K>& sums, const u32 (&places)[K::kMmaTiles][2], Receipt& receipt) {
+    const u32 tokens = ring.stage().descriptor(shared.stages) + K::kLeftBytes / 16;
+    Row rows[2];
+    StepScales<K> scales;
+    const auto pin_sums = [&] {
+#pragma unroll
+      for (auto& mma_tile : sums.value) pin(mma_tile);
+    };
+    const auto promote = [&](int mma_tile) {
+      wait_for_mma<0>();
+      pin(partial);
+      scales.promote(sums, mma_tile, partial);
+    };
+    if constexpr (!kPromotes) pin_sums();
+#pragma unroll
+    for (int unit = 0; unit < K::kMmaTiles * kChunks; ++unit) {
+      const int mma_tile = unit / kChunks, chunk = unit % kChunks;
+      // An instruction's four registers: the thread's two rows, and then the same eight elements further on.
+      u32 left[8];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (chunk == 0) rows[i] = row_at(places[mma_tile][i]);
+        const Pairs pairs = rows[i].pairs(chunk);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) left[2 * j + i] = pairs.of[j];
+      }
+      pin(left);
+      const bool begins_slice = kPromotes && chunk * Row::kSlices % kChunks == 0;
+      if (begins_slice) {
+        if (unit > 0) promote((unit - 1) / kChunks);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) receipt.add(scales.left[mma_tile][i] = rows[i].factor(chunk));
+        pin(partial);
+      }
+      begin_mma();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        K::mma(kPromotes ? partial : sums.value[mma_tile], &left[4 * i],
+               tile_descriptor(tokens + descriptor_offset<Right<K>>(2 * chunk + i)), !begins_slice || i > 0);
+      }
+      commit_mma();
+      wait_for_mma<1>();  // The last chunk's registers are then free for the next.
+    }
+    if constexpr (kPromotes) {
+      promote(K::kMmaTiles - 1);
+    } else {
+      wait_for_mma<0>();
+      pin_sums();
+    }
+  }
+
+  float partial[Sums<K>::kCount];
+};
