@@ -7,6 +7,19 @@ constexpr i64 kLargestBlock = 1 << 20;
 const Words kBlockNames = {"tensor", "row"};
 const Words kLayoutNames = {"plain", "gemm"};
 
+// A kernel copies the four exponents of 128 columns as one word.
+void check_exponents(const SpecReader& spec, const ScaleGrid& grid, const Operand& scales) {
+  const Node node = spec[scales.name];
+  if (grid.cols != 32 || grid.layout != ScaleGrid::Layout::plain)
+    node["dtype"].fail("e8m0 scales are for blocks of 32 columns, in the plain layout: convert others to f32");
+  if (scales.align < 4) node["align"].fail("e8m0 scales are aligned to 4 bytes");
+  for (int axis = 0; axis < scales.rank(); ++axis) {
+    const Extent& stride = scales.stride(axis);
+    if (axis == scales.rank() - 1 ? stride == 1 : stride.known_divisor(spec.dims()) % 4 == 0) continue;
+    node["strides"].fail("the rows of e8m0 scales are contiguous, and begin at multiples of 4: pad them, or convert to f32");
+  }
+}
+
 }  // namespace
 
 void ScaleGrid::read(const Node& block_key, const Node& layout_key) {
@@ -61,7 +74,7 @@ Operand ScaleGrid::view(const Operand& scales, int rank) const {
   return result.with_rank(rank);
 }
 
-ScaleInput ScaleInput::read(SpecReader& spec, const std::string& name, const Operand& data) {
+ScaleInput ScaleInput::read(SpecReader& spec, const std::string& name, const Operand& data, bool may_be_e8m0) {
   const Node node = spec[name];
   const Words own_keys = {"block", "layout"};
   if (!node["block"]) {
@@ -71,10 +84,15 @@ ScaleInput ScaleInput::read(SpecReader& spec, const std::string& name, const Ope
   ScaleGrid grid;
   grid.read(node["block"], node["layout"]);
   grid.record(spec, name + "/block", name + "/layout");
-  return {grid, spec.operand(name, {.dtypes = {DType::f32},
-                                    .shape = grid.shape_for(data.shape),
-                                    .element_aligned = true,
-                                    .other_keys = own_keys})};
+  const DTypes dtypes = may_be_e8m0 ? DTypes{DType::f32, DType::u8} : DTypes{DType::f32};
+  const bool e8m0 = node["dtype"] && read_dtype(node["dtype"], dtypes) == DType::u8;
+  const Operand scales = spec.operand(name, {.dtypes = dtypes,
+                                             .default_dtype = DType::f32,
+                                             .shape = grid.shape_for(data.shape),
+                                             .element_aligned = !e8m0,
+                                             .other_keys = own_keys});
+  if (e8m0) check_exponents(spec, grid, scales);
+  return {grid, scales};
 }
 
 }  // namespace jit

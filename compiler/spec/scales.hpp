@@ -33,7 +33,8 @@ struct ScaleInput {
   ScaleGrid grid;
   Operand operand;
 
-  static ScaleInput read(SpecReader& spec, const std::string& name, const Operand& data);
+  // With `may_be_e8m0` it may be exponents as u8, four to an aligned word, for blocks of 32 columns.
+  static ScaleInput read(SpecReader& spec, const std::string& name, const Operand& data, bool may_be_e8m0 = false);
 };
 
 }  // namespace jit

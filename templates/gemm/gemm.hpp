@@ -63,6 +63,13 @@ KJ_FN bool has_bias(u32 b_part) {
   return K::kBiasedParts == (1 << K::kWeightParts) - 1 || (K::kBiasedParts >> b_part & 1) != 0;
 }
 
+KJ_FN float scale_value(float scale) { return scale; }
+// e8m0: 2^(exponent - 127), or NaN for 255, whose bits below are those of infinity.
+KJ_FN float scale_value(u8 exponent) {
+  const float power = float_of(greater(u32(exponent) << 23, 0x400000U));
+  return fused(power, 0, power);
+}
+
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
@@ -83,6 +90,8 @@ struct Factor {
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
   static constexpr int kScaleParts = kB ? K::kScalePartsB : K::kScalePartsA;
   static constexpr bool kBlockScaled = kScaleParts != 0;
+  // Then its scales are e8m0, one for each of a step's four parts, and a row has those in one aligned word.
+  static constexpr bool kExponents = kB && K::kExponentsB;
 
   struct WeightPart {
     u32 b_part;
@@ -133,12 +142,12 @@ struct Factor {
     return row;
   }
 
-  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
+  KJ_FN static auto scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
     return stored_scale(k, batch, source(k, row), part, b_part);
   }
 
-  KJ_FN static const float* stored_scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
-    // The last step's second half may lie past K, where there is no scale.
+  KJ_FN static auto stored_scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
+    // The last step's later parts may lie past K, where there is no scale.
     if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
     return scales(k, b_part).at(batch, row / greater(kScaleRows, 1),
                                 kBlockScaled ? part / greater(kScaleParts, 1) : 0);

@@ -36,7 +36,7 @@ TEST(GemmReader, RefusalsNameTheKeyAndTheCause) {
       {"b", R"({"dtype": "e4m3", "shape": [1073741825, 256]})", "at most 1073741824"},
       {"a", R"({"dtype": "f32", "shape": ["M", 256]})", "e5m2"},
       {"a_scale", "{}", "say what shares a scale"},
-      {"a_scale", R"({"block": [1, 32]})", "a multiple of 64"},
+      {"a_scale", R"({"block": [1, 48]})", "a multiple of 32"},
       {"b_scale", R"({"block": [128, 128], "shape": [64, 2]})", "makes it [1, 2]"},
       {"bias", R"({"dtype": "f32", "shape": [65]})", "makes it [64]"},
       {"out", R"({"dtype": "e4m3"})", "bf16"},

@@ -18,6 +18,7 @@ namespace jit {
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
 struct Gemm final : Op, GemmFlags {
   static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
+  static constexpr int kMostParts = 4;  // Of a step.
   static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
   static constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
@@ -41,6 +42,7 @@ struct Gemm final : Op, GemmFlags {
 
     int bytes() const { return size_of(codes.dtype); }
     bool scaled() const { return bytes() == 1; }
+    bool has_exponents() const { return scales.dtype == DType::u8; }  // As e8m0.
     bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
   };
 
@@ -78,7 +80,7 @@ struct Gemm final : Op, GemmFlags {
   i64 seam_divisor() const;
   // Of the output or an epilogue's input, as tiles may access it.
   int vector_width(const Operand& operand) const;
-  // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
+  // Of a step, with a scale each: up to four, for blocks of 32 columns.
   int parts() const;
   // Whether the weights pass through registers, to become the type that the tensor cores take.
   bool widens() const { return b.packed || b.bytes() < a.bytes(); }

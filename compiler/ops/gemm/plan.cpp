@@ -35,6 +35,7 @@ void describe_weights(const Gemm& op, Launch& launch) {
     if (b.packed) packed.push_back(b.packed->bytes);
     if (op.bias) biases.push_back(bias.value_or(*op.bias));
   }
+  launch.constant("kExponentsB", op.b.has_exponents());
   launch.constant("kWeightParts", codes.size());
   launch.constant("kBiasedParts", biased);
   i64 seam = 0;

@@ -60,9 +60,7 @@ void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
   op.dims = spec.dims();
 }
 
-}  // namespace
-
-Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
+Gemm::Factor read_unpacked(SpecReader& spec, const Operand& codes, bool may_have_exponents) {
   const std::string name = codes.name + "_scale";
   if (size_of(codes.dtype) == 2) {
     if (spec[name] && !spec[name].keys().empty()) {
@@ -70,12 +68,14 @@ Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
     }
     return {codes.with_rank(3), {}, {}};
   }
-  const auto [grid, scales] = ScaleInput::read(spec, name, codes);
-  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
-    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
+  const auto [grid, scales] = ScaleInput::read(spec, name, codes, may_have_exponents);
+  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / Gemm::kMostParts) != 0) {
+    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / Gemm::kMostParts));
   }
   return {codes.with_rank(3), grid.view(scales, 3), grid};
 }
+
+}  // namespace
 
 WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min_rank) {
   const std::string key = name + "_packing";
@@ -102,7 +102,7 @@ void WeightCodes::check_tokens(DType tokens, std::string_view remedy) const {
 }
 
 Gemm::Factor read_factor(SpecReader& spec, const WeightCodes& weights) {
-  if (!weights.packed) return read_factor(spec, weights.codes);
+  if (!weights.packed) return read_unpacked(spec, weights.codes, true);
   const ScaleGrid grid{.block = ScaleGrid::Block::row};
   const Operand scales =
       weights.packed->packing.read_row_scales(spec, weights.codes.name + "_scale", Access::read);
@@ -142,7 +142,7 @@ std::unique_ptr<Op> read_gemm(SpecReader& spec) {
   if (spec["k_ends"] && size_of(a.dtype) == 2) spec["k_ends"].fail("this needs a in FP8");
 
   auto op = std::make_unique<Gemm>();
-  op->a = read_factor(spec, a);
+  op->a = read_unpacked(spec, a, false);
   if (spec["b"].is_array()) {
     read_weight_parts(spec, weights, *op);
   } else {

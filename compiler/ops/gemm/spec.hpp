@@ -17,7 +17,6 @@ struct WeightCodes {
 };
 
 // With the scales under the key CODES_scale, which 16-bit codes must lack.
-Gemm::Factor read_factor(SpecReader& spec, const Operand& codes);
 Gemm::Factor read_factor(SpecReader& spec, const WeightCodes& weights);
 // One for each matrix of b, or with an explicit shape of [N] one for all.
 std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, const Operand& b);

@@ -139,7 +139,7 @@ bool GemmTile::holds_eights(const Gemm& op) const {
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
-    return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
+    return (of_b && op.b.has_exponents() ? 1 : op.parts()) * round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
   const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
   const bool exchanges = cluster_n > 1 && shares_runs(op);  // The mma kernel has no cluster, and never casts.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "compiler/ops/gemm/gemm.hpp"
 
@@ -6,10 +7,11 @@
 namespace jit {
 
 int Gemm::parts() const {
-  const auto halves = [](const Factor& factor) {
-    return factor.block_scaled() && factor.grid.cols % kDepth != 0;
-  };
-  return halves(a) || halves(b) ? 2 : 1;
+  i64 depth = kDepth;
+  for (const Factor* factor : {&a, &b}) {
+    if (factor->block_scaled()) depth = std::gcd(depth, factor->grid.cols);
+  }
+  return static_cast<int>(kDepth / depth);
 }
 
 Widening Gemm::widening() const {
@@ -20,7 +22,7 @@ Widening Gemm::widening() const {
 }
 
 bool Gemm::folds_scales() const {
-  if (!b.packed) return !b.block_scaled();
+  if (!b.packed) return !b.block_scaled() || (b.has_exponents() && a.codes.dtype == DType::bf16);
   const DType widened = a.scaled() ? b.codes.dtype : a.codes.dtype;
   const Packing& packing = b.packed->packing;
   return packing.scale_dtype == widened || std::ranges::count(packing.format->folds_into, widened) != 0;
@@ -28,6 +30,7 @@ bool Gemm::folds_scales() const {
 
 int Gemm::promotions() const {
   if (fast_accum) return 0;
+  if (parts() == kMostParts) return kMostParts;  // The fitted costs count two parts as one.
   return b.packed && !folds_scales() ? b.packed->packing.step_scales() : 1;
 }
 

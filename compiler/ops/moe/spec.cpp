@@ -27,8 +27,8 @@ std::optional<Recipe> read_recipe(SpecReader& spec, const Operand& x) {
   const ScaleGrid& grid = recipe.grid;
   if (recipe.rule == Recipe::Rule::delayed) spec["recipe"].fail("a layer has no delayed scaling: use static");
   if (grid.block == Block::tile &&
-      (grid.rows != 1 || (grid.cols != 64 && grid.cols != 128 && grid.cols != 256)))
-    spec["recipe"].fail(R"(the block of tokens is "tensor", "row", [1, 64], [1, 128] or [1, 256])");
+      (grid.rows != 1 || (grid.cols != 32 && grid.cols != 64 && grid.cols != 128 && grid.cols != 256)))
+    spec["recipe"].fail(R"(the block of tokens is "tensor", "row", [1, 32], [1, 64], [1, 128] or [1, 256])");
   return recipe;
 }
 

@@ -67,7 +67,7 @@ template <class K>
 KJ_FN StepScales<K> scales_in(const WgmmaShared<K>& shared, typename Mainloop<K>::Stage stage,
                               const Tile& tile, int part) {
   if constexpr (Mainloop<K>::kThreadsRead) {
-    return {tile, stage.of(shared.left_scales)[part], stage.of(shared.right_scales)[part]};
+    return {tile, stage.of(shared.left_scales), stage.of(shared.right_scales), part};
   } else {
     return {};
   }

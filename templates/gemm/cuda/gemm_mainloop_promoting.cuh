@@ -15,7 +15,7 @@ class PromotingMainloop : public Mainloop<K> {
   static constexpr int kUnits = K::kMmaTiles * kPieces;
   // A narrow wgmma is too short to hide a fence, and has few scales.
   static constexpr bool kTakesReceipt = Base::kThreadsRead && Right<K>::kTile <= 64;
-  static_assert(kParts == 1 || kParts == 2);
+  static_assert(kChunks % kParts == 0);
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
   static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
 

@@ -28,15 +28,19 @@ class Fp8Pairs {
     for (int j = 0; j < 4; ++j) {
       const u32 at = swizzled<kDepth>(row * kDepth + chunk * kChunk + 8 * j + threadIdx.x % 4 * 2);
       pairs.of[j] = pair_from_fp8<T, typename K::B>(*reinterpret_cast<const u16*>(codes + at));
+      if (K::kFastAccum && Left<K>::kBlockScaled) pairs.of[j] = pair_product<T>(pairs.of[j], twice<T>(factor(chunk)));
     }
     return pairs;
   }
 
-  KJ_FN float factor(int chunk) const { return scales[chunk * kSlices / kChunks].value[Scales::index_of(row)]; }
+  KJ_FN float factor(int chunk) const {
+    const int part = chunk * kSlices / kChunks;
+    return Scales::scale(scales[Scales::slot(part)].value[Scales::index_of(row)], part);
+  }
 
  private:
   const u8* codes;
-  const Scales* scales;  // For each part.
+  const Scales* scales;
   u32 row;
 };
 

@@ -10,8 +10,8 @@ struct MmaShared {
   struct {
     u8 left[Left<K>::kTile * kDepth], right[Right<K>::kTile * kDepth];
   } stages[K::kStages];
-  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
-  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
+  StageOfScales<K, Left<K>> left_scales[K::kStages];
+  StageOfScales<K, Right<K>> right_scales[K::kStages];
   typename OuterTerms<K>::Exchange exchange;
 };
 
@@ -48,9 +48,10 @@ KJ_FN u32 address_in(const u8* tile, int row, int col) {
 
 template <class K>
 KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& partial) {
+  constexpr bool kNarrow = K::kParts == 4;  // Then a part is one half of the 64 columns that are loaded.
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int col = part * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
+  for (int col = (kNarrow ? part & ~1 : part) * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
     u32 lefts[K::kMmaTiles][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
@@ -62,8 +63,10 @@ KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& par
       u32 rights[4];
       load_matrices(rights, address_in(right, row + lane % 8, col + lane / 8 * 16));
 #pragma unroll
-      for (int i = 0; i < 2 * K::kMmaTiles; ++i)
+      for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
+        if (kNarrow && i % 2 != part % 2) continue;
         K::mma(&partial.value[i / 2][row / 2], lefts[i / 2][i % 2], &rights[i % 2 * 2]);
+      }
     }
   }
 }
@@ -101,7 +104,7 @@ KJ_FN void gemm_mma(const K& k) {
         Sums<K> partial;
         partial.clear();
         multiply_part(shared.stages[stage].left, shared.stages[stage].right, part, partial);
-        const StepScales<K> scales(tile, shared.left_scales[stage][part], shared.right_scales[stage][part]);
+        const StepScales<K> scales(tile, shared.left_scales[stage], shared.right_scales[stage], part);
 #pragma unroll
         for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile)
           scales.promote(sums, mma_tile, partial.value[mma_tile]);

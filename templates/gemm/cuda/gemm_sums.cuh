@@ -62,18 +62,29 @@ struct alignas(16) StagedScales {
   static constexpr int kCount = Side::kTile / kSpan * kKinds;
   // A group starts at any row, and a bulk copy at a multiple of four.
   static constexpr bool kShifted = Side::kBlockScaled && !Side::kIsB && K::kGroups == Groups::stacked;
+  // Of these that a stage has. With exponents, each value is the word that has those of all parts.
+  static constexpr int kInStage = Side::kExponents ? 1 : K::kParts;
   float value[kCount + (kShifted ? 4 : 0)];
 
+  KJ_FN static int slot(int part) { return Side::kExponents ? 0 : part; }
+  KJ_FN static float scale(float staged, int part) {
+    return Side::kExponents ? scale_value(u8(bits_of(staged) >> 8 * part)) : staged;
+  }
   KJ_FN static int shift(const Tile& tile) { return kShifted ? tile.m & 3 : 0; }
   KJ_FN static u32 index_of(u32 row) { return row / kSpan * kKinds + row / 8 % kKinds; }
 };
 
+template <class K, class Side>
+using StageOfScales = StagedScales<K, Side>[StagedScales<K, Side>::kInStage];
+
 // By kThreads threads, asynchronously. Any strides serve, since each scale is copied by itself.
-template <int kThreads, class K, class Side>
-KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, Side> (&parts)[K::kParts]) {
+template <int kThreads, class K, class Side, int kInStage>
+KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, Side> (&parts)[kInStage]) {
   using Scales = StagedScales<K, Side>;
+  // A row's last word of exponents may end in padding, which could be NaN.
+  const int bytes = Side::kExponents ? lesser<int>(Side::scales(k).shape[2] - step * 4, 4) : 4;
 #pragma unroll
-  for (int part = 0; part < K::kParts; ++part) {
+  for (int part = 0; part < kInStage; ++part) {
 #pragma unroll
     for (int first = 0; first < Scales::kCount; first += kThreads) {
       const u32 i = first + threadIdx.x % kThreads;
@@ -81,7 +92,7 @@ KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, 
       const u32 offset = i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8;
       const int row = tile.row<Side>(offset);
       copy_async<4>(shared_address(&parts[part].value[Scales::shift(tile) + i]),
-                    Side::scale(k, tile.batch, row, step * K::kParts + part, tile.b_part_of<Side>(offset)));
+                    Side::scale(k, tile.batch, row, step * K::kParts + part, tile.b_part_of<Side>(offset)), bytes);
     }
   }
 }
@@ -105,17 +116,18 @@ struct StepScales {
     for (float& scale : right) scale = 1;
   }
 
-  KJ_FN StepScales(const Tile& tile, const Lefts& staged_lefts, const Rights& staged_rights) {
-    const float* lefts = staged_lefts.value + Lefts::shift(tile);
-    const float* rights = staged_rights.value + Rights::shift(tile);
+  KJ_FN StepScales(const Tile& tile, const Lefts* staged_lefts, const Rights* staged_rights, int part) {
+    const float* lefts = staged_lefts[Lefts::slot(part)].value + Lefts::shift(tile);
+    const float* rights = staged_rights[Rights::slot(part)].value + Rights::shift(tile);
 #pragma unroll
     for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
       const int row = Sums<K>::left(i / 2, kRowsAlike ? 0 : i * 2);
-      left[i / 2][i % 2] = Left<K>::kBlockScaled ? lefts[Lefts::index_of(row)] : 1;
+      left[i / 2][i % 2] = Left<K>::kBlockScaled ? Lefts::scale(lefts[Lefts::index_of(row)], part) : 1;
     }
 #pragma unroll
     for (int i = 0; i < int(sizeof right / sizeof(float)); ++i) {
-      right[i] = Right<K>::kBlockScaled ? rights[kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i] : 1;
+      const int at = kByColumn ? Sums<K>::right(i / 2 * 4 + i % 2) : i;
+      right[i] = Right<K>::kBlockScaled ? Rights::scale(rights[at], part) : 1;
     }
   }
 

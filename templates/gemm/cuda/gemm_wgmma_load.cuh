@@ -9,7 +9,7 @@
 // arrivals cannot change.
 template <class K, class Side, u32 kWeightPart = 0>
 KJ_FN bool scales_come_in_bulk(const K& k) {
-  if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated) return false;
+  if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated || Side::kExponents) return false;
   if constexpr (kWeightPart + 1 < Side::kWeightParts) {
     if (!scales_come_in_bulk<K, Side, kWeightPart + 1>(k)) return false;
   }

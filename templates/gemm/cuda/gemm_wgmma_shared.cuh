@@ -28,8 +28,8 @@ struct WgmmaShared {
     Maxima maxima;
   };
   Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
-  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
-  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
+  StageOfScales<K, Left<K>> left_scales[K::kStages];
+  StageOfScales<K, Right<K>> right_scales[K::kStages];
   typename OuterTerms<K>::Exchange exchange[kWarpgroups];
   RingBarriers<K::kStages> ring;
   union {

@@ -1,5 +1,6 @@
 """The kinds of matrix that a product takes: FP8 codes, 4-bit weights, and 16-bit tensors."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +43,17 @@ def as_weights(b: Any, name: str) -> Factor:
     return b if isinstance(b, (Quantized, Packed4)) else _unscaled(b, name, "kernjit.quantize or kernjit.pack4")
 
 
-def describe_weight_scales(builder: SpecBuilder, name: str, block: Any, layout: Any) -> None:
-    """Says how to read the weights `name`, from the block and layout of their Factor."""
-    if block == "packed":
-        describe_packing(builder, name, layout)
-    elif builder.tensors.get(f"{name}_scale") is not None:
-        _scales.grid(builder, f"{name}_scale", name, block, layout)
+def describe_weight_scales(builder: SpecBuilder, kinds: Mapping[str, Sequence[Any]]) -> None:
+    """Says how to read the parts of one matrix of weights, from each one's name, block and layout."""
+    tensors = builder.tensors
+    # Parts must be alike, so one that needs a conversion decides for all.
+    in_place = all(
+        _scales.fit_as_exponents(tensors.get(f"{name}_scale"), tensors[name], *kind) for name, kind in kinds.items()
+    )
+    for name, (block, layout) in kinds.items():
+        if block == "packed":
+            describe_packing(builder, name, layout)
+        elif in_place:
+            _scales.exponents(builder, f"{name}_scale", block)
+        elif tensors.get(f"{name}_scale") is not None:
+            _scales.grid(builder, f"{name}_scale", name, block, layout)

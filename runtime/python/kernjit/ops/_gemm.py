@@ -48,7 +48,7 @@ def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     if parts:
         describe_parts(builder, [(b_block, b_layout), *parts])
     else:
-        describe_weight_scales(builder, "b", b_block, b_layout)
+        describe_weight_scales(builder, {"b": (b_block, b_layout)})
     if tokens == "m":
         builder.data("a", -2)
         builder.data("b")

@@ -30,7 +30,7 @@ def _describe_moe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     builder.data("out", 0)
     _describe_table(builder, "ids")
     for name, block, layout in ("w1", w1_block, w1_layout), ("w2", w2_block, w2_layout):
-        describe_weight_scales(builder, name, block, layout)
+        describe_weight_scales(builder, {name: (block, layout)})
         builder.data(name)
     describe_inputs(builder, inputs, None)
     for name in "x_scale", "h_scale":

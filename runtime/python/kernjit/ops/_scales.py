@@ -1,6 +1,7 @@
 """Scales as checkpoints and engines hold them, brought to the float32 and the shapes that kernels take.
 
 A change of shape is a view. A change of dtype is a copy on every call, since no kept one is sure to be fresh.
+Weights' e8m0 scales for blocks of 32 are read in place, where their rows allow it.
 """
 
 import math
@@ -73,6 +74,20 @@ def broadcast_shape(name: str, scale: Sequence[int], codes: Sequence[int], block
             f"{[*shape, 1]}"
         )
     return shape
+
+
+def fit_as_exponents(scale: torch.Tensor | None, codes: torch.Tensor, block: Any, layout: Any) -> bool:
+    """Whether a kernel can read these scales of weights as e8m0."""
+    if scale is None or scale.dtype not in (torch.uint8, torch.float8_e8m0fnu) or scale.dim() != codes.dim():
+        return False
+    in_words = scale.stride()[-1:] == (1,) and math.gcd(scale.data_ptr(), *scale.stride()[:-1]) % 4 == 0
+    return in_words and isinstance(block, list) and block[1:] == [32] and layout == "plain"
+
+
+def exponents(builder: SpecBuilder, operand: str, block: Any) -> None:
+    builder.convert(operand, lambda scale, _: scale.view(torch.uint8))
+    builder.spec[operand] = {"block": block}
+    builder.data(operand, strides=builder.tensors[operand].stride())
 
 
 def grid(builder: SpecBuilder, operand: str, codes: str, block: Any, layout: str) -> None:

@@ -39,9 +39,9 @@ def describe_parts(builder: SpecBuilder, kinds: Sequence[Sequence[Any]]) -> None
     """From each part's block and layout."""
     spec = builder.spec
     spec["b"] = []
-    for i, (block, layout) in enumerate(kinds):
-        name = f"b{i}"
-        describe_weight_scales(builder, name, block, layout)
+    named = {f"b{i}": kind for i, kind in enumerate(kinds)}
+    describe_weight_scales(builder, named)
+    for name in named:
         builder.data(name)
         builder.small_with_shapes(f"{name}_bias")
         keys = [key for key in ("scale", "bias", "packing") if f"{name}_{key}" in spec]
