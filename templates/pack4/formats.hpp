@@ -8,7 +8,8 @@
 //   place(code, i)            The bits of a word that hold its element i.
 //   factor(scale)             A group's scale as a number.
 //   kExponents                Whether scales are powers of two. Packing moves a part of those to the row's scale.
-//   kRowScale                 Otherwise, the row's scale.
+//   kRowScale                 Otherwise the row's scale, unless the format has one for the tensor.
+//   kInPairs                  Whether a word has one thread's Pairs, in place of what FP8 tokens need.
 // For FP8 tokens:
 //   widen(word, term)         A word's elements as e4m3, exactly. The term is the group's exponent or its zero.
 // For tokens of the 16-bit type T:
@@ -16,7 +17,7 @@
 //   scale_pair<T>(scales, i)  Scale i of a step in both halves of a word, where it folds into the weights.
 //   kPairScale                What the row's scale must then be multiplied by.
 
-enum class Packing { none, mxfp4, int4 };
+enum class Packing { none, mxfp4, int4, nvfp4 };
 
 constexpr u32 kDefaultZero = 8, kLargestZero = 16;  // Of a format that may have zeros.
 
@@ -57,7 +58,7 @@ KJ_FN Pairs e2m1_pairs(u32 magnitudes, u32 signs) {
 // and packing moves each row's largest to kMostFolded. So nearly all of a checkpoint's fold.
 template <>
 struct PackedFormat<Packing::mxfp4> {
-  static constexpr bool kExponents = true;
+  static constexpr bool kExponents = true, kInPairs = false;
   static constexpr float kPairScale = 1;
   static constexpr u32 kOne = 127, kNan = 255;
   static constexpr u32 kLeastFolded = 122,
@@ -103,7 +104,7 @@ struct PackedFormat<Packing::mxfp4> {
 // The e4m3 byte n is n / 512 for any n up to 16, so a distance from the zero needs no table.
 template <>
 struct PackedFormat<Packing::int4> {
-  static constexpr bool kExponents = false;
+  static constexpr bool kExponents = false, kInPairs = false;
   static constexpr float kRowScale = 512, kPairScale = 1 / kRowScale;
 
   KJ_FN static u32 place(u32 code, int i) { return code << (i % 4 * 8 + i / 4 * 4); }
@@ -136,4 +137,27 @@ struct PackedFormat<Packing::int4> {
   }
 
   KJ_FN static float factor(auto scale) { return ::widen(scale); }
+};
+
+// e2m1 codes with e4m3 scales. Their products are exact in both 16-bit types, and not in FP8.
+template <>
+struct PackedFormat<Packing::nvfp4> {
+  static constexpr bool kExponents = false, kInPairs = true;
+  static constexpr float kPairScale = 1;
+
+  KJ_FN static u32 place(u32 code, int i) { return PackedFormat<Packing::mxfp4>::place(code, i); }
+
+  template <class T>
+  KJ_FN static Pairs pairs(PairWords words, u32 /*zero*/) {
+    return e2m1_pairs<T>(words.first, words.first);
+  }
+
+  // A chunk's two scales are converted together.
+  template <class T>
+  KJ_FN static u32 scale_pair(const e4m3* scales, int i) {
+    const u32 both = pair_from_fp8<T, e4m3>(scales[i & ~1].bits | scales[i | 1].bits << 8);
+    return look_up_bytes(both, 0, i % 2 == 0 ? 0x1010 : 0x3232);
+  }
+
+  KJ_FN static float factor(e4m3 scale) { return widen(scale); }
 };

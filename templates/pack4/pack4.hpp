@@ -20,7 +20,9 @@ class RowPacker {
         const i64 chunk = step * kChunks + c;
         for (int thread = 0; thread < 4; ++thread)
           Row(row % kUnitRows, thread).words(unit).of[c] = word(chunk, thread);
-        if (c % (kChunks / K::kStepScales) == 0) valid &= pack_terms(unit, c, chunk, shift.by);
+        if (c * K::kStepScales % kChunks != 0) continue;
+        for (int i = 0; i < kChunkRuns; ++i)
+          valid &= pack_terms(unit, c * K::kStepScales / kChunks + i, chunk * kChunkRuns + i, shift.by);
       }
     }
     if (row >= k.codes().shape[1]) return;
@@ -31,6 +33,8 @@ class RowPacker {
  private:
   using Row = PackedRow<K>;
   using Format = FormatOf<K>;
+  // A run is a chunk, or a group if that is shorter. K is whole runs.
+  static constexpr int kRun = lesser(K::kGroup, kChunk), kChunkRuns = kChunk / kRun;
 
   // What leaves each of a row's exponents for the row's own scale.
   struct Shift {
@@ -38,11 +42,13 @@ class RowPacker {
     bool has_nan;
   };
 
-  KJ_FN i64 chunks() const { return row < k.codes().shape[1] ? k.codes().shape[2] / (kChunk / 2) : 0; }
+  KJ_FN i64 runs() const { return row < k.codes().shape[1] ? k.codes().shape[2] / (kRun / 2) : 0; }
 
   KJ_FN float row_scale([[maybe_unused]] int shift) const {
     if constexpr (Format::kExponents) {
       return Format::factor(Format::kOne + shift);
+    } else if constexpr (K::kHasTensorScale) {
+      return *k.tensor_scale().at(batch);
     } else {
       return Format::kRowScale;
     }
@@ -50,8 +56,8 @@ class RowPacker {
 
   KJ_FN u32 word(i64 chunk, int thread) const {
     u32 word = 0;
-    for (int i = 0; i < 8 && chunk < chunks(); ++i) {
-      const int element = i / 4 * 16 + thread * 4 + i % 4;
+    for (int i = 0; i < 8 && chunk * kChunkRuns + i / 4 % kChunkRuns < runs(); ++i) {
+      const int element = Format::kInPairs ? i / 2 * 8 + thread * 2 + i % 2 : i / 4 * 16 + thread * 4 + i % 4;
       const u32 code = *k.codes().at(batch, row, (chunk * kChunk + element) / 2) >> element % 2 * 4 & 15;
       word |= Format::place(code, i);
     }
@@ -61,7 +67,7 @@ class RowPacker {
   // Checkpoints give a group of zeros any scale, often the least. It must not count.
   KJ_FN bool is_zero(i64 chunk) const {
     u32 all = 0;
-    for (int i = 0; i < kChunk / 2 && chunk < chunks(); ++i)
+    for (int i = 0; i < kChunk / 2 && chunk < runs(); ++i)
       all |= *k.codes().at(batch, row, chunk * (kChunk / 2) + i);
     return (all & 0x77) == 0;
   }
@@ -70,7 +76,7 @@ class RowPacker {
     if constexpr (Format::kExponents) {
       int least = Format::kNan, most = 0;
       bool has_nan = false;
-      for (i64 chunk = 0; chunk < chunks(); ++chunk) {
+      for (i64 chunk = 0; chunk < runs(); ++chunk) {
         const int scale = *k.scales().at(batch, row, chunk);
         has_nan |= scale == Format::kNan;
         if (!is_zero(chunk)) least = lesser(least, scale), most = greater(most, scale);
@@ -82,19 +88,18 @@ class RowPacker {
     }
   }
 
-  // The scale and zero of the slice that begins with chunk `c` of a step. False if the zero is too large.
-  KJ_FN bool pack_terms(u8* unit, int c, i64 chunk, int shift) const {
+  // The scale and zero of a step's slice, which begins with this run of the row. False if the zero is too large.
+  KJ_FN bool pack_terms(u8* unit, int slice, i64 run, int shift) const {
     const Row to(row % kUnitRows);
-    const int slice = c * K::kStepScales / kChunks;
-    const i64 group = chunk / (K::kGroup / kChunk);
+    const i64 group = run / (K::kGroup / kRun);
     auto& scale = to.scales(unit).of[slice];
     if constexpr (Format::kExponents) {
-      scale = is_zero(chunk) ? Format::kMostFolded : *k.scales().at(batch, row, group) - shift;
+      scale = is_zero(run) ? Format::kMostFolded : *k.scales().at(batch, row, group) - shift;
     } else {
-      scale = chunk < chunks() ? *k.scales().at(batch, row, group) : typename K::GroupScale{};
+      scale = run < runs() ? *k.scales().at(batch, row, group) : typename K::GroupScale{};
     }
     if constexpr (K::kHasZeros) {
-      const u32 zero = chunk < chunks() ? *k.zeros().at(batch, row, group) : 0;
+      const u32 zero = run < runs() ? *k.zeros().at(batch, row, group) : 0;
       to.zeros(unit).of[slice] = lesser(zero, kLargestZero);
       return zero <= kLargestZero;
     }

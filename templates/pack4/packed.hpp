@@ -22,7 +22,7 @@ template <class K>
 class PackedRow {
  public:
   // What one of the four threads that hold a row in wgmma needs: a word for each chunk. That of thread t has
-  // elements 4t to 4t + 3, and the four that lie 16 further on.
+  // elements 4t to 4t + 3, and the four that lie 16 further on, unless the format has kInPairs.
   using Words = Several<u32, kChunks>;
   // A group that spans several of a step's K::kStepScales slices has its scale and zero in each.
   using Scales = Several<typename K::GroupScale, K::kStepScales>;
@@ -64,7 +64,7 @@ class PackedPairs {
 
   PackedPairs() = default;
   KJ_FN PackedPairs(const u8* units, u32 row, u32 thread)
-      : first(Row(row, thread / 2).words(units)),
+      : first(Row(row, Format::kInPairs ? thread : thread / 2).words(units)),
         second(Row(row, 2 + thread / 2).words(units)),
         scales(Row(row).scales(units)),
         half(thread % 2) {

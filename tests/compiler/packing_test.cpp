@@ -34,7 +34,7 @@ using Refusals = std::vector<std::pair<const char*, const char*>>;
 
 TEST(Packing, Pack4RefusesByName) {
   for (const auto& [patch, message] : Refusals{
-           {R"({"format": "nvfp4"})", "format is \"nvfp4\""},
+           {R"({"format": "nf4"})", "format is \"nf4\""},
            {R"({"format": null})", "format"},
            {R"({"version": 2})", "reads version 1"},
            {R"({"codes": {"dtype": "i32"}})", "codes.dtype"},
@@ -55,7 +55,7 @@ TEST(Packing, Pack4RefusesByName) {
 
 TEST(Packing, AGemmRefusesByName) {
   for (const auto& [patch, message] :
-       Refusals{{R"({"b_packing": {"version": 2, "format": "nvfp4"}})", "reads version 1"},
+       Refusals{{R"({"b_packing": {"version": 2, "format": "nf4"}})", "reads version 1"},
                 {R"({"b_packing": {"version": null}})", "say which version"},
                 {R"({"b_packing": {"shape": [5122, 2848]}})", "its K is 2848 while that of a is 2880"},
                 {R"({"b_packing": {"shape": [5122, 2870]}})", "does not divide K"},

@@ -136,8 +136,9 @@ struct Pack4Spec {
   std::optional<TensorSpec> zeros = {}, packed = {}, packed_scale = {};
   std::optional<std::int64_t> version = {};
   DimSpecs dims = {};
+  std::optional<TensorSpec> tensor_scale = {};
 
-  KERNJIT_KEYS(format, codes, scales, zeros, packed, packed_scale, version, dims);
+  KERNJIT_KEYS(format, codes, scales, zeros, packed, packed_scale, version, dims, tensor_scale);
   operator Spec() const;
 };
 

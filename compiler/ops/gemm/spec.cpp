@@ -95,6 +95,8 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
 }
 
 void WeightCodes::check_tokens(DType tokens, std::string_view remedy) const {
+  if (packed && !packed->packing.format->to_fp8 && size_of(tokens) == 1)
+    holder["format"].fail(fmt::format("FP8 cannot hold these weights, so they need 16-bit tokens: {}", remedy));
   if (size_of(codes.dtype) == 2 && tokens != codes.dtype) {
     holder["dtype"].fail(fmt::format("16-bit weights need tokens of the same dtype, and those are {}{}", name_of(tokens),
                                      size_of(tokens) == 1 ? fmt::format(": {}", remedy) : ""));

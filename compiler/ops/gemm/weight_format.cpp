@@ -18,7 +18,7 @@ Widening Gemm::widening() const {
   constexpr Widening kFp8To16Bits = {30, 6, 2};
   if (!b.packed) return widens() ? kFp8To16Bits : Widening();
   const PackedFormat& format = *b.packed->packing.format;
-  return a.scaled() ? format.to_fp8 : format.to_16_bits;
+  return a.scaled() ? format.to_fp8.value() : format.to_16_bits;
 }
 
 bool Gemm::folds_scales() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -20,7 +21,8 @@ struct PackedFormat {
   int group = 0;  // With 0, any multiple of 32.
   DTypes scale_dtypes;
   bool may_have_zeros = false;
-  Widening to_fp8;
+  bool has_tensor_scale = false;
+  std::optional<Widening> to_fp8;  // Without it, tokens must have 16 bits.
   Widening to_16_bits;
   // The types that hold each code times its scale. With others, sums are promoted after each group, unless the
   // scales are of the tokens' own type.

@@ -11,7 +11,7 @@ namespace {
 struct Pack4 final : Op {
   Packing packing;
   Operand codes, scales, packed, packed_scale;
-  std::optional<Operand> zeros;
+  std::optional<Operand> zeros, tensor_scale;
 
   // With those that fill the last unit.
   Extent rows() const override { return packed.extent(0) * packed.extent(2) * Packing::kUnitRows; }
@@ -29,6 +29,8 @@ struct Pack4 final : Op {
     launch.view("codes", codes.with_rank(3));
     launch.view("scales", scales.with_rank(3));
     if (zeros) launch.view("zeros", zeros->with_rank(3));
+    launch.constant("kHasTensorScale", tensor_scale.has_value());
+    if (tensor_scale) launch.view("tensor_scale", *tensor_scale);
     launch.view("packed", packed);
     launch.view("packed_scale", packed_scale.with_rank(2));
     return launch;
@@ -71,6 +73,13 @@ std::unique_ptr<Op> read_pack4(SpecReader& spec) {
   op->zeros = spec.optional_operand(
       "zeros", {.dtypes = {DType::u8}, .shape = op->scales.shape, .element_aligned = true});
   packing.has_zeros = op->zeros.has_value();
+
+  if (static_cast<bool>(spec["tensor_scale"]) != packing.format->has_tensor_scale) {
+    spec["tensor_scale"].fail(fmt::format("{} {}", packing.name(),
+                    spec["tensor_scale"] ? "has no tensor_scale" : "needs this: an f32 for each matrix"));
+  }
+  op->tensor_scale = spec.optional_operand(
+      "tensor_scale", {.dtypes = {DType::f32}, .shape = Shape{op->codes.with_rank(3).extent(0)}, .element_aligned = true});
 
   op->packed = packing.read_bytes(spec, "packed", Access::write);
   op->packed_scale = packing.read_row_scales(spec, "packed_scale", Access::write);

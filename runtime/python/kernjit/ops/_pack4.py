@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from . import _scales
 from ._call import run
 from ._custom_op import CustomOp, dispatch
 from ._options import decoded, encode
@@ -51,49 +52,65 @@ def describe_packing(builder: SpecBuilder, name: str, layout: Any) -> None:
     builder.small(scale)
 
 
+_INPUTS = ("codes", "scales", "zeros", "tensor_scale")
+
+
 def _describe(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     builder = SpecBuilder("pack4", tensors, **options)
-    builder.small_with_shapes("codes", "scales", "zeros")
+    _scales.as_vector(builder, "tensor_scale")
+    builder.small_with_shapes(*_INPUTS)
     return builder
 
 
-def _pack4(codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str) -> tuple[Tensor, Tensor]:
-    tensors = run(_describe, options, {"codes": codes, "scales": scales, "zeros": zeros})
+def _pack4(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str, tensor_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    tensors = run(_describe, options, dict(zip(_INPUTS, (codes, scales, zeros, tensor_scale), strict=True)))
     # In a rehearsal they have no values.
     if zeros is not None and not zeros.is_meta and (zeros > _LARGEST_ZERO).any():
         raise ValueError(f"zeros holds {zeros.max()}: a zero of 4-bit codes is at most {_LARGEST_ZERO}")
     return tensors["packed"], tensors["packed_scale"]
 
 
-def _fake_pack4(codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str) -> tuple[Tensor, Tensor]:
+def _fake_pack4(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, options: str, tensor_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     query = ShapeQuery("pack4", decoded(options), "format")
     for name, tensor in ("codes", codes), ("scales", scales), ("zeros", zeros):
         if tensor is not None:
             query.spec[name] = {"dtype": tensor.dtype, "shape": [int(extent) for extent in tensor.shape]}
+    if tensor_scale is not None:
+        query.spec["tensor_scale"] = {}
     outputs = query.new_outputs(codes)
     return outputs["packed"], outputs["packed_scale"]
 
 
 _pack4_op = CustomOp(
     "pack4",
-    "(Tensor codes, Tensor scales, Tensor? zeros, str options) -> (Tensor, Tensor)",
+    "(Tensor codes, Tensor scales, Tensor? zeros, str options, Tensor? tensor_scale=None) -> (Tensor, Tensor)",
     _pack4,
     _fake_pack4,
 )
 
 
 def pack4(
-    codes: Tensor, scales: Tensor, format: Literal["mxfp4", "int4"] = "mxfp4", zeros: Tensor | None = None
+    codes: Tensor,
+    scales: Tensor,
+    format: Literal["mxfp4", "int4", "nvfp4"] = "mxfp4",
+    zeros: Tensor | None = None,
+    *,
+    tensor_scale: Tensor | None = None,
 ) -> Packed4:
     """Weights for `gemm` and `moe`, from uint8 codes [..., N, K / 2] and scales [..., N, K / group].
 
     A byte has the even element in its low four bits. In "mxfp4" a weight is e2m1(code) · 2^(scale - 127),
     and a group is 32. In "int4" it is (code - zero) · scale, and `zeros` is uint8 in the shape of `scales`,
-    or 8 throughout.
+    or 8 throughout. In "nvfp4" it is e2m1(code) · scale · tensor_scale, with e4m3 scales for groups of 16 and a
+    float32 `tensor_scale` for each matrix. Such weights need 16-bit tokens.
     """
-    if getattr(scales, "dtype", None) == torch.float8_e8m0fnu and format != "int4":
+    if getattr(scales, "dtype", None) == torch.float8_e8m0fnu and format == "mxfp4":
         scales = scales.view(torch.uint8)
-    q, scale = dispatch(_pack4, _pack4_op, codes, scales, zeros, encode(format=format))
+    q, scale = dispatch(_pack4, _pack4_op, codes, scales, zeros, encode(format=format), tensor_scale)
     depth = 2 * codes.shape[-1]
     group = depth // scales.shape[-1]
     return Packed4(q, scale, format, depth, group, scales.dtype, zeros is not None, _native.packing_version)
