@@ -11,12 +11,14 @@ const Words kLayoutNames = {"plain", "gemm"};
 void check_exponents(const SpecReader& spec, const ScaleGrid& grid, const Operand& scales) {
   const Node node = spec[scales.name];
   if (grid.cols != 32 || grid.layout != ScaleGrid::Layout::plain)
-    node["dtype"].fail("e8m0 scales are for blocks of 32 columns, in the plain layout: convert others to f32");
+    node["dtype"].fail(
+        "e8m0 scales are for blocks of 32 columns, in the plain layout: convert others to f32");
   if (scales.align < 4) node["align"].fail("e8m0 scales are aligned to 4 bytes");
   for (int axis = 0; axis < scales.rank(); ++axis) {
     const Extent& stride = scales.stride(axis);
     if (axis == scales.rank() - 1 ? stride == 1 : stride.known_divisor(spec.dims()) % 4 == 0) continue;
-    node["strides"].fail("the rows of e8m0 scales are contiguous, and begin at multiples of 4: pad them, or convert to f32");
+    node["strides"].fail(
+        "the rows of e8m0 scales are contiguous, and begin at multiples of 4: pad them, or convert to f32");
   }
 }
 
@@ -74,7 +76,8 @@ Operand ScaleGrid::view(const Operand& scales, int rank) const {
   return result.with_rank(rank);
 }
 
-ScaleInput ScaleInput::read(SpecReader& spec, const std::string& name, const Operand& data, bool may_be_e8m0) {
+ScaleInput ScaleInput::read(SpecReader& spec, const std::string& name, const Operand& data,
+                            bool may_be_e8m0) {
   const Node node = spec[name];
   const Words own_keys = {"block", "layout"};
   if (!node["block"]) {

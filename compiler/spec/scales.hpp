@@ -34,7 +34,8 @@ struct ScaleInput {
   Operand operand;
 
   // With `may_be_e8m0` it may be exponents as u8, four to an aligned word, for blocks of 32 columns.
-  static ScaleInput read(SpecReader& spec, const std::string& name, const Operand& data, bool may_be_e8m0 = false);
+  static ScaleInput read(SpecReader& spec, const std::string& name, const Operand& data,
+                         bool may_be_e8m0 = false);
 };
 
 }  // namespace jit

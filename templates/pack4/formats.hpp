@@ -7,15 +7,15 @@
 //
 //   place(code, i)            The bits of a word that hold its element i.
 //   factor(scale)             A group's scale as a number.
-//   kExponents                Whether scales are powers of two. Packing moves a part of those to the row's scale.
+//   kExponents                Whether scales are powers of two, a part of which moves to the row's scale.
 //   kRowScale                 Otherwise the row's scale, unless the format has one for the tensor.
 //   kInPairs                  Whether a word has one thread's Pairs, in place of what FP8 tokens need.
 // For FP8 tokens:
-//   widen(word, term)         A word's elements as e4m3, exactly. The term is the group's exponent or its zero.
+//   widen(word, term)         A word's elements as e4m3, exactly, given the group's exponent or its zero.
 // For tokens of the 16-bit type T:
 //   pairs<T>(words, zero)     A thread's elements, exactly, but for their group's scale.
 //   scale_pair<T>(scales, i)  Scale i of a step in both halves of a word, where it folds into the weights.
-//   kPairScale                What the row's scale must then be multiplied by.
+//   kPairScale                A further factor of the row's scale.
 
 enum class Packing { none, mxfp4, int4, nvfp4 };
 
@@ -27,15 +27,16 @@ struct PackedFormat;
 template <class K>
 using FormatOf = PackedFormat<K::kPacking>;
 
-// A word holds what one thread gives an FP8 wgmma: for thread t, elements 4t to 4t + 3 of 32, and the four that
-// lie 16 further on. The Pairs of thread t are in half t % 2 of those fours, in the words of two threads.
+// A word holds what one thread gives an FP8 wgmma: for thread t, elements 4t to 4t + 3 of 32, and the four
+// that lie 16 further on. The Pairs of thread t are in half t % 2 of those fours, in the words of two
+// threads.
 struct PairWords {
   u32 first, second;  // Of the threads t / 2 and 2 + t / 2.
   u32 half;
 };
 
-// Nibble i of `magnitudes` has three bits of an e2m1 code. Its sign is bit 7 of byte i of `signs`, or bit 3 of
-// byte i - 4.
+// Nibble i of `magnitudes` has three bits of an e2m1 code. Its sign is bit 7 of byte i of `signs`, or bit 3
+// of byte i - 4.
 template <class T>
 KJ_FN Pairs e2m1_pairs(u32 magnitudes, u32 signs) {
   magnitudes &= 0x77 * kEachByte;
@@ -125,8 +126,8 @@ struct PackedFormat<Packing::int4> {
     Pairs pairs;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const u32 codes = word >> (j % 2 * 8 + j / 2 * 4) & 0xf * kEachHalf;
-      pairs.of[j] = pair_difference<T>(codes | kBase * kEachHalf, (kBase + zero) * kEachHalf);
+      const u32 codes = and_or(word >> (j % 2 * 8 + j / 2 * 4), 0xf * kEachHalf, kBase * kEachHalf);
+      pairs.of[j] = pair_difference<T>(codes, (kBase + zero) * kEachHalf);
     }
     return pairs;
   }
@@ -155,8 +156,7 @@ struct PackedFormat<Packing::nvfp4> {
   // A chunk's two scales are converted together.
   template <class T>
   KJ_FN static u32 scale_pair(const e4m3* scales, int i) {
-    const u32 both = pair_from_fp8<T, e4m3>(scales[i & ~1].bits | scales[i | 1].bits << 8);
-    return look_up_bytes(both, 0, i % 2 == 0 ? 0x1010 : 0x3232);
+    return half_twice(pair_from_fp8<T, e4m3>(two_bytes_at(&scales[i & ~1])), i % 2);
   }
 
   KJ_FN static float factor(e4m3 scale) { return widen(scale); }

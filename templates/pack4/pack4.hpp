@@ -20,13 +20,20 @@ class RowPacker {
         const i64 chunk = step * kChunks + c;
         for (int thread = 0; thread < 4; ++thread)
           Row(row % kUnitRows, thread).words(unit).of[c] = word(chunk, thread);
-        if (c * K::kStepScales % kChunks != 0) continue;
-        for (int i = 0; i < kChunkRuns; ++i)
-          valid &= pack_terms(unit, c * K::kStepScales / kChunks + i, chunk * kChunkRuns + i, shift.by);
+        if (c % (kChunks * kChunkRuns / K::kStepScales) == 0)
+          valid &= pack_terms(unit, c, chunk * kChunkRuns, shift.by);
+        if constexpr (kChunkRuns == 2) valid &= pack_terms(unit, c, chunk * 2 + 1, shift.by);
       }
     }
     if (row >= k.codes().shape[1]) return;
-    const float scale = row_scale(shift.by);
+    float scale;
+    if constexpr (Format::kExponents) {
+      scale = Format::factor(Format::kOne + shift.by);
+    } else if constexpr (K::kHasTensorScale) {
+      scale = *k.tensor_scale().at(batch);
+    } else {
+      scale = Format::kRowScale;
+    }
     *k.packed_scale().at(batch, row) = valid ? scale : float_of(0x7fffffff);
   }
 
@@ -43,16 +50,6 @@ class RowPacker {
   };
 
   KJ_FN i64 runs() const { return row < k.codes().shape[1] ? k.codes().shape[2] / (kRun / 2) : 0; }
-
-  KJ_FN float row_scale([[maybe_unused]] int shift) const {
-    if constexpr (Format::kExponents) {
-      return Format::factor(Format::kOne + shift);
-    } else if constexpr (K::kHasTensorScale) {
-      return *k.tensor_scale().at(batch);
-    } else {
-      return Format::kRowScale;
-    }
-  }
 
   KJ_FN u32 word(i64 chunk, int thread) const {
     u32 word = 0;
@@ -88,9 +85,10 @@ class RowPacker {
     }
   }
 
-  // The scale and zero of a step's slice, which begins with this run of the row. False if the zero is too large.
-  KJ_FN bool pack_terms(u8* unit, int slice, i64 run, int shift) const {
+  // The scale and zero of the slice that begins with `run`, in chunk `c`. False if the zero is too large.
+  KJ_FN bool pack_terms(u8* unit, int c, i64 run, int shift) const {
     const Row to(row % kUnitRows);
+    const int slice = c * K::kStepScales / kChunks + run % kChunkRuns;
     const i64 group = run / (K::kGroup / kRun);
     auto& scale = to.scales(unit).of[slice];
     if constexpr (Format::kExponents) {

@@ -51,8 +51,8 @@ class PackedRow {
   u32 words_at, scales_at, zeros_at;
 };
 
-// One thread's share of a row's step, for tokens of the 16-bit type K::A. With K::kFastAccum the groups' scales
-// fold into the weights. Otherwise they are factors of the sums.
+// One thread's share of a row's step, for tokens of the 16-bit type K::A. With K::kFastAccum the groups'
+// scales fold into the weights. Otherwise they are factors of the sums.
 template <class K>
 class PackedPairs {
   using Row = PackedRow<K>;

@@ -44,6 +44,22 @@ KJ_FN u32 byte_distances(u32 a, u32 b) {
 
 #ifdef __CUDACC__
 
+KJ_FN u16 two_bytes_at(const void* aligned) { return *static_cast<const u16*>(aligned); }
+
+// From C++ with two constants, this takes two instructions.
+KJ_FN u32 and_or(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// In this form it costs no instruction: the one that uses it can select a half.
+KJ_FN u32 half_twice(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
+
 template <class T>
 KJ_FN u32 pair_of(float low, float high) {
   return narrow_pair<T>(low, high);
@@ -73,6 +89,14 @@ KJ_FN u32 pair_from_fp8(u16 codes) {
 }
 
 #else
+
+KJ_FN u16 two_bytes_at(const void* aligned) {
+  const u8* bytes = static_cast<const u8*>(aligned);
+  return bytes[0] | bytes[1] << 8;
+}
+
+KJ_FN u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+KJ_FN u32 half_twice(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * kEachHalf; }
 
 template <class T>
 KJ_FN u32 pair_of(float low, float high) {

@@ -48,7 +48,7 @@ struct ScaleSpec {
   Block block;
   std::optional<std::string> layout = {};
   std::vector<Size> strides = {};
-  std::vector<Size> shape = {};  // For moe: [E] with the block "tensor" is a scale for each expert.
+  std::vector<Size> shape = {};     // For moe: [E] with the block "tensor" is a scale for each expert.
   std::optional<DType> dtype = {};  // For weights: u8 is e8m0.
 
   KERNJIT_KEYS(block, layout, strides, shape, dtype);

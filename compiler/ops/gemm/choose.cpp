@@ -24,7 +24,8 @@ Candidate mma_candidate(const Gemm& op, Target target, const GemmProblem& proble
   if (target == Target::sm_90a) causes = tma_obstacles(op);
   if (op.b.packed || !op.a.scaled()) {
     throw InputError(fmt::format("{} need the wgmma kernel, which {} cannot run here: {}",
-                                 op.a.scaled() ? "4-bit weights" : "16-bit tokens", name_of(target), fmt::join(causes, "; ")));
+                                 op.a.scaled() ? "4-bit weights" : "16-bit tokens", name_of(target),
+                                 fmt::join(causes, "; ")));
   }
   const GemmTile tile = mma_tile(op, problem);
   return {"mma " + tile.name(), 0, [&op, target, tile, causes] {

@@ -107,7 +107,9 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
       widening_(kWideningLoad * op.widening().time * tile.mma_tiles * tile.warpgroups),
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
-      small_boxes_(op.paired() && tile.swap && !op.b.packed ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes() : 0),
+      small_boxes_(op.paired() && tile.swap && !op.b.packed
+                       ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes()
+                       : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
@@ -140,7 +142,8 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   const GemmCosts& c = *costs_;
   const double reads = problem.m > i64{tile_.m()} * tile_.cluster_m ? 1 + c.reread : 1;
   const double bytes =
-      (problem.tokens() * token_bytes_ + real(problem.batches * problem.n) * weight_bytes_ * reads) * real(problem.k) +
+      (problem.tokens() * token_bytes_ + real(problem.batches * problem.n) * weight_bytes_ * reads) *
+          real(problem.k) +
       problem.tokens() * real(problem.n) * out_bytes_ * (1 - work.last_share);
   const double idle = work.tiles_per_sm - work.fill;
   double stretch = 1;

@@ -18,7 +18,7 @@ namespace jit {
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
 struct Gemm final : Op, GemmFlags {
   static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
-  static constexpr int kMostParts = 4;  // Of a step.
+  static constexpr int kMostParts = 4;        // Of a step.
   static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
   static constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
@@ -32,8 +32,8 @@ struct Gemm final : Op, GemmFlags {
     Operand codes;
     Operand scales;  // Unless the codes have 16 bits.
     ScaleGrid grid;
-    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to beside FP8 tokens, and `scales` are
-    // those of whole rows.
+    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to beside FP8 tokens,
+    // and `scales` are those of whole rows.
     struct Packed {
       Packing packing;
       Operand bytes;

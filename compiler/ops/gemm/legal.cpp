@@ -41,8 +41,8 @@ std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
 bool can_defer(const Gemm& op, const GemmTile& tile) {
   // A name's bounds must not change a plan.
   const bool has_steps = op.k().constant().value_or(0) > 0 && !op.k_ends;
-  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && !op.widens() && has_steps && tile.teams == 1 &&
-         tile.split == 1;
+  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && !op.widens() && has_steps &&
+         tile.teams == 1 && tile.split == 1;
 }
 
 // Widening is barely faster than memory. A long ring delays the first stage, and the SM never catches up.
@@ -73,7 +73,8 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       obstacles.push_back(fmt::format("TMA cannot read {}: {}", codes->name, what));
     };
     if (codes->stride(2) != 1) {
-      add(std::string("K is not its contiguous axis; ") + (size_of(codes->dtype) == 1 ? R"(quantize it with "transpose": true)" : "copy it"));
+      add(std::string("K is not its contiguous axis; ") +
+          (size_of(codes->dtype) == 1 ? R"(quantize it with "transpose": true)" : "copy it"));
       continue;
     }
     if (codes->align < 16) add(fmt::format("it is aligned to {} bytes, not 16", codes->align));
@@ -85,8 +86,9 @@ std::vector<std::string> tma_obstacles(const Gemm& op) {
       const char* how = grain == 16 ? R"( (quantize does with "pad_to": 16))" : "";
       add(fmt::format("its {} stride {} is no multiple of {}; {}", axis == 1 ? "row" : "batch",
                       stride.text(op.dims), grain,
-                      stride.constant() ? fmt::format("pad it to {}{}", round_up(*stride.constant(), grain), how)
-                                        : fmt::format(R"(promise that with "multiple_of": {})", grain)));
+                      stride.constant()
+                          ? fmt::format("pad it to {}{}", round_up(*stride.constant(), grain), how)
+                          : fmt::format(R"(promise that with "multiple_of": {})", grain)));
       break;
     }
   }

@@ -112,9 +112,10 @@ std::string label_of(const Gemm& op, bool casts) {
   add_extent('k', op.k());
   for (const Gemm::Factor* factor : {&op.a, &op.b}) {
     const ScaleGrid& grid = factor->grid;
-    words.push_back(!factor->scaled() ? std::string(name_of(factor->codes.dtype)) : grid.block == ScaleGrid::Block::tile  ? fmt::format("{}x{}", grid.rows, grid.cols)
-                    : grid.block == ScaleGrid::Block::row ? "row"
-                                                          : "tensor");
+    words.push_back(!factor->scaled()                      ? std::string(name_of(factor->codes.dtype))
+                    : grid.block == ScaleGrid::Block::tile ? fmt::format("{}x{}", grid.rows, grid.cols)
+                    : grid.block == ScaleGrid::Block::row  ? "row"
+                                                           : "tensor");
   }
   if (op.b.packed) words.back() = op.b.packed->packing.name();
   for (const auto& [word, present] : {std::pair{"parts", !op.weight_parts.empty()},

@@ -64,13 +64,15 @@ Gemm::Factor read_unpacked(SpecReader& spec, const Operand& codes, bool may_have
   const std::string name = codes.name + "_scale";
   if (size_of(codes.dtype) == 2) {
     if (spec[name] && !spec[name].keys().empty()) {
-      spec[name].fail(fmt::format("{} is {}, which takes no scale: only e4m3 and e5m2 do", codes.name, name_of(codes.dtype)));
+      spec[name].fail(fmt::format("{} is {}, which takes no scale: only e4m3 and e5m2 do", codes.name,
+                                  name_of(codes.dtype)));
     }
     return {codes.with_rank(3), {}, {}};
   }
   const auto [grid, scales] = ScaleInput::read(spec, name, codes, may_have_exponents);
   if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / Gemm::kMostParts) != 0) {
-    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / Gemm::kMostParts));
+    spec[name]["block"].fail(
+        fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / Gemm::kMostParts));
   }
   return {codes.with_rank(3), grid.view(scales, 3), grid};
 }
@@ -82,8 +84,10 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
   if (!spec[key]) {
     const Node dtype = spec[name]["dtype"];
     if (dtype.is_string() && find_word(dtype.string(), {"u8", "uint8", "torch.uint8"}))
-      dtype.fail(fmt::format(R"(allowed: e4m3, e5m2, bf16, f16. 4-bit weights come from pack4, with "{}")", key));
-    return {spec.operand(name, {.dtypes = kFactorTypes, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
+      dtype.fail(
+          fmt::format(R"(allowed: e4m3, e5m2, bf16, f16. 4-bit weights come from pack4, with "{}")", key));
+    return {
+        spec.operand(name, {.dtypes = kFactorTypes, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
   }
   const Packing packing = Packing::read(spec, key);
   spec[key]["shape"].items(min_rank, 3);
@@ -96,9 +100,11 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
 
 void WeightCodes::check_tokens(DType tokens, std::string_view remedy) const {
   if (packed && !packed->packing.format->to_fp8 && size_of(tokens) == 1)
-    holder["format"].fail(fmt::format("FP8 cannot hold these weights, so they need 16-bit tokens: {}", remedy));
+    holder["format"].fail(
+        fmt::format("FP8 cannot hold these weights, so they need 16-bit tokens: {}", remedy));
   if (size_of(codes.dtype) == 2 && tokens != codes.dtype) {
-    holder["dtype"].fail(fmt::format("16-bit weights need tokens of the same dtype, and those are {}{}", name_of(tokens),
+    holder["dtype"].fail(fmt::format("16-bit weights need tokens of the same dtype, and those are {}{}",
+                                     name_of(tokens),
                                      size_of(tokens) == 1 ? fmt::format(": {}", remedy) : ""));
   }
 }

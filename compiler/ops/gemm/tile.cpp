@@ -102,7 +102,9 @@ int GemmTile::scale_registers(const Gemm& op) const {
 
 int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
-  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
+  // Of four parts, the compiler loads the next one's scales early.
+  const int scales = scale_registers(op) * (op.parts() == Gemm::kMostParts ? 2 : 1);
+  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scales;
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
   const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +
@@ -139,7 +141,8 @@ bool GemmTile::holds_eights(const Gemm& op) const {
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
-    return (of_b && op.b.has_exponents() ? 1 : op.parts()) * round_up(i64{4} * (scales(op, of_b) + shift), 16);
+    return (of_b && op.b.has_exponents() ? 1 : op.parts()) *
+           round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
   const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
   const bool exchanges = cluster_n > 1 && shares_runs(op);  // The mma kernel has no cluster, and never casts.

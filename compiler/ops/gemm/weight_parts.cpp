@@ -19,7 +19,8 @@ std::string format_of(const Gemm::Factor& b) {
 
 // A scale for the tensor is one for each row, with a stride of 0.
 std::string scales_of(const Gemm::Factor& b) {
-  return b.block_scaled() ? fmt::format("{}scales for blocks of [{}, {}]", b.has_exponents() ? "e8m0 " : "", b.grid.rows, b.grid.cols)
+  return b.block_scaled() ? fmt::format("{}scales for blocks of [{}, {}]", b.has_exponents() ? "e8m0 " : "",
+                                        b.grid.rows, b.grid.cols)
                           : "scales for rows or the tensor";
 }
 

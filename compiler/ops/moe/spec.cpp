@@ -17,7 +17,8 @@ std::optional<Recipe> read_recipe(SpecReader& spec, const Operand& x) {
   if (preset.is_string() && find_word(preset.string(), {"none"})) {
     for (const std::string& key : node.is_object() ? node.keys() : std::vector<std::string>()) {
       // A typed spec always states its flag.
-      if (key != "preset" && (key != "inf_to_nan" || node[key].flag())) node[key].fail(R"(the recipe "none" has no settings)");
+      if (key != "preset" && (key != "inf_to_nan" || node[key].flag()))
+        node[key].fail(R"(the recipe "none" has no settings)");
     }
     if (x.dtype == DType::f32) spec["x"]["dtype"].fail(R"(with the recipe "none", x is bf16 or f16)");
     spec.record("recipe", std::string("none"));
@@ -32,7 +33,8 @@ std::optional<Recipe> read_recipe(SpecReader& spec, const Operand& x) {
   return recipe;
 }
 
-std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& name, const std::optional<Recipe>& recipe) {
+std::optional<Operand> read_static_scale(SpecReader& spec, const std::string& name,
+                                         const std::optional<Recipe>& recipe) {
   if (recipe && recipe->rule == Recipe::Rule::given)
     return spec.operand(name, {.dtypes = {DType::f32}, .shape = Shape{1}, .element_aligned = true});
   if (spec[name]) spec[name].fail("this needs the rule static");
@@ -136,7 +138,8 @@ class Wiring {
   }
 
   // Returns the quantize into h.
-  Quantize quantize(const Recipe& recipe, const std::optional<Operand>& x_scale, const std::optional<Operand>& h_scale) {
+  Quantize quantize(const Recipe& recipe, const std::optional<Operand>& x_scale,
+                    const std::optional<Operand>& h_scale) {
     recipe_ = recipe;
     op_.tokens = matrix("tokens", recipe.format, op_.rows(), op_.x.extent(1));
     Quantize& cast = op_.cast.emplace(feed(op_.up, op_.tokens, x_scale));

@@ -5,9 +5,23 @@ namespace jit {
 std::span<const PackedFormat> packed_formats() {
   using enum DType;
   static const PackedFormat formats[] = {
-      {.name = "mxfp4", .group = 32, .scale_dtypes = {u8}, .to_fp8 = Widening{14, 20, 1}, .to_16_bits = {40, 6, 2}, .folds_into = {e4m3, bf16}},
-      {.name = "int4", .scale_dtypes = {bf16, f16, f32}, .may_have_zeros = true, .to_fp8 = Widening{14, 20, 1}, .to_16_bits = {40, 6, 1.5}},
-      {.name = "nvfp4", .group = 16, .scale_dtypes = {e4m3}, .has_tensor_scale = true, .to_16_bits = {40, 6, 2}, .folds_into = {bf16, f16}},
+      {.name = "mxfp4",
+       .group = 32,
+       .scale_dtypes = {u8},
+       .to_fp8 = Widening{14, 20, 1},
+       .to_16_bits = {40, 6, 2},
+       .folds_into = {e4m3, bf16}},
+      {.name = "int4",
+       .scale_dtypes = {bf16, f16, f32},
+       .may_have_zeros = true,
+       .to_fp8 = Widening{14, 20, 1},
+       .to_16_bits = {40, 6, 1.5}},
+      {.name = "nvfp4",
+       .group = 16,
+       .scale_dtypes = {e4m3},
+       .has_tensor_scale = true,
+       .to_16_bits = {40, 6, 2},
+       .folds_into = {bf16, f16}},
   };
   return formats;
 }

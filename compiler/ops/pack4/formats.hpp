@@ -24,8 +24,8 @@ struct PackedFormat {
   bool has_tensor_scale = false;
   std::optional<Widening> to_fp8;  // Without it, tokens must have 16 bits.
   Widening to_16_bits;
-  // The types that hold each code times its scale. With others, sums are promoted after each group, unless the
-  // scales are of the tokens' own type.
+  // The types that hold each code times its scale. With others, sums are promoted after each group, unless
+  // the scales are of the tokens' own type.
   DTypes folds_into;
 };
 

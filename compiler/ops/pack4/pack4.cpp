@@ -75,11 +75,13 @@ std::unique_ptr<Op> read_pack4(SpecReader& spec) {
   packing.has_zeros = op->zeros.has_value();
 
   if (static_cast<bool>(spec["tensor_scale"]) != packing.format->has_tensor_scale) {
-    spec["tensor_scale"].fail(fmt::format("{} {}", packing.name(),
+    spec["tensor_scale"].fail(
+        fmt::format("{} {}", packing.name(),
                     spec["tensor_scale"] ? "has no tensor_scale" : "needs this: an f32 for each matrix"));
   }
   op->tensor_scale = spec.optional_operand(
-      "tensor_scale", {.dtypes = {DType::f32}, .shape = Shape{op->codes.with_rank(3).extent(0)}, .element_aligned = true});
+      "tensor_scale",
+      {.dtypes = {DType::f32}, .shape = Shape{op->codes.with_rank(3).extent(0)}, .element_aligned = true});
 
   op->packed = packing.read_bytes(spec, "packed", Access::write);
   op->packed_scale = packing.read_row_scales(spec, "packed_scale", Access::write);

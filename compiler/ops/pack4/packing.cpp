@@ -24,7 +24,8 @@ void Packing::read_format(SpecReader& spec, const Node& holder, const std::strin
 
 void Packing::check_group(const Node& place) const {
   if (format->group != 0 && group != format->group)
-    place.fail(fmt::format("a group of {} has {} elements, and this makes it {}", name(), format->group, group));
+    place.fail(
+        fmt::format("a group of {} has {} elements, and this makes it {}", name(), format->group, group));
   if (format->group == 0 && group % kChunk != 0)
     place.fail(fmt::format("a group is a multiple of {} elements, and this makes it {}", kChunk, group));
   if (const i64 depth = shape.back().constant().value(); depth % group != 0)
@@ -68,7 +69,8 @@ Packing Packing::read(SpecReader& spec, const std::string& key) {
 
   // What a format leaves no choice of may be left out, and is not recorded.
   const PackedFormat& format = *packing.format;
-  packing.group = format.group == 0 || node["group"] ? node["group"].integer(1, kLargestExtent) : format.group;
+  packing.group =
+      format.group == 0 || node["group"] ? node["group"].integer(1, kLargestExtent) : format.group;
   packing.check_group(node[node["group"] ? "group" : "shape"]);
   packing.read_scale_dtype(node["scale_dtype"]);
   if (format.group == 0) spec.record(key + "/group", packing.group);

@@ -65,7 +65,8 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, const TileColu
       const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;
       for (i64 c = 0; c < cols; ++c) {
         sums[row - m][c] +=
-            partial[c] * (a_scale * (B::kBlockScaled ? scale_value(*B::scale(k, batch, b_row(c), part, b_part(c))) : 1));
+            partial[c] *
+            (a_scale * (B::kBlockScaled ? scale_value(*B::scale(k, batch, b_row(c), part, b_part(c))) : 1));
       }
     }
   }

@@ -16,7 +16,8 @@ class Mainloop {
  public:
   // Block scales go through registers, and so do weights that are narrower than the tokens.
   static constexpr bool kWidensToPairs = Left<K>::kStrips < Right<K>::kStrips;
-  static constexpr bool kThreadsRead = Left<K>::kPacked || kWidensToPairs || Left<K>::kBlockScaled || Right<K>::kBlockScaled;
+  static constexpr bool kThreadsRead =
+      Left<K>::kPacked || kWidensToPairs || Left<K>::kBlockScaled || Right<K>::kBlockScaled;
   using Ring = RingConsumer<K::kStages, kThreadsRead ? Readers::threads : Readers::wgmma, Cluster<K>::kTiles>;
   using Stage = typename Ring::Stage;
 

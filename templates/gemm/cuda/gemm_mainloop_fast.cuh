@@ -2,9 +2,9 @@
 
 #include "gemm/cuda/gemm_mainloop.cuh"
 
-// The main loop of fast_accum, and of 16-bit tokens by 16-bit weights. The sums stay in the tensor cores, and one step is in flight while the next is
-// issued. The first of two warpgroups can take a tile's last steps ahead of the second, which hides part of
-// each one's epilogue behind the other's products.
+// The main loop of fast_accum, and of 16-bit tokens by 16-bit weights. The sums stay in the tensor cores, and
+// one step is in flight while the next is issued. The first of two warpgroups can take a tile's last steps
+// ahead of the second, which hides part of each one's epilogue behind the other's products.
 template <class K>
 class FastMainloop : public Mainloop<K> {
   using Base = Mainloop<K>;

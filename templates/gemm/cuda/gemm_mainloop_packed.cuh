@@ -3,8 +3,8 @@
 #include "gemm/cuda/gemm_mainloop.cuh"
 #include "gemm/cuda/gemm_wgmma_packed.cuh"
 
-// The main loop for FP8 tokens by 4-bit weights. Those are always the left operand, which wgmma can take from registers. A
-// stage holds them as they were packed, and each consumer thread widens its own.
+// The main loop for FP8 tokens by 4-bit weights. Those are always the left operand, which wgmma can take from
+// registers. A stage holds them as they were packed, and each consumer thread widens its own.
 
 // One warpgroup's products over one tile.
 template <class K>
@@ -146,7 +146,8 @@ class PackedProduct {
     for (int begin = first; begin < first + kPartChunks; begin += kCount) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        receipt.add(scales.left[mma_tile][i] = Format::factor(held[mma_tile][i].factors.of[begin / kSliceChunks]));
+        receipt.add(scales.left[mma_tile][i] =
+                        Format::factor(held[mma_tile][i].factors.of[begin / kSliceChunks]));
       multiply(widened<kCount>(mma_tile, begin), begin, [&] {
         if (begin + kCount == first + kPartChunks) meanwhile();
       });

@@ -23,12 +23,15 @@ class Fp8Pairs {
   KJ_FN Fp8Pairs(const u8* codes, const Scales* scales, u32 row) : codes(codes), scales(scales), row(row) {}
 
   KJ_FN Pairs pairs(int chunk) const {
+    const u32 first = swizzled<kDepth>(row * kDepth + threadIdx.x % 4 * 2);
     Pairs pairs;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const u32 at = swizzled<kDepth>(row * kDepth + chunk * kChunk + 8 * j + threadIdx.x % 4 * 2);
-      pairs.of[j] = pair_from_fp8<T, typename K::B>(*reinterpret_cast<const u16*>(codes + at));
-      if (K::kFastAccum && Left<K>::kBlockScaled) pairs.of[j] = pair_product<T>(pairs.of[j], twice<T>(factor(chunk)));
+      const u32 at =
+          (first ^ (chunk * kChunk + j / 2 * 16)) + j % 2 * 8;  // The swizzle moves 16 bytes as one.
+      pairs.of[j] = pair_from_fp8<T, typename K::B>(two_bytes_at(codes + at));
+      if (K::kFastAccum && Left<K>::kBlockScaled)
+        pairs.of[j] = pair_product<T>(pairs.of[j], twice<T>(factor(chunk)));
     }
     return pairs;
   }
@@ -59,7 +62,7 @@ class WideMainloop : public Mainloop<K> {
 
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
-    Receipt receipt;  // Of the factors. All else that is loaded goes into wgmma.
+    Receipt receipt;              // Of the factors. All else that is loaded goes into wgmma.
     u32 places[K::kMmaTiles][2];  // Of the thread's rows, among those of a stage.
 #pragma unroll
     for (int i = 0; i < 2 * K::kMmaTiles; ++i) {

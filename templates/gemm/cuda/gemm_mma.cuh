@@ -51,7 +51,8 @@ KJ_FN void multiply_part(const u8* left, const u8* right, int part, Sums<K>& par
   constexpr bool kNarrow = K::kParts == 4;  // Then a part is one half of the 64 columns that are loaded.
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int col = (kNarrow ? part & ~1 : part) * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts; col += 64) {
+  for (int col = (kNarrow ? part & ~1 : part) * kDepth / K::kParts; col < (part + 1) * kDepth / K::kParts;
+       col += 64) {
     u32 lefts[K::kMmaTiles][2][4];
 #pragma unroll
     for (int i = 0; i < 2 * K::kMmaTiles; ++i) {

@@ -92,7 +92,8 @@ KJ_FN void fetch_scales(const K& k, const Tile& tile, int step, StagedScales<K, 
       const u32 offset = i / Scales::kKinds * Scales::kSpan + i % Scales::kKinds * 8;
       const int row = tile.row<Side>(offset);
       copy_async<4>(shared_address(&parts[part].value[Scales::shift(tile) + i]),
-                    Side::scale(k, tile.batch, row, step * K::kParts + part, tile.b_part_of<Side>(offset)), bytes);
+                    Side::scale(k, tile.batch, row, step * K::kParts + part, tile.b_part_of<Side>(offset)),
+                    bytes);
     }
   }
 }

@@ -75,7 +75,8 @@ class Consumer {
 
  private:
   using PlainLoop = Select<K::kFastAccum, FastMainloop<K>, PromotingMainloop<K>>;
-  using Loop = Select<Mainloop<K>::kWidensToPairs, WideMainloop<K>, Select<Left<K>::kPacked, PackedMainloop<K>, PlainLoop>>;
+  using Loop = Select<Mainloop<K>::kWidensToPairs, WideMainloop<K>,
+                      Select<Left<K>::kPacked, PackedMainloop<K>, PlainLoop>>;
 
   struct Hooks {
     Consumer& consumer;

@@ -21,16 +21,21 @@ class GatheredRows {
   }
 
   // With zeros past the end of K.
-  KJ_FN void copy_strip(const K& k, int first, u32 stage) const {
-    const u32 lane = threadIdx.x % 32, depth = k.a().shape[2], column = first + lane % 8 * kInCopy;
-    const int count = depth % kDepth == 0 ? 16 : clamp<int>(depth - column, 0, kInCopy) * (16 / kInCopy);
+  KJ_FN void copy_codes(const K& k, int step, u32 stage) const {
+    const u32 lane = threadIdx.x % 32, depth = k.a().shape[2], column = step * kDepth + lane % 8 * kInCopy;
+    const int count = bytes_at(column, depth);
     const auto* from = k.a().at(0, 0, count > 0 ? column : 0);
     asm volatile("" : "+l"(from));  // Or each row's address takes two more instructions.
 #pragma unroll
     for (int row = 0; row < kRows; row += 4) {
       const u32 source = __shfl_sync(kAllLanes, sources[row / 32], row % 32 + lane / 8);
-      copy_async<16>(stage + in_tile(row / 8 * 8) * kDepth + swizzled<kDepth>(row % 8 * kDepth + lane * 16),
-                     from + u64(source) * u32(k.a().stride[1]), count);
+      const u32 to = stage + in_tile(row / 8 * 8) * kDepth + swizzled<kDepth>(row % 8 * kDepth + lane * 16);
+      const auto* own = from + u64(source) * u32(k.a().stride[1]);
+      copy_async<16>(to, own, count);
+      if constexpr (A::kStrips == 2) {
+        const int more = bytes_at(column + A::kStripDepth, depth);
+        copy_async<16>(to + A::kTile * kDepth, own + (more > 0 ? A::kStripDepth : 0), more);
+      }
     }
   }
 
@@ -46,6 +51,11 @@ class GatheredRows {
   }
 
  private:
+  // Of the 16 that begin at a column, those that lie within K.
+  KJ_FN static int bytes_at(u32 column, u32 depth) {
+    return depth % kDepth == 0 ? 16 : clamp<int>(depth - column, 0, kInCopy) * (16 / kInCopy);
+  }
+
   KJ_FN u32 in_tile(u32 own_row) const { return (own_row / 8 * K::kGatherWarps + share) * 8 + own_row % 8; }
 
   const u32 share;

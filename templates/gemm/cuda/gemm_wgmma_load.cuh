@@ -115,6 +115,8 @@ class Producer {
     return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right) + strip * Side::kTile * kDepth;
   }
 
+  KJ_FN static int column_of(int step, int strip) { return step * kDepth + strip * Side::kStripDepth; }
+
   // That are loaded. A tile wholly past the end has none.
   KJ_FN int rows_of(const Tile& tile) const {
     if (Side::kGated) return tile.n < tile.n_end ? Side::kTile : 0;
@@ -122,10 +124,10 @@ class Producer {
     return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
   }
 
-  KJ_FN Box box(const Tile& tile, int column) const {
+  KJ_FN Box box(const Tile& tile, int step, int strip) const {
     const u32 b_part = tile.b_part_of<Side>(0);
     // A gated map counts rows in eights of the output.
-    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), column,
+    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), column_of(step, strip),
             Side::kGated ? tile.n / 8 : tile.first<Side>(), batch_in(tile, b_part)};
   }
 
@@ -135,13 +137,14 @@ class Producer {
 
   // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
   // operand, so there one box of each will do. Of a left one it holds two rows that lie eight apart.
-  KJ_FN void load_paired(const Tile& tile, u32 to, int column, u32 full) const {
+  KJ_FN void load_paired(const Tile& tile, int step, int strip, u32 full) const {
     constexpr int kRows = K::kGateBeforeUp ? Side::kTile / 2 : 8;
 #pragma unroll
     for (int i = 0; i < Side::kTile / kRows; ++i) {
-      const Box rows{map_of<K, Side>(k, false, i % 2), column, tile.n + i / 2 * kRows,
+      const Box rows{map_of<K, Side>(k, false, i % 2), column_of(step, strip), tile.n + i / 2 * kRows,
                      batch_in(tile, i % 2)};
-      load_box<3, (kSharers > 1)>(to + i * kRows * kDepth, rows, full, sharers(), policy(tile));
+      load_box<3, (kSharers > 1)>(stage_address(strip) + i * kRows * kDepth, rows, full, sharers(),
+                                  policy(tile));
     }
   }
 
@@ -149,11 +152,11 @@ class Producer {
   KJ_FN void load_strips(const Tile& tile, int step, u32 full) const {
 #pragma unroll
     for (int strip = 0; strip < Side::kStrips; ++strip) {
-      const int column = step * kDepth + strip * Side::kStripDepth;
       if constexpr (Side::kPaired) {
-        load_paired(tile, stage_address(strip), column, full);
+        load_paired(tile, step, strip, full);
       } else {
-        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, column), full, sharers(), policy(tile));
+        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, step, strip), full, sharers(),
+                                           policy(tile));
       }
     }
   }
@@ -182,9 +185,7 @@ class Producer {
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
       ring.acquire();
-#pragma unroll
-      for (int strip = 0; strip < Side::kStrips; ++strip)
-        rows.copy_strip(k, step * kDepth + strip * Side::kStripDepth, stage_address(strip));
+      rows.copy_codes(k, step, stage_address());
       if constexpr (Side::kBlockScaled)
         rows.copy_scales(k, tile, step, ring.stage_of(shared.template scales<Side>()));
       arrive_after_copies(ring.full());

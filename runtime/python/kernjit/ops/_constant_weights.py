@@ -17,7 +17,9 @@ _PARTS = [f"b{i}{suffix}" for i in range(4) for suffix in ("", "_scale")]
 
 
 def launch(kernel: _native.Kernel, tensors: dict[str, Any], workspace: object) -> None:
-    weights = [tensors[name] for name in (_WHOLE if "b" in tensors else _PARTS) if tensors.get(name) is not None]
+    weights = [
+        tensors[name] for name in (_WHOLE if "b" in tensors else _PARTS) if tensors.get(name) is not None
+    ]
     settled = True
     for tensor in weights:
         if tensor.is_inference():  # It has no version, so any call may have written it.

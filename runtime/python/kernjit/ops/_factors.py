@@ -25,22 +25,25 @@ Weights = Quantized | Packed4 | Tensor
 Factor = Quantized | Packed4 | Unscaled
 
 
-def _unscaled(value: Any, name: str, sources: str) -> Unscaled:
+_QUANTIZED = "be kernjit.Quantized(codes, scale, block), or be a bfloat16 or float16 tensor"
+
+
+def _unscaled(value: Any, expected: str) -> Unscaled:
     if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16):
         return Unscaled(value)
     found = f"a {value.dtype} tensor" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    raise TypeError(
-        f"{name} must come from {sources}, be kernjit.Quantized(codes, scale, block), or be a bfloat16 or "
-        f"float16 tensor, and not {found}"
-    )
+    raise TypeError(f"{expected}. Got {found}")
 
 
 def as_tokens(a: Any) -> Quantized | Unscaled:
-    return a if isinstance(a, Quantized) else _unscaled(a, "a", "kernjit.quantize")
+    return a if isinstance(a, Quantized) else _unscaled(a, f"a must come from kernjit.quantize, {_QUANTIZED}")
 
 
 def as_weights(b: Any, name: str) -> Factor:
-    return b if isinstance(b, (Quantized, Packed4)) else _unscaled(b, name, "kernjit.quantize or kernjit.pack4")
+    if isinstance(b, (Quantized, Packed4)):
+        return b
+    in_parts = ". It may also be a list of those" if name == "b" else ""
+    return _unscaled(b, f"{name} must come from kernjit.quantize or kernjit.pack4, {_QUANTIZED}{in_parts}")
 
 
 def describe_weight_scales(builder: SpecBuilder, kinds: Mapping[str, Sequence[Any]]) -> None:
@@ -48,7 +51,8 @@ def describe_weight_scales(builder: SpecBuilder, kinds: Mapping[str, Sequence[An
     tensors = builder.tensors
     # Parts must be alike, so one that needs a conversion decides for all.
     in_place = all(
-        _scales.fit_as_exponents(tensors.get(f"{name}_scale"), tensors[name], *kind) for name, kind in kinds.items()
+        _scales.fit_as_exponents(tensors.get(f"{name}_scale"), tensors[name], *kind)
+        for name, kind in kinds.items()
     )
     for name, (block, layout) in kinds.items():
         if block == "packed":

@@ -166,7 +166,12 @@ _Bias = Tensor | Sequence[Tensor | None] | None
 
 @overload
 def gemm(
-    a: Quantized | Tensor, b: Weights | Sequence[Weights], bias: _Bias = None, *, recipe: None = None, **keys: Any
+    a: Quantized | Tensor,
+    b: Weights | Sequence[Weights],
+    bias: _Bias = None,
+    *,
+    recipe: None = None,
+    **keys: Any,
 ) -> Tensor: ...
 @overload
 def gemm(
@@ -217,7 +222,7 @@ def gemm(  # type: ignore[misc]  # The overloads leave the other keywords to thi
     parts: tuple[Any, ...] = ()
     further: Sequence[Tensor | None] = ()
     if isinstance(b, (Quantized, Packed4)) or not isinstance(b, (list, tuple)):
-        w = as_weights(b, "b, unless it is a list,")
+        w = as_weights(b, "b")
     else:
         w, bias, parts, further = split_parts(b, bias)
     if out is None and accumulate:

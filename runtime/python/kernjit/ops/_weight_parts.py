@@ -23,10 +23,10 @@ def split_parts(b: Sequence[Weights], bias: Any) -> tuple[Factor, Any, tuple[Any
         raise ValueError(f"b has {len(b)} parts, so bias must be a list with a tensor or None for each")
     kinds, tensors = [], []
     for i in range(1, len(b)):
-        part = as_weights(b[i], "each part of b")
+        part = as_weights(b[i], "b")
         kinds.append((part.block, part.layout))
         tensors += [part.q, part.scale, biases[i]]
-    return as_weights(b[0], "each part of b"), biases[0], tuple(kinds), tensors
+    return as_weights(b[0], "b"), biases[0], tuple(kinds), tensors
 
 
 def add_parts(tensors: Tensors, further: Sequence[Tensor | None]) -> None:
