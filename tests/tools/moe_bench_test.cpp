@@ -48,7 +48,7 @@ TEST(MoeSuites, StandApartAndOnlyTheDrawnOneFollowsTheSeed) {
 }
 
 TEST(PackedSuites, ListTheirSpecs) {
-  for (const auto& [name, rows] : {std::pair{"gemm4", 15}, {"moe4", 14}, {"between4", 50}})
+  for (const auto& [name, rows] : {std::pair{"gemm4", 15}, {"moe4", 14}, {"between4", 50}, {"gemm16", 96}})
     EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
 }
 
@@ -140,18 +140,19 @@ TEST_P(MoeBench, TheLayersCheckTellsRightFromWrong) {
 }
 
 TEST_P(MoeBench, RandomWeightsAreWhatTheirRowsSay) {
-  for (const DType dtype : {bf16, f16, f32}) {
-    const Spec spec =
-        GemmSpec{.a = {e4m3, {1, 256}},
-                 .a_scale = {"tensor"},
-                 .out = {f32},
-                 .b_packing = PackingSpec{"int4", kPackingVersion, {9, 256}, 64, dtype, dtype == f16}};
+  for (const DType dtype : {bf16, f16, f32, e4m3}) {
+    const bool nvfp4 = dtype == e4m3;
+    const Spec spec = GemmSpec{
+        .a = {bf16, {1, 256}},
+        .out = {f32},
+        .b_packing = PackingSpec{
+            nvfp4 ? "nvfp4" : "int4", kPackingVersion, {9, 256}, nvfp4 ? 16 : 64, dtype, dtype == f16}};
     const HostTensors tensors = launched(spec);
     const std::vector<double> a = values_of(tensors.at("a"));
     for (i64 row = 0; const double got : values_of(tensors.at("out"))) {
       const std::vector<float> weights = tools::RandomWeights::of(spec, "b").value().row(row++);
       const double sum = std::inner_product(a.begin(), a.end(), weights.begin(), 0.0);
-      EXPECT_NEAR(got, sum * values_of(tensors.at("a_scale"))[0], 5e-3);
+      EXPECT_NEAR(got, sum, 5e-3);
     }
   }
 }

@@ -21,6 +21,7 @@ std::uint64_t mixed(std::uint64_t bits) {
 std::uint32_t bits_in(DType dtype, float scale) {
   const auto bits = std::bit_cast<std::uint32_t>(scale);
   if (dtype == DType::f16) return (bits >> 13) - ((127 - 15) << 10);
+  if (dtype == DType::e4m3) return (bits >> 20) - ((127 - 7) << 3);
   return dtype == DType::u8 ? bits >> 23 : bits >> (32 - info_of(dtype).bits);
 }
 
@@ -69,16 +70,24 @@ HostTensors RandomWeights::pack(Runtime& runtime) const {
   of_codes.back() /= 2;
   of_groups.back() /= packing_.group;
   const DType dtype = packing_.scale_dtype;
+  const float whole =
+      packing_.format->has_tensor_scale ? 0x1p-10F : 1;  // The rest is then within e4m3's range.
   HostTensors tensors;
   tensors["codes"] = filled(DType::u8, of_codes, count / 16, 8, sixteen_codes);
-  tensors["scales"] =
-      filled(dtype, of_groups, groups, size_of(dtype), [&](i64 i) { return bits_in(dtype, scale(i)); });
+  tensors["scales"] = filled(dtype, of_groups, groups, size_of(dtype),
+                             [&](i64 i) { return bits_in(dtype, scale(i) / whole); });
   Pack4Spec spec{std::string(packing_.name()),
                  {DType::u8, {of_codes.begin(), of_codes.end()}},
                  {dtype, {of_groups.begin(), of_groups.end()}}};
   if (packing_.has_zeros) {
     tensors["zeros"] = filled(DType::u8, of_groups, groups, 1, [&](i64 i) { return zero(i); });
     spec.zeros.emplace();
+  }
+  if (packing_.format->has_tensor_scale) {
+    const i64 matrices = shape_.size() == 3 ? shape_[0] : 1;
+    tensors["tensor_scale"] =
+        filled(DType::f32, {matrices}, matrices, 4, [&](i64) { return bits_in(DType::f32, whole); });
+    spec.tensor_scale.emplace();
   }
   return run_spec(runtime, spec, tensors);
 }
@@ -92,8 +101,7 @@ std::vector<float> RandomWeights::row(i64 index) const {
     std::uint64_t codes = sixteen_codes(at / 16);
     for (int i = 0; i < 16; ++i, codes >>= 4) {
       const auto code = static_cast<int>(codes & 15);
-      values.push_back(factor * (packing_.name() == "int4" ? static_cast<float>(code - less)
-                                                                          : kE2m1[code]));
+      values.push_back(factor * (packing_.name() == "int4" ? static_cast<float>(code - less) : kE2m1[code]));
     }
   }
   return values;

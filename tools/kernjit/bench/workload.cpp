@@ -110,6 +110,8 @@ Noise noise_for(const Spec& spec, const OperandInfo& operand, std::span<const Op
     const i64 depth = std::max<i64>(shape_of(all, name.substr(0, name.find('_'))).back(), 1);
     return about((is_moe ? 0.01F : 0.005F) / std::sqrt(static_cast<float>(depth)));
   }
+  if (is_moe && (name == "w1" || name == "w2") && size_of(operand.dtype) == 2)
+    return {0, 1 / std::sqrt(static_cast<float>(operand.shape.back()))};
   if (is_moe && name == "weights") return about(0.5F);  // One near 0 would hide its expert from a check.
   if (name == "bias" && all.front().name == "logits") return {0, 0.1F};  // Or it alone would choose.
   if (name.find("scale") != std::string::npos) return {0.02F, 0.004F};
@@ -134,6 +136,8 @@ Workload::Workload(Gpu& gpu, const Spec& spec, const DimValues& dims)
       for (size_t set = 0; set < sets_; ++set)
         all += memory_of(operand, random_indices(spec, operand, operands_, set));
       buffer.write(0, all);
+    } else if (operand.name.ends_with("scale")) {  // e8m0.
+      buffer.fill(127 + std::ilogb(noise_for(spec, operand, operands_).mean));
     }
   }
   gpu.synchronize();
