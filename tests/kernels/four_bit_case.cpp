@@ -26,12 +26,15 @@ FourBit::FourBit(Kind of_kind, const std::vector<Size>& sizes) : kind(std::move(
     scales.push_back(kind.format == "mxfp4" ? static_cast<double>(of_row) + below(2) : (below(9) - 4) / 4);
     zeros.push_back(kind.zeros ? below(17) : 8);
   }
+  for (std::int64_t i = 0; i < (shape.size() == 3 ? shape[0] : 1); ++i)
+    tensor_scales.push_back(kind.format == "nvfp4" ? (1 + below(7)) / 4 : 1);
 }
 
 Pack4Spec FourBit::pack_spec() const {
   Pack4Spec spec{kind.format, spec_of(DType::u8, with_columns(shape, 2)),
                  spec_of(kind.scale_dtype, with_columns(shape, kind.group))};
   if (kind.zeros) spec.zeros.emplace();
+  if (kind.format == "nvfp4") spec.tensor_scale.emplace();
   return spec;
 }
 
@@ -42,6 +45,8 @@ tools::HostTensors FourBit::checkpoint() const {
   tools::HostTensors tensors = {{"codes", tensor_of(DType::u8, with_columns(shape, 2), bytes)},
                                 {"scales", tensor_of(kind.scale_dtype, groups, scales)}};
   if (kind.zeros) tensors["zeros"] = tensor_of(DType::u8, groups, zeros);
+  if (kind.format == "nvfp4")
+    tensors["tensor_scale"] = tensor_of(DType::f32, {std::ssize(tensor_scales)}, tensor_scales);
   return tensors;
 }
 
@@ -66,8 +71,10 @@ tools::HostTensors FourBit::widened_in(tools::HostTensors inputs, const std::str
   std::vector<double> values;
   for (size_t i = 0; i < codes.size(); ++i) {
     const double scale = rounded_to(kind.scale_dtype, scales[i / kind.group]);
-    values.push_back(kind.format == "mxfp4" ? kE2m1[static_cast<int>(codes[i])] * std::exp2(scale - 127)
-                                            : (codes[i] - zeros[i / kind.group]) * scale);
+    const double code =
+        kind.format == "int4" ? codes[i] - zeros[i / kind.group] : kE2m1[static_cast<int>(codes[i])];
+    values.push_back(code * (kind.format == "mxfp4" ? std::exp2(scale - 127) : scale) *
+                     tensor_scales[i * tensor_scales.size() / codes.size()]);
   }
   inputs[name] = tensor_of(DType::f32, shape, values);
   inputs[name + "_scale"] = tensor_of(DType::f32, {1}, {1});

@@ -24,6 +24,7 @@ struct FourBit {
   Kind kind;
   Extents shape;  // [..., N, K].
   std::vector<double> codes, scales, zeros;
+  std::vector<double> tensor_scales;  // Of each matrix: 1 in a format that has none.
 
   // Random, with scales that keep sums of small integers exact, on tensor cores too.
   FourBit(Kind kind, const std::vector<Size>& sizes);

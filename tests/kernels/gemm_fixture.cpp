@@ -20,7 +20,10 @@ double draw(const std::string& operand, Data data, std::mt19937& generator) {
 
 HostTensor random_operand(const OperandInfo& operand, Data data, std::mt19937& generator) {
   std::vector<double> values(count_of(operand.shape));
-  for (double& value : values) value = draw(operand.name, data, generator);
+  for (double& value : values) {
+    value = operand.dtype == DType::u8 ? std::uniform_int_distribution(124, 128)(generator)  // e8m0.
+                                       : draw(operand.name, data, generator);
+  }
 
   // Along a stride of 0 the elements are one and the same.
   std::int64_t inner = 1;
@@ -117,7 +120,7 @@ HostTensor GemmFixture::multiply(const GemmSpec& spec, const HostTensors& inputs
     std::map<std::string, tools::PlacedTensor> placed;
     std::vector<Argument> arguments;
     for (OperandInfo info : kernel.operands(dims_of(spec, inputs))) {
-      if (info.name.ends_with("scale")) info.align = scale_align;
+      if (info.name.ends_with("scale")) info.align = std::max(info.align, scale_align);
       arguments.push_back(
           placed.try_emplace(info.name, info, inputs.at(info.name).bytes, on_gpu()).first->second.argument());
     }

@@ -67,7 +67,8 @@ std::vector<std::pair<i64, i64>> columns_of_each_group(const tools::HostTensors&
 
 std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, const ScaleSpec& spec) {
   std::vector<double> values = values_of(codes);
-  const std::vector<double> factors = values_of(scales);
+  std::vector<double> factors = values_of(scales);
+  for (double& factor : factors) factor = scales.dtype == DType::u8 ? std::exp2(factor - 127) : factor;
   const i64 rows = codes.shape.end()[-2];
   const i64 cols = codes.shape.back();
   for (i64 i = 0; i < std::ssize(values); ++i)
@@ -76,8 +77,11 @@ std::vector<double> scaled(const HostTensor& codes, const HostTensor& scales, co
 }
 
 std::vector<std::optional<double>> gemm(const GemmSpec& spec, const tools::HostTensors& inputs) {
-  const std::vector<double> a = scaled(inputs.at("a"), inputs.at("a_scale"), spec.a_scale);
-  const std::vector<double> b = scaled(inputs.at("b"), inputs.at("b_scale"), spec.b_scale);
+  const auto factor = [&](const std::string& name, const ScaleSpec& scale) {
+    const HostTensor& codes = inputs.at(name);
+    return size_of(codes.dtype) == 2 ? values_of(codes) : scaled(codes, inputs.at(name + "_scale"), scale);
+  };
+  const std::vector<double> a = factor("a", spec.a_scale), b = factor("b", spec.b_scale);
   const i64 n = inputs.at("b").shape.end()[-2];
   const i64 k = inputs.at("b").shape.back();
   const std::vector<double> bias = spec.bias ? values_of(inputs.at("bias")) : std::vector(n, 0.0);

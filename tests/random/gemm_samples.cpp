@@ -18,7 +18,7 @@ constexpr i64 kMostElements = 400'000;  // Of one operand.
 ScaleSpec draw_scale(bool in_blocks) {
   if (!in_blocks) return one_of({per_row(), per_row(), per_tensor()});
   const i64 rows = chance(20) ? draw::size(300) : one_of({1, 128});
-  const i64 cols = one_of({128, 128, 128, 128, 64, 192, 256, 384});
+  const i64 cols = one_of({128, 128, 128, 128, 32, 64, 96, 192, 256, 384});
   return per_block(rows, cols, one_of({"plain", "gemm"}));
 }
 
@@ -152,13 +152,21 @@ Sample draw_gemm() {
   if (!wide && chance(15)) return with_four_bits(spec, wanted);
   if (!wide && chance(15)) return in_parts(spec, wanted);
 
+  // Nothing but TMA can load 16-bit tokens, and it pairs gate and up in eights.
+  const bool in_16_bits = !wide && (!spec.activation || spec.dims["N"].multiple_of != 2) && chance(15);
+  if (in_16_bits) {
+    spec.a.dtype = draw_16_bit_type(), spec.a_scale = {};
+    if (chance(40)) spec.b.dtype = spec.a.dtype, spec.b_scale = {};
+  }
+
   Sample sample{Spec(spec).canonical(), wanted.dims, [=] { return make_inputs(spec, wanted); },
                 [=](const HostTensors& before, const HostTensors& after) {
                   expect_exact(spec, before, after.at("out"));
                 }};
   if (!wide && !spec.accumulate && !spec.activation && chance(30)) add_cast(sample, spec, wanted);
   if (wide) sample.kept_names = {"N"};
-  if (wide || chance(80)) sample.for_tma = {"a", "b"};
+  sample.needs_wgmma = in_16_bits;
+  if (wide || in_16_bits || chance(80)) sample.for_tma = {"a", "b"};
   if (wide || chance(40)) sample.for_tma.insert("out");
   return sample;
 }

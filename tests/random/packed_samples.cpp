@@ -11,6 +11,7 @@ using draw::chance;
 using i64 = std::int64_t;
 
 FourBit::Kind draw_kind() {
+  if (chance(20)) return {"nvfp4", 16, DType::e4m3};
   if (chance(50)) return {};
   return {"int4", 32 * i64{draw::one_of({1, 2, 3, 4, 4, 6, 8})}, draw_float_type(), chance(40)};
 }
@@ -40,15 +41,13 @@ Sample with_four_bits(GemmSpec spec, GemmInputs wanted) {
   const FourBit::Kind kind = draw_kind();
   DimValues& dims = wanted.dims;
   dims["K"] = (dims["K"] / kind.group + 1) * kind.group;
+  if (kind.format == "nvfp4" || chance(30)) spec.a.dtype = draw_16_bit_type(), spec.a_scale = {};
   spec.b.dtype = DType::e4m3;
   spec.b_scale = per_tensor();
   std::vector<Size> shape;
   for (const Size& name : spec.b.shape) shape.emplace_back(dims.at(std::get<std::string>(name)));
 
-  const GemmSpec alone{.a = {DType::e4m3, shape},
-                       .a_scale = per_tensor(),
-                       .out = {DType::f32},
-                       .b_packing = kind.packing(shape)};
+  const GemmSpec alone{.a = {DType::bf16, shape}, .out = {DType::f32}, .b_packing = kind.packing(shape)};
   nlohmann::json packed = nlohmann::json::parse(Spec(spec).canonical());
   for (const char* key : {"b", "b_scale"}) packed.erase(key);
   packed["b_packing"] = nlohmann::json::parse(Spec(alone).canonical())["b_packing"];
@@ -65,7 +64,8 @@ Sample with_four_bits(GemmSpec spec, GemmInputs wanted) {
               },
           .for_tma = {"a"},
           .fixed_names = {"B", "N", "K"},
-          .dense = {"b", "b_scale"}};
+          .dense = {"b", "b_scale"},
+          .needs_wgmma = true};
 }
 
 }  // namespace jit::test

@@ -57,12 +57,9 @@ void broadcast(HostTensor& tensor, const Extents& strides) {
 
 }  // namespace
 
-// Of GPUs, only Hopper takes 4-bit weights.
 Sample draw_for(Target target) {
   Sample sample = draw_sample();
-  while (target != Target::cpu && target != Target::sm_90a &&
-         sample.spec.find("_packing") != std::string::npos)
-    sample = draw_sample();
+  while (target != Target::cpu && target != Target::sm_90a && sample.needs_wgmma) sample = draw_sample();
   return sample;
 }
 

@@ -24,6 +24,7 @@ struct Sample {
   std::set<std::string> kept_names;   // Never replaced by their values.
   std::set<std::string> fixed_names;  // Always.
   std::set<std::string> dense;        // Operands that keep the default layout.
+  bool needs_wgmma = false;           // Of GPUs, only Hopper takes it.
 };
 
 // Of any op, with any names, strides and alignments.
@@ -46,6 +47,7 @@ Sample draw_attention();
 Sample with_four_bits(GemmSpec spec, GemmInputs wanted);
 
 inline DType draw_float_type() { return draw::one_of({DType::bf16, DType::f16, DType::f32}); }
+inline DType draw_16_bit_type() { return draw::one_of({DType::bf16, DType::f16}); }
 inline DType draw_fp8_type() { return draw::one_of({DType::e4m3, DType::e5m2}); }
 inline DType draw_index_type() { return draw::one_of({DType::i32, DType::i64}); }
 
