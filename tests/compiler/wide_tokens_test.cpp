@@ -86,7 +86,7 @@ TEST(WideTokens, EachFormatCompilesCleanly) {
                                           "scale_dtype": "f16", "zeros": true}})"}) {
       expect_compiles_cleanly(gemm_with({rows, weights}), Target::sm_90a);
     }
-    for (const Target target : {Target::sm_90a, Target::sm_89})
+    for (const Target target : {Target::sm_90a, Target::sm_89, Target::sm_120})
       expect_compiles_cleanly(gemm_with({rows, kMxfp8, kFp8Tokens}), target);
   }
   expect_compiles_cleanly(moe_with({R"({"x": {"shape": [300, 2048]}, "ids": {"shape": [300, 8]}})"}),

@@ -82,6 +82,18 @@ def test_only_int4_is_rounded_and_only_to_the_dtype_of_its_scales(device, format
     assert torch.equal(each_weight.cpu(), weights.T.to(dtype if rounded else F32).float())
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_exponents_far_apart_in_one_row_round_no_weight(device, dtype):
+    codes, scales = (
+        torch.randint(16, (70, 256)),
+        torch.randint(60, 190, (70, 8), dtype=torch.uint8).view(E8M0),
+    )
+    weights = E2M1[codes] * scales.double().repeat_interleave(32, -1)
+    packed = pack4((codes[:, ::2] + 16 * codes[:, 1::2]).to(device, torch.uint8), scales.to(device))
+    for b in packed, Quantized(E2M1[codes].to(device, E4M3), scales.to(device), (1, 32)):
+        assert torch.equal(exact(gemm(torch.eye(256, dtype=dtype, device=device), b, dtype=F32)), weights.T)
+
+
 def test_nvfp4_with_a_k_that_ends_within_a_chunk(device):
     b, weights = weights_in("nvfp4", device, 2, 9, 144)
     x = randn(device, 2, 3, 144)

@@ -100,7 +100,7 @@ KJ_FN void gemm_mma(const K& k) {
       if (step < first) continue;
 
       const int stage = step % K::kStages;
-#pragma unroll 1
+#pragma unroll(K::kParts == 4 ? 2 : 1)  // So that the half that a narrow part takes is a constant.
       for (int part = 0; part < K::kParts; ++part) {
         Sums<K> partial;
         partial.clear();

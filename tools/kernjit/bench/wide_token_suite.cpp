@@ -30,7 +30,8 @@ GemmSpec spec_of(const Format& format, const Product& layer) {
   GemmSpec spec = layer.spec();
   spec.a.dtype = DType::bf16;
   spec.a_scale = spec.b_scale = {};
-  if ((spec.b_packing = format.packing)) {
+  spec.b_packing = format.packing;
+  if (spec.b_packing) {
     spec.b_packing->shape = std::exchange(spec.b, {}).shape;
   } else {
     spec.b_scale = {.block = std::array<i64, 2>{format.block_rows, 32}, .dtype = DType::u8};

@@ -127,7 +127,7 @@ def _fake_outputs(a: Tensor, b: Tensor, *others: Any, scalars: int = len(_SCALAR
     query = ShapeQuery("gemm", options, "activation epilogue recipe")
     *batches, rows = query.sizes(a.shape[:-1])
     further = (*others[6 + scalars + len(options["inputs"]) :], None)  # A last scale of None may be left out.
-    parts = [(b, others[1], options["scales"][2])]
+    parts: list[tuple[Any, Any, Any]] = [(b, others[1], options["scales"][2])]
     parts += [(further[3 * i], further[3 * i + 1], block) for i, (block, _) in enumerate(options["parts"])]
     n = sum(scale.shape[-1] if block == "packed" else codes.shape[-2] for codes, scale, block in parts)
     for name, extent in ("a", rows), ("b", query.width(n, "epilogue")):
