@@ -11,6 +11,10 @@
 // change within a step.
 constexpr int kDepth = 128;
 
+// Tokens are FP8, or have 16 bits and no scales. The tensor cores then take the weights in that type too.
+template <class K>
+constexpr bool kWideTokens = sizeof(typename K::A) == 2;
+
 enum class Groups { none, stacked, masked };
 
 // Of the output. Under a gated epilogue each column takes two rows of b: its gate, and half of b further on
@@ -59,10 +63,21 @@ KJ_FN bool has_bias(u32 b_part) {
   return K::kBiasedParts == (1 << K::kWeightParts) - 1 || (K::kBiasedParts >> b_part & 1) != 0;
 }
 
+KJ_FN float scale_value(float scale) { return scale; }
+// e8m0: 2^(exponent - 127), or NaN for 255, whose bits below are those of infinity.
+KJ_FN float scale_value(u8 exponent) {
+  const float power = float_of(greater(u32(exponent) << 23, 0x400000U));
+  return fused(power, 0, power);
+}
+
 // a (the tokens) or b (the weights), so that code for one serves the other.
 template <class K, bool kB>
 struct Factor {
+  using Code = Select<kB, typename K::B, typename K::A>;
   static constexpr bool kIsB = kB;
+  static constexpr bool kScaled = sizeof(Code) == 1;
+  // Of a step in shared memory. Each strip has 128 bytes of all the tile's rows.
+  static constexpr int kStrips = sizeof(Code), kStripDepth = kDepth / kStrips;
   static constexpr bool kGated = kB && K::kGated;
   static constexpr u32 kWeightParts = kB ? K::kWeightParts : 1;
   static constexpr bool kPaired = kB && kPairedParts<K>;
@@ -75,6 +90,8 @@ struct Factor {
   static constexpr int kScaleRows = kB ? K::kScaleRowsB : K::kScaleRowsA;
   static constexpr int kScaleParts = kB ? K::kScalePartsB : K::kScalePartsA;
   static constexpr bool kBlockScaled = kScaleParts != 0;
+  // Then its scales are e8m0, one for each of a step's four parts, and a row has those in one aligned word.
+  static constexpr bool kExponents = kB && K::kExponentsB;
 
   struct WeightPart {
     u32 b_part;
@@ -99,8 +116,25 @@ struct Factor {
     }
   }
 
-  KJ_FN static View<const f32, 3> scales(const K& k, u32 b_part = 0) {
-    return kB ? k.b_scale(b_part) : k.a_scale();
+  KJ_FN static auto scales([[maybe_unused]] const K& k, [[maybe_unused]] u32 b_part = 0) {
+    if constexpr (!kScaled) {
+      return View<const f32, 3>{};
+    } else if constexpr (kB) {
+      return k.b_scale(b_part);
+    } else {
+      return k.a_scale();
+    }
+  }
+
+  // The scale that covers all of a row's K, or 1.
+  KJ_FN static float row_scale(const K& k, u32 batch, u32 row, u32 b_part = 0) {
+    if constexpr (!kScaled || kBlockScaled) {
+      return 1;
+    } else if constexpr (kPacked && kWideTokens<K>) {
+      return *scale(k, batch, row, 0, b_part) * FormatOf<K>::kPairScale;
+    } else {
+      return *scale(k, batch, row, 0, b_part);
+    }
   }
 
   KJ_FN static u32 source(const K& k, u32 row) {
@@ -108,12 +142,12 @@ struct Factor {
     return row;
   }
 
-  KJ_FN static const float* scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
+  KJ_FN static auto scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
     return stored_scale(k, batch, source(k, row), part, b_part);
   }
 
-  KJ_FN static const float* stored_scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
-    // The last step's second half may lie past K, where there is no scale.
+  KJ_FN static auto stored_scale(const K& k, u32 batch, u32 row, u32 part, u32 b_part = 0) {
+    // The last step's later parts may lie past K, where there is no scale.
     if (K::kParts > 1) part = lesser<u32>(part, (k.a().shape[2] - 1) / (kDepth / K::kParts));
     return scales(k, b_part).at(batch, row / greater(kScaleRows, 1),
                                 kBlockScaled ? part / greater(kScaleParts, 1) : 0);

@@ -1,17 +1,15 @@
 #pragma once
 
-#include "base/base.hpp"
+#include "pack4/formats.hpp"
 
-// How packed 4-bit weights lie in memory. Users store these bytes, so a change here or in widen.hpp needs a
+// How packed 4-bit weights lie in memory. Users store these bytes, so a change here or in formats.hpp needs a
 // new kPackingVersion.
 //
 // A matrix is [step, unit]: a step is 128 of K, and a unit is eight rows. What a tile needs for a step is
 // then one run of memory, scales and all, which one bulk copy loads.
 
-enum class Packing { none, mxfp4, int4 };
-
 constexpr int kUnitRows = 8;
-constexpr int kChunk = 32, kChunks = 4;  // Of K: what one wgmma multiplies, and how many make a step.
+constexpr int kChunk = 32, kChunks = 4;  // Of K: what one FP8 wgmma multiplies, and how many make a step.
 
 template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Several {
@@ -24,7 +22,7 @@ template <class K>
 class PackedRow {
  public:
   // What one of the four threads that hold a row in wgmma needs: a word for each chunk. That of thread t has
-  // elements 4t to 4t + 3, and the four that lie 16 further on.
+  // elements 4t to 4t + 3, and the four that lie 16 further on, unless the format has kInPairs.
   using Words = Several<u32, kChunks>;
   // A group that spans several of a step's K::kStepScales slices has its scale and zero in each.
   using Scales = Several<typename K::GroupScale, K::kStepScales>;
@@ -46,9 +44,51 @@ class PackedRow {
   KJ_FN Words& words(const u8* units) const { return *(Words*)(units + words_at); }
   KJ_FN Scales& scales(const u8* units) const { return *(Scales*)(units + scales_at); }
   KJ_FN Zeros& zeros(const u8* units) const { return *(Zeros*)(units + zeros_at); }
-  // The four scales of mxfp4.
+  // The four scales of a format with kExponents.
   KJ_FN u32 exponents(const u8* units) const { return *(const u32*)(units + scales_at); }
 
  private:
   u32 words_at, scales_at, zeros_at;
+};
+
+// One thread's share of a row's step, for tokens of the 16-bit type K::A. With K::kFastAccum the groups'
+// scales fold into the weights. Otherwise they are factors of the sums.
+template <class K>
+class PackedPairs {
+  using Row = PackedRow<K>;
+  using Format = FormatOf<K>;
+  using T = typename K::A;
+
+ public:
+  static constexpr int kSlices = K::kStepScales;
+
+  PackedPairs() = default;
+  KJ_FN PackedPairs(const u8* units, u32 row, u32 thread)
+      : first(Row(row, Format::kInPairs ? thread : thread / 2).words(units)),
+        second(Row(row, 2 + thread / 2).words(units)),
+        scales(Row(row).scales(units)),
+        half(thread % 2) {
+    if constexpr (K::kHasZeros) zeros = Row(row).zeros(units);
+  }
+
+  KJ_FN Pairs pairs(int chunk) const {
+    const u32 zero = K::kHasZeros ? zeros.of[chunk * kSlices / kChunks] : kDefaultZero;
+    Pairs pairs = Format::template pairs<T>({first.of[chunk], second.of[chunk], half}, zero);
+    if constexpr (K::kFastAccum) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int slice = (chunk * 4 + j) * kSlices / (kChunks * 4);
+        pairs.of[j] = pair_product<T>(pairs.of[j], Format::template scale_pair<T>(scales.of, slice));
+      }
+    }
+    return pairs;
+  }
+
+  KJ_FN float factor(int chunk) const { return Format::factor(scales.of[chunk * kSlices / kChunks]); }
+
+ private:
+  typename Row::Words first, second;
+  typename Row::Scales scales;
+  typename Row::Zeros zeros;
+  u32 half;
 };

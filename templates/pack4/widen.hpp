@@ -2,14 +2,20 @@
 
 #include "base/formats.hpp"
 
-// From a word of eight 4-bit codes to eight e4m3 bytes, exactly. Each format has the order of bits that
-// makes this cheapest, so the way there stands beside the way back.
+// The instructions that widen weights, each with portable code that gives its bits.
 
 // The first four elements of a word, and the other four.
 struct Widened {
   u32 low, high;
 };
 
+// What one of the four threads that hold a row gives a 16-bit wgmma of 32 weights. For thread t, word j has
+// elements 8j + 2t and 8j + 2t + 1. One instruction takes words 0 and 1, and the next the others.
+struct Pairs {
+  u32 of[4];
+};
+
+constexpr u32 kEachHalf = 0x00010001;
 constexpr u32 kEachByte = 0x01010101, kSignBits = 0x80 * kEachByte;
 
 // Each of the four low nibbles of `choices`, which must be less than 8, picks a byte of the table.
@@ -34,50 +40,92 @@ KJ_FN u32 byte_distances(u32 a, u32 b) {
   return bytes;
 }
 
-// Scales are exponents with a bias of 127. Those from kLeastFolded to kMostFolded fold into the e4m3 code,
-// and packing moves each row's largest to kMostFolded. So nearly all of a checkpoint's fold.
-struct Mxfp4 {
-  static constexpr u32 kOne = 127, kNan = 255;
-  static constexpr u32 kLeastFolded = 122,
-                       kMostFolded = 133;  // 0.5 becomes the least normal e4m3, and 6 becomes 384.
+// Arithmetic on two numbers of the 16-bit type T in one word.
 
-  // Nibble i has the magnitude of element i. Its sign is where a mask, or a shift and a mask, finds it.
-  KJ_FN static u32 place(u32 code, int i) {
-    return (code & 7) << 4 * i | code >> 3 << (i % 4 * 8 + (i < 4 ? 7 : 3));
-  }
+#ifdef __CUDACC__
 
-  // Of four scales, one in each byte. A borrow between bytes only comes from one that does not fold.
-  KJ_FN static bool all_fold(u32 scales) {
-    const u32 from_least = scales - kLeastFolded * kEachByte;
-    const u32 from_most = scales - (kMostFolded - 15) * kEachByte;
-    return ((from_least | from_most) & 0xf0 * kEachByte) == 0;
-  }
+KJ_FN u16 two_bytes_at(const void* aligned) { return *static_cast<const u16*>(aligned); }
 
-  KJ_FN static Widened widen(u32 word, u32 folded_scale) {
-    // The table of 0, 0.5, 1, 1.5 and 2, 3, 4, 6, with the scale added to each exponent but that of 0.
-    const u32 low = 0x3c383000 + (folded_scale - kOne) * 0x08080800;
-    const u32 high = 0x4c484440 + (folded_scale - kOne) * 0x08080808;
-    const u32 magnitudes = word & 0x77 * kEachByte;
-    return {look_up_bytes(low, high, magnitudes) | (word & kSignBits),
-            look_up_bytes(low, high, magnitudes >> 16) | (word << 4 & kSignBits)};
-  }
+// From C++ with two constants, this takes two instructions.
+KJ_FN u32 and_or(u32 word, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
 
-  // 2^(scale - 127), also where that is subnormal.
-  KJ_FN static float factor(int scale) { return float_of(scale > 0 ? scale << 23 : 0x400000 >> -scale); }
-};
+// In this form it costs no instruction: the one that uses it can select a half.
+KJ_FN u32 half_twice(u32 pair, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[half]));
+  return pair;
+}
 
-// The e4m3 byte n is n / 512 for any n up to 16, so a distance from the zero needs no table.
-struct Int4 {
-  static constexpr u32 kDefaultZero = 8, kLargestZero = 16;
-  static constexpr float kRowScale = 512;
+template <class T>
+KJ_FN u32 pair_of(float low, float high) {
+  return narrow_pair<T>(low, high);
+}
 
-  KJ_FN static u32 place(u32 code, int i) { return code << (i % 4 * 8 + i / 4 * 4); }
+template <class T>
+KJ_FN u32 pair_product(u32 a, u32 b) {
+  if constexpr (kSame<T, bf16>) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, f16>) asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 
-  KJ_FN static Widened widen(u32 word, u32 zero) {
-    const u32 zeros = zero * kEachByte;
-    const auto less_zero = [&](u32 codes) {
-      return byte_distances(codes, zeros) | (~(codes + kSignBits - zeros) & kSignBits);
-    };
-    return {less_zero(word & 0x0f * kEachByte), less_zero(word >> 4 & 0x0f * kEachByte)};
-  }
-};
+template <class T>
+KJ_FN u32 pair_difference(u32 a, u32 b) {
+  if constexpr (kSame<T, bf16>) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kSame<T, f16>) asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Exactly, since both 16-bit types hold every FP8 number.
+template <class T, class Code>
+KJ_FN u32 pair_from_fp8(u16 codes) {
+  u32 halves;
+  if constexpr (kSame<Code, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  if constexpr (kSame<Code, e5m2>) halves = look_up_bytes(codes, 0, 0x1404);
+  return kSame<T, f16> ? halves : pair_of<T>(widen(f16{u16(halves)}), widen(f16{u16(halves >> 16)}));
+}
+
+#else
+
+KJ_FN u16 two_bytes_at(const void* aligned) {
+  const u8* bytes = static_cast<const u8*>(aligned);
+  return bytes[0] | bytes[1] << 8;
+}
+
+KJ_FN u32 and_or(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+KJ_FN u32 half_twice(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * kEachHalf; }
+
+template <class T>
+KJ_FN u32 pair_of(float low, float high) {
+  return narrow<T>(low).bits | u32(narrow<T>(high).bits) << 16;
+}
+
+template <class T>
+KJ_FN float half_of(u32 pair, int half) {
+  return widen(T{u16(pair >> 16 * half)});
+}
+
+template <class T>
+KJ_FN u32 pair_product(u32 a, u32 b) {
+  return pair_of<T>(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1));
+}
+
+template <class T>
+KJ_FN u32 pair_difference(u32 a, u32 b) {
+  return pair_of<T>(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1));
+}
+
+template <class T, class Code>
+KJ_FN u32 pair_from_fp8(u16 codes) {
+  return pair_of<T>(widen(Code{u8(codes)}), widen(Code{u8(codes >> 8)}));
+}
+
+#endif
+
+template <class T>
+KJ_FN u32 twice(float value) {
+  return pair_of<T>(value, value);
+}

@@ -48,9 +48,10 @@ struct ScaleSpec {
   Block block;
   std::optional<std::string> layout = {};
   std::vector<Size> strides = {};
-  std::vector<Size> shape = {};  // For moe: [E] with the block "tensor" is a scale for each expert.
+  std::vector<Size> shape = {};     // For moe: [E] with the block "tensor" is a scale for each expert.
+  std::optional<DType> dtype = {};  // For weights: u8 is e8m0.
 
-  KERNJIT_KEYS(block, layout, strides, shape);
+  KERNJIT_KEYS(block, layout, strides, shape, dtype);
 };
 
 struct RecipeSpec {
@@ -135,8 +136,9 @@ struct Pack4Spec {
   std::optional<TensorSpec> zeros = {}, packed = {}, packed_scale = {};
   std::optional<std::int64_t> version = {};
   DimSpecs dims = {};
+  std::optional<TensorSpec> tensor_scale = {};
 
-  KERNJIT_KEYS(format, codes, scales, zeros, packed, packed_scale, version, dims);
+  KERNJIT_KEYS(format, codes, scales, zeros, packed, packed_scale, version, dims, tensor_scale);
   operator Spec() const;
 };
 
@@ -163,7 +165,7 @@ struct WeightPartSpec {
 
 struct GemmSpec {
   TensorSpec a, b = {};
-  ScaleSpec a_scale, b_scale = {};
+  ScaleSpec a_scale = {}, b_scale = {};  // 16-bit operands have none.
   TensorSpec out;
   std::optional<TensorSpec> bias = {}, group_sizes = {}, row_counts = {};
   bool accumulate = false, fast_accum = false, batch_invariant = false, constant_weights = false;
@@ -185,7 +187,7 @@ struct GemmSpec {
 
 struct MoeSpec {
   TensorSpec x;
-  RecipeSpec recipe;
+  RecipeSpec recipe;  // The preset "none" leaves the tokens in 16 bits.
   TensorSpec w1 = {};
   ScaleSpec w1_scale = {};
   TensorSpec w2 = {};

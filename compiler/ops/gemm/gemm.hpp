@@ -18,6 +18,7 @@ namespace jit {
 // table.cpp picks one for each number of rows, and plan.cpp makes the launch.
 struct Gemm final : Op, GemmFlags {
   static constexpr int kDepth = 128;          // Of K in one step; see templates/gemm/gemm.hpp.
+  static constexpr int kMostParts = 4;        // Of a step.
   static constexpr int kScaledColumns = 128;  // See templates/gemm/gemm_cast.hpp.
 
   static constexpr i64 kLargestExtent = i64{1} << 30;  // TMA's coordinates and the kernels' are 32-bit.
@@ -29,16 +30,19 @@ struct Gemm final : Op, GemmFlags {
   // Views are [batch, rows, columns]. With stacked groups, those of a and out have one batch of stride 0.
   struct Factor {
     Operand codes;
-    Operand scales;
+    Operand scales;  // Unless the codes have 16 bits.
     ScaleGrid grid;
-    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to, and `scales` are
-    // those of whole rows.
+    // Of 4-bit weights. Then `codes` only gives the shape and the type that they widen to beside FP8 tokens,
+    // and `scales` are those of whole rows.
     struct Packed {
       Packing packing;
       Operand bytes;
     };
     std::optional<Packed> packed = {};
 
+    int bytes() const { return size_of(codes.dtype); }
+    bool scaled() const { return bytes() == 1; }
+    bool has_exponents() const { return scales.dtype == DType::u8; }  // As e8m0.
     bool block_scaled() const { return grid.block == ScaleGrid::Block::tile; }
   };
 
@@ -76,8 +80,16 @@ struct Gemm final : Op, GemmFlags {
   i64 seam_divisor() const;
   // Of the output or an epilogue's input, as tiles may access it.
   int vector_width(const Operand& operand) const;
-  // Of a step, with a scale each: two where a block's columns are an odd multiple of 64.
+  // Of a step, with a scale each: up to four, for blocks of 32 columns.
   int parts() const;
+  // Whether the weights pass through registers, to become the type that the tensor cores take.
+  bool widens() const { return b.packed || b.bytes() < a.bytes(); }
+  Widening widening() const;
+  // Whether the widened weights include all their scales along K.
+  bool folds_scales() const;
+  // How often in a step the sums move from the tensor cores to float32.
+  int promotions() const;
+  double bytes_of_a_weight() const;
   // Ranges of rows are this much longer for stacked groups, where what counts is the rows of one.
   i64 row_scale() const;
 
@@ -85,10 +97,10 @@ struct Gemm final : Op, GemmFlags {
   // Whether a tile can hold all that one of the recipe's scales depends on.
   static bool tile_may_cast(const Recipe& recipe);
   bool seams_allow_cast() const { return seam_divisor() % kScaledColumns == 0; }
-  // Whether all wgmma tiles cast. Packed weights need swapped tiles for any number of rows, and only narrow
+  // Whether all wgmma tiles cast. Widened weights need swapped tiles for any number of rows, and only narrow
   // ones can.
   bool casts_itself(const Recipe& recipe) const {
-    return tile_may_cast(recipe) && seams_allow_cast() && !b.packed;
+    return tile_may_cast(recipe) && seams_allow_cast() && !widens();
   }
   bool casts_itself() const { return cast && casts_itself(cast->recipe); }
   // Whether a quantize follows the GEMM kernel in any plan.

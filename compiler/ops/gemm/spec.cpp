@@ -11,6 +11,8 @@
 namespace jit {
 namespace {
 
+const DTypes kFactorTypes = {DType::e4m3, DType::e5m2, DType::bf16, DType::f16};
+
 void check_shapes(SpecReader& spec, const Operand& a, const Operand& b, const Node& place) {
   const auto show = [&](const Extent& extent) { return extent.text(spec.dims()); };
   if (spec["group_sizes"]) {
@@ -58,24 +60,34 @@ void read_plain_output(SpecReader& spec, Gemm& op, const Shape& shape) {
   op.dims = spec.dims();
 }
 
-}  // namespace
-
-Gemm::Factor read_factor(SpecReader& spec, const Operand& codes) {
+Gemm::Factor read_unpacked(SpecReader& spec, const Operand& codes, bool may_have_exponents) {
   const std::string name = codes.name + "_scale";
-  const auto [grid, scales] = ScaleInput::read(spec, name, codes);
-  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / 2) != 0) {
-    spec[name]["block"].fail(fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / 2));
+  if (size_of(codes.dtype) == 2) {
+    if (spec[name] && !spec[name].keys().empty()) {
+      spec[name].fail(fmt::format("{} is {}, which takes no scale: only e4m3 and e5m2 do", codes.name,
+                                  name_of(codes.dtype)));
+    }
+    return {codes.with_rank(3), {}, {}};
+  }
+  const auto [grid, scales] = ScaleInput::read(spec, name, codes, may_have_exponents);
+  if (grid.block == ScaleGrid::Block::tile && grid.cols % (Gemm::kDepth / Gemm::kMostParts) != 0) {
+    spec[name]["block"].fail(
+        fmt::format("a block's columns must be a multiple of {}", Gemm::kDepth / Gemm::kMostParts));
   }
   return {codes.with_rank(3), grid.view(scales, 3), grid};
 }
+
+}  // namespace
 
 WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min_rank) {
   const std::string key = name + "_packing";
   if (!spec[key]) {
     const Node dtype = spec[name]["dtype"];
     if (dtype.is_string() && find_word(dtype.string(), {"u8", "uint8", "torch.uint8"}))
-      dtype.fail(fmt::format(R"(allowed: e4m3, e5m2. 4-bit weights come from pack4, with "{}")", key));
-    return {spec.operand(name, {.dtypes = kFp8Types, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
+      dtype.fail(
+          fmt::format(R"(allowed: e4m3, e5m2, bf16, f16. 4-bit weights come from pack4, with "{}")", key));
+    return {
+        spec.operand(name, {.dtypes = kFactorTypes, .min_rank = min_rank, .max_rank = 3}), spec[name], {}};
   }
   const Packing packing = Packing::read(spec, key);
   spec[key]["shape"].items(min_rank, 3);
@@ -86,8 +98,19 @@ WeightCodes WeightCodes::read(SpecReader& spec, const std::string& name, int min
           {{packing, bytes}}};
 }
 
+void WeightCodes::check_tokens(DType tokens, std::string_view remedy) const {
+  if (packed && !packed->packing.format->to_fp8 && size_of(tokens) == 1)
+    holder["format"].fail(
+        fmt::format("FP8 cannot hold these weights, so they need 16-bit tokens: {}", remedy));
+  if (size_of(codes.dtype) == 2 && tokens != codes.dtype) {
+    holder["dtype"].fail(fmt::format("16-bit weights need tokens of the same dtype, and those are {}{}",
+                                     name_of(tokens),
+                                     size_of(tokens) == 1 ? fmt::format(": {}", remedy) : ""));
+  }
+}
+
 Gemm::Factor read_factor(SpecReader& spec, const WeightCodes& weights) {
-  if (!weights.packed) return read_factor(spec, weights.codes);
+  if (!weights.packed) return read_unpacked(spec, weights.codes, true);
   const ScaleGrid grid{.block = ScaleGrid::Block::row};
   const Operand scales =
       weights.packed->packing.read_row_scales(spec, weights.codes.name + "_scale", Access::read);
@@ -108,27 +131,26 @@ std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, cons
 void read_flags(SpecReader& spec, Gemm& op) {
   for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
   // The scales of blocks and groups move the sum to float32 at every step, whatever is allowed.
-  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed) op.fast_accum = false;
+  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed || !op.a.scaled()) op.fast_accum = false;
   for (const GemmFlag& flag : kGemmFlags) {
     if (op.*flag.member) spec.record(flag.key, true);
   }
-}
-
-int Gemm::parts() const {
-  const auto halves = [](const Factor& factor) {
-    return factor.block_scaled() && factor.grid.cols % kDepth != 0;
-  };
-  return halves(a) || halves(b) ? 2 : 1;
+  // 16-bit products are summed in float32, so only scales are a reason to promote.
+  if (!op.a.scaled()) op.fast_accum = op.folds_scales();
 }
 
 std::unique_ptr<Op> read_gemm(SpecReader& spec) {
-  const Operand a = spec.operand("a", {.dtypes = kFp8Types, .min_rank = 2, .max_rank = 3});
+  const Operand a = spec.operand("a", {.dtypes = kFactorTypes, .min_rank = 2, .max_rank = 3});
   const std::vector<WeightCodes> weights = read_weight_codes(spec);
   const Operand& b = weights[0].codes;
-  for (const WeightCodes& part : weights) check_shapes(spec, a, part.codes, part.holder["shape"]);
+  for (const WeightCodes& part : weights) {
+    check_shapes(spec, a, part.codes, part.holder["shape"]);
+    part.check_tokens(a.dtype, "give a in 16 bits");
+  }
+  if (spec["k_ends"] && size_of(a.dtype) == 2) spec["k_ends"].fail("this needs a in FP8");
 
   auto op = std::make_unique<Gemm>();
-  op->a = read_factor(spec, a);
+  op->a = read_unpacked(spec, a, false);
   if (spec["b"].is_array()) {
     read_weight_parts(spec, weights, *op);
   } else {

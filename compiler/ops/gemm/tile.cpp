@@ -39,7 +39,7 @@ int GemmTile::gather_warps(const Gemm& op) const {
 
 // Staggering pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
 int GemmTile::stagger_steps(const Gemm& op) const {
-  if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum) return 0;
+  if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum || op.widens()) return 0;
   const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
   if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
   // The ring must hold those steps. Deferred stores, which leave at step steps / 2, must not wait for it.
@@ -75,7 +75,7 @@ int GemmTile::inbox_bytes() const {
 }
 
 int GemmTile::left_bytes(const Gemm& op) const {
-  if (!op.b.packed) return left() * Gemm::kDepth;
+  if (!op.b.packed) return left() * Gemm::kDepth * (swap ? op.b : op.a).bytes();
   const i64 units = left() / Packing::kUnitRows + (op.epilogue.gated ? 2 : 0);  // See PackedRuns.
   return static_cast<int>(round_up(units * op.b.packed->packing.unit_bytes(), kSwizzleAlign));
 }
@@ -102,10 +102,11 @@ int GemmTile::scale_registers(const Gemm& op) const {
 
 int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
-  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scale_registers(op);
+  // Of four parts, the compiler loads the next one's scales early.
+  const int scales = scale_registers(op) * (op.parts() == Gemm::kMostParts ? 2 : 1);
+  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scales;
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  const int widening =
-      op.b.packed ? 14 + 20 * mma_tiles : 0;  // A step's codes in both forms, and their rows.
+  const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +
          (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }
@@ -140,7 +141,8 @@ bool GemmTile::holds_eights(const Gemm& op) const {
 int GemmTile::shared_bytes(const Gemm& op) const {
   const auto scale_bytes = [&](bool of_b) {
     const int shift = !of_b && op.a.block_scaled() && op.groups == Gemm::Groups::stacked ? 4 : 0;
-    return op.parts() * round_up(i64{4} * (scales(op, of_b) + shift), 16);
+    return (of_b && op.b.has_exponents() ? 1 : op.parts()) *
+           round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
   const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
   const bool exchanges = cluster_n > 1 && shares_runs(op);  // The mma kernel has no cluster, and never casts.
@@ -148,7 +150,7 @@ int GemmTile::shared_bytes(const Gemm& op) const {
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
-      left_bytes(op) + right * i64{Gemm::kDepth} + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
+      left_bytes(op) + right_bytes(op) + scale_bytes(false) + scale_bytes(true) + 16;  // Barriers.
   const int placeholders = 32;  // For the panels and the inbox, where there are none.
   return static_cast<int>(round_up(
       stages * stage + staging + inbox_bytes() + consumers() * i64{exchange + 32} + placeholders, 16));

@@ -19,7 +19,8 @@ std::string format_of(const Gemm::Factor& b) {
 
 // A scale for the tensor is one for each row, with a stride of 0.
 std::string scales_of(const Gemm::Factor& b) {
-  return b.block_scaled() ? fmt::format("scales for blocks of [{}, {}]", b.grid.rows, b.grid.cols)
+  return b.block_scaled() ? fmt::format("{}scales for blocks of [{}, {}]", b.has_exponents() ? "e8m0 " : "",
+                                        b.grid.rows, b.grid.cols)
                           : "scales for rows or the tensor";
 }
 
@@ -79,7 +80,7 @@ void arrange_weight_parts(const SpecReader& spec, Gemm& op) {
     if (parts.size() != 2 || rows_of(parts[0]) != rows_of(parts[1]))
       spec["b"].fail("under a gated epilogue the parts are gate and up: two, with as many rows each");
     // A tile has rows of both, so no one scale covers it.
-    if (!op.b.block_scaled()) op.b.grid.block = ScaleGrid::Block::row;
+    if (op.b.scaled() && !op.b.block_scaled()) op.b.grid.block = ScaleGrid::Block::row;
   }
   std::erase_if(parts, [](const Gemm::WeightPart& part) { return rows_of(part) == 0; });
   if (parts.size() != 1) return;

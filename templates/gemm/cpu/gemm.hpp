@@ -65,7 +65,8 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, const TileColu
       const float a_scale = A::kBlockScaled ? *A::scale(k, batch, row, part) : 1;
       for (i64 c = 0; c < cols; ++c) {
         sums[row - m][c] +=
-            partial[c] * (a_scale * (B::kBlockScaled ? *B::scale(k, batch, b_row(c), part, b_part(c)) : 1));
+            partial[c] *
+            (a_scale * (B::kBlockScaled ? scale_value(*B::scale(k, batch, b_row(c), part, b_part(c))) : 1));
       }
     }
   }
@@ -75,8 +76,8 @@ KJ_FN void multiply_rows(const K& k, i64 batch, i64 m, i64 m_end, const TileColu
       float bias = 0;
       if constexpr (K::kHasBias)
         bias = has_bias<K>(b_part(c)) ? widen(*k.bias(b_part(c)).at(batch, b_row(c))) : 0;
-      return finish<K>(sums[row - m][c], A::kBlockScaled ? 1 : *A::scale(k, batch, row, 0),
-                       B::kBlockScaled ? 1 : *B::scale(k, batch, b_row(c), 0, b_part(c)), bias);
+      return finish<K>(sums[row - m][c], A::row_scale(k, batch, row),
+                       B::row_scale(k, batch, b_row(c), b_part(c)), bias);
     };
     float results[kTileColumns<K>];
     for (i64 c = 0; c < cols; c += kTerms) {

@@ -9,7 +9,7 @@
 // arrivals cannot change.
 template <class K, class Side, u32 kWeightPart = 0>
 KJ_FN bool scales_come_in_bulk(const K& k) {
-  if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated) return false;
+  if (!Side::kBlockScaled || Side::kScaleRows != 1 || Side::kGated || Side::kExponents) return false;
   if constexpr (kWeightPart + 1 < Side::kWeightParts) {
     if (!scales_come_in_bulk<K, Side, kWeightPart + 1>(k)) return false;
   }
@@ -110,10 +110,12 @@ class Producer {
     return mask;
   }
 
-  KJ_FN u32 stage_address() const {
+  KJ_FN u32 stage_address(int strip = 0) const {
     auto& stage = ring.stage_of(shared.stages);
-    return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right);
+    return shared_address(kSame<Side, Left<K>> ? stage.left : stage.right) + strip * Side::kTile * kDepth;
   }
+
+  KJ_FN static int column_of(int step, int strip) { return step * kDepth + strip * Side::kStripDepth; }
 
   // That are loaded. A tile wholly past the end has none.
   KJ_FN int rows_of(const Tile& tile) const {
@@ -122,10 +124,10 @@ class Producer {
     return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
   }
 
-  KJ_FN Box box(const Tile& tile, int step) const {
+  KJ_FN Box box(const Tile& tile, int step, int strip) const {
     const u32 b_part = tile.b_part_of<Side>(0);
     // A gated map counts rows in eights of the output.
-    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), step * kDepth,
+    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), column_of(step, strip),
             Side::kGated ? tile.n / 8 : tile.first<Side>(), batch_in(tile, b_part)};
   }
 
@@ -135,13 +137,27 @@ class Producer {
 
   // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
   // operand, so there one box of each will do. Of a left one it holds two rows that lie eight apart.
-  KJ_FN void load_paired(const Tile& tile, int step, u32 full) const {
+  KJ_FN void load_paired(const Tile& tile, int step, int strip, u32 full) const {
     constexpr int kRows = K::kGateBeforeUp ? Side::kTile / 2 : 8;
 #pragma unroll
     for (int i = 0; i < Side::kTile / kRows; ++i) {
-      const Box rows{map_of<K, Side>(k, false, i % 2), step * kDepth, tile.n + i / 2 * kRows,
+      const Box rows{map_of<K, Side>(k, false, i % 2), column_of(step, strip), tile.n + i / 2 * kRows,
                      batch_in(tile, i % 2)};
-      load_box<3, (kSharers > 1)>(stage_address() + i * kRows * kDepth, rows, full, sharers(), policy(tile));
+      load_box<3, (kSharers > 1)>(stage_address(strip) + i * kRows * kDepth, rows, full, sharers(),
+                                  policy(tile));
+    }
+  }
+
+  // A strip that lies past the end of K is zeros, and its bytes count like any others.
+  KJ_FN void load_strips(const Tile& tile, int step, u32 full) const {
+#pragma unroll
+    for (int strip = 0; strip < Side::kStrips; ++strip) {
+      if constexpr (Side::kPaired) {
+        load_paired(tile, step, strip, full);
+      } else {
+        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, step, strip), full, sharers(),
+                                           policy(tile));
+      }
     }
   }
 
@@ -189,15 +205,9 @@ class Producer {
       auto& scales = ring.stage_of(shared.template scales<Side>());
       ring.acquire();
       if (elected()) {
-        arrive_expecting(full, rows * kDepth + K::kParts * bulk_bytes);
-        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column())) {
-          if constexpr (Side::kPaired) {
-            load_paired(tile, step, full);
-          } else {
-            load_box<kMapRank, (kSharers > 1)>(stage_address(), box(tile, step), full, sharers(),
-                                               policy(tile));
-          }
-        }
+        arrive_expecting(full, rows * kDepth * Side::kStrips + K::kParts * bulk_bytes);
+        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column()))
+          load_strips(tile, step, full);
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
           load_bytes(

@@ -21,15 +21,15 @@ struct WgmmaShared {
   };
 
   struct {
-    u8 left[K::kLeftBytes], right[Right<K>::kTile * kDepth];
+    u8 left[K::kLeftBytes], right[Right<K>::kStrips * Right<K>::kTile * kDepth];
   } stages[K::kStages];
   union {
     u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
     Maxima maxima;
   };
   Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
-  StagedScales<K, Left<K>> left_scales[K::kStages][K::kParts];
-  StagedScales<K, Right<K>> right_scales[K::kStages][K::kParts];
+  StageOfScales<K, Left<K>> left_scales[K::kStages];
+  StageOfScales<K, Right<K>> right_scales[K::kStages];
   typename OuterTerms<K>::Exchange exchange[kWarpgroups];
   RingBarriers<K::kStages> ring;
   union {
