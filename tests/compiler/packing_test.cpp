@@ -95,10 +95,21 @@ TEST(Packing, TheCanonicalFormKeepsWhatBearsOnTheLayout) {
     hashes.emplace(spec.hash());
   }
   EXPECT_EQ(hashes.size(), patches.size());
-  EXPECT_EQ(Spec::parse(gemm_with(R"({"b_packing": {"group": 32, "scale_dtype": "u8"}, "fast_accum": true,
+  EXPECT_EQ(Spec::parse(gemm_with(R"({"b_packing": {"group": 32, "scale_dtype": "u8"},
                                       "b": {"dtype": "u8", "shape": [23, 641, 544]}})"))
                 .hash(),
             Spec::parse(gemm_with("{}")).hash());
+}
+
+TEST(Packing, FastAccumCountsWhereTheScalesFold) {
+  const auto counts = [](const char* patch) {
+    const std::string plain = gemm_with(patch);
+    return Spec::parse(patched(plain.c_str(), R"({"fast_accum": true})")).hash() != Spec::parse(plain).hash();
+  };
+  EXPECT_TRUE(counts(R"({"a_scale": {"block": "row"}})"));
+  EXPECT_TRUE(counts(R"({"a_scale": {"block": "tensor"}})"));
+  EXPECT_FALSE(counts(R"({"a_scale": {"block": [1, 128]}})"));
+  EXPECT_FALSE(counts(R"({"b_packing": {"format": "int4", "group": 96, "scale_dtype": "bf16"}})"));
 }
 
 // One warpgroup alone waits for its own widening.
@@ -118,6 +129,7 @@ TEST(Packing, EachFormatCompilesCleanly) {
                   "a_scale": {"block": [1, 128]}, "group_sizes": {"dtype": "i32"}, "activation": "swiglu"})"}) {
     expect_compiles_cleanly(gemm_with(patch), Target::sm_90a);
   }
+  expect_compiles_cleanly(gemm_with(R"({"fast_accum": true})"), Target::sm_90a);
   expect_compiles_cleanly(pack4_with("{}"), Target::sm_90a);
   expect_compiles_cleanly(pack4_with(R"({"format": "int4", "scales": {"dtype": "f16"}, "zeros": {}})"),
                           Target::sm_90a);

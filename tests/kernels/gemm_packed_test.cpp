@@ -42,9 +42,10 @@ class Packed : public GemmPlansFixture {
   }
 
   // Token i is 1 at element i and 0 elsewhere, so the result is the weights, each by itself.
-  static void check_each_weight(const FourBit& weights) {
+  static void check_each_weight(const FourBit& weights, bool fast_accum = false) {
     const std::int64_t k = weights.shape.back();
-    const GemmSpec spec = gemm_of({k, k}, {weights.shape[0], k}, per_tensor(), per_tensor(), f32);
+    GemmSpec spec = gemm_of({k, k}, {weights.shape[0], k}, per_tensor(), per_tensor(), f32);
+    spec.fast_accum = fast_accum;
     HostTensors inputs = make_inputs(spec);
     std::vector<double> identity(k * k);
     for (std::int64_t i = 0; i < k; ++i) identity[i * k + i] = 1;
@@ -137,6 +138,19 @@ TEST_P(Packed, ScalesFarApartInOneRow) {
           (group + row) % 3 == 0 ? 10 + apart : 10 + (group == 7 ? apart / 2 : 0);
   }
   check_each_weight(weights);
+}
+
+// Each row from 64 on has one group that is up to 99 binades below the others.
+TEST_P(Packed, FastAccumRoundsNoWeightWhoseScaleDoesNotFold) {
+  FourBit weights(kMxfp4, {200, 384});
+  for (int row = 64; row < 200; ++row) weights.scales[row * 12 + row % 12] -= row % 100;
+  check_each_weight(weights, true);
+}
+
+TEST_P(Packed, EachKindOfPlanWithFastAccum) {
+  GemmSpec spec = product({300, 1152}, {520, 1152});
+  spec.fast_accum = true;
+  check_plans(spec, kMxfp4);
 }
 
 TEST_P(Packed, TheScaleOfAGroupOfZerosDoesNotCount) {

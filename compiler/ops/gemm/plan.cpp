@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -258,6 +259,11 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
   launch.add("mma", instruction(op, tile, tile.right / tile.pieces));
+  if (op.b.packed && op.a.scaled()) {  // See PackedProduct::partial.
+    const int tokens = op.fast_accum ? std::gcd(tile.right, 32) : tile.right;
+    launch.constant("kPartialTokens", tokens);
+    if (tokens != tile.right) launch.add("narrow_mma", instruction(op, tile, tokens));
+  }
   return with_cast(op, Target::sm_90a, std::move(launch), tile.casts(op), tile.m() < 128);
 }
 

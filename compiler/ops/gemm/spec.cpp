@@ -130,8 +130,8 @@ std::optional<Operand> read_bias(SpecReader& spec, const std::string& name, cons
 
 void read_flags(SpecReader& spec, Gemm& op) {
   for (const GemmFlag& flag : kGemmFlags) op.*flag.member = spec[flag.key].flag();
-  // The scales of blocks and groups move the sum to float32 at every step, whatever is allowed.
-  if (op.a.block_scaled() || op.b.block_scaled() || op.b.packed || !op.a.scaled()) op.fast_accum = false;
+  // Scales along K that do not fold move the sum to float32 at every step, whatever is allowed.
+  if (!op.a.scaled() || op.a.block_scaled() || !op.folds_scales()) op.fast_accum = false;
   for (const GemmFlag& flag : kGemmFlags) {
     if (op.*flag.member) spec.record(flag.key, true);
   }

@@ -104,7 +104,8 @@ int GemmTile::registers(const Gemm& op) const {
   const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
   // Of four parts, the compiler loads the next one's scales early.
   const int scales = scale_registers(op) * (op.parts() == Gemm::kMostParts ? 2 : 1);
-  const int promotion = op.fast_accum ? 0 : partials() * right / pieces / 2 + scales;
+  const int unfolded = op.b.packed && op.a.scaled() ? 8 : 0;  // See PackedProduct::partial.
+  const int promotion = op.fast_accum ? unfolded : partials() * right / pieces / 2 + scales;
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
   const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +

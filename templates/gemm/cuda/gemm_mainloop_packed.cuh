@@ -5,13 +5,16 @@
 
 // The main loop for FP8 tokens by 4-bit weights. Those are always the left operand, which wgmma can take from
 // registers. A stage holds them as they were packed, and each consumer thread widens its own.
+//
+// With K::kFastAccum the tensor cores keep the sums of all steps whose scales fold into the codes.
 
 // One warpgroup's products over one tile.
 template <class K>
 class PackedProduct {
   static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1 && K::kClusterM == 1);
   static_assert(kChunks % K::kParts == 0 && kChunks % K::kStepScales == 0);
-  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+  static_assert(!K::kFastAccum || (FormatOf<K>::kExponents && K::kParts == 1), "other scales need promotion");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
 
  public:
   Receipt receipt;  // Of the scales. The codes, exponents and zeros all go into wgmma.
@@ -65,8 +68,12 @@ class PackedProduct {
           const auto left =
               widened<kPartChunks>(mma_tile, first);  // Ahead of the branch, whose wait it hides.
           if (__builtin_expect(scales_fold(mma_tile), 1)) {
-            multiply(left, first, meanwhile);
-            scales.promote(sums, mma_tile, partial);
+            if constexpr (K::kFastAccum) {
+              multiply(sums.value[mma_tile], left, first, true, meanwhile);
+            } else {
+              multiply(partial, left, first, false, meanwhile);
+              scales.promote(sums, mma_tile, partial);
+            }
           } else {
             add_unfolded(sums, scales, mma_tile, first, stage.of(shared.stages).left);
             meanwhile();
@@ -127,17 +134,24 @@ class PackedProduct {
   }
 
   // `left` must not come from an earlier round of a loop: ptxas would then reuse its registers under wgmma.
-  template <int kCount>
-  KJ_FN void multiply(const Operand<kCount>& left, int first, auto meanwhile) {
-    pin(partial);
+  template <int kSums, int kCount>
+  KJ_FN void multiply(float (&into)[kSums], const Operand<kCount>& left, int first, bool add, auto meanwhile,
+                      int first_token = 0) {
+    pin(into);
     begin_mma();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      K::mma(partial, left.of[i], tile_descriptor(tokens + 2 * (first + i)), i > 0);
+    for (int i = 0; i < kCount; ++i) {
+      const u64 right = tile_descriptor(tokens + first_token * kDepth / 16 + 2 * (first + i));
+      if constexpr (kSums == Sums<K>::kCount) {
+        K::mma(into, left.of[i], right, add || i > 0);
+      } else {
+        K::narrow_mma(into, left.of[i], right, add || i > 0);
+      }
+    }
     commit_mma();
     meanwhile();
     wait_for_mma<0>();
-    pin(partial);
+    pin(into);
   }
 
   KJ_FN void add_groups(Sums<K>& sums, StepScales<K> scales, int mma_tile, int first, auto meanwhile) {
@@ -148,7 +162,7 @@ class PackedProduct {
       for (int i = 0; i < 2; ++i)
         receipt.add(scales.left[mma_tile][i] =
                         Format::factor(held[mma_tile][i].factors.of[begin / kSliceChunks]));
-      multiply(widened<kCount>(mma_tile, begin), begin, [&] {
+      multiply(partial, widened<kCount>(mma_tile, begin), begin, false, [&] {
         if (begin + kCount == first + kPartChunks) meanwhile();
       });
       scales.promote(sums, mma_tile, partial);
@@ -167,8 +181,11 @@ class PackedProduct {
         left.set(0, i, Format::widen(own[mma_tile][i].words(weights).of[chunk], Format::kOne));
       }
       pin(left.of[0]);
-      multiply(left, chunk, [] {});
-      scales.promote(sums, mma_tile, partial);
+#pragma unroll
+      for (int token = 0; token < K::kTileM; token += K::kPartialTokens) {
+        multiply(partial, left, chunk, false, [] {}, token);
+        scales.promote(sums, mma_tile, partial, token / 2);
+      }
     }
   }
 
@@ -176,7 +193,8 @@ class PackedProduct {
   Row own[K::kMmaTiles][2], watched[K::kMmaTiles][2];
   Held held[K::kMmaTiles][2];
   u32 tokens;  // The descriptor of this step's.
-  float partial[Sums<K>::kCount];
+  // With K::kFastAccum only add_unfolded needs these, and the tile leaves room for a few tokens' at a time.
+  float partial[K::kPartialTokens / 2];
 };
 
 template <class K>

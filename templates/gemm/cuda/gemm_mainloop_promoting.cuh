@@ -17,7 +17,7 @@ class PromotingMainloop : public Mainloop<K> {
   static constexpr bool kTakesReceipt = Base::kThreadsRead && Right<K>::kTile <= 64;
   static_assert(kChunks % kParts == 0);
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
-  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
 
  public:
   using Base::Base;

@@ -55,7 +55,7 @@ class WideMainloop : public Mainloop<K> {
   static constexpr bool kPromotes = !K::kFastAccum;
   static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1);
   static_assert(!kPromotes || kChunks % Row::kSlices == 0, "a slice is whole chunks");
-  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only the loop of fast_accum has those");
+  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
 
  public:
   using Base::Base;
