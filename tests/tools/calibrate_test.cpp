@@ -32,12 +32,10 @@ TEST(Calibrate, TheKeptTimingsGiveTheCostsInUse) {
   for (size_t i = 0; i < kept.size(); ++i) EXPECT_NEAR(fitted[i], kept[i], 0.02 * kept[i]) << "cost " << i;
 }
 
-TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
-  GemmCosts other;
-  other.dram_per_byte *= 0.7;
-  other.load_latency *= 1.2;
+// To the times that the model itself gives under other costs.
+tools::Fit fit_to(const GemmCosts& other, const std::vector<tools::Product>& products) {
   tools::Timings timings;
-  for (const tools::Product& product : tools::LayerDraw(5).products({"rowwise"}, 20, 1, 2048)) {
+  for (const tools::Product& product : products) {
     const Spec spec = product.spec();
     const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
     const GemmProblem problem(op, product.m);
@@ -47,8 +45,35 @@ TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
       if (suits(tiles[i], problem))
         times["wgmma " + tiles[i].name()] = TileModel(op, tiles[i], other).microseconds(problem);
     }
+    // The binary that is timed must take the product's sizes.
+    EXPECT_EQ(Spec(product.spec_of_kind()).operands(product.dims_of_kind()).back().shape,
+              (std::vector{product.m, product.n}));
   }
-  const tools::Fit fit = tools::fit_costs(timings);
+  return tools::fit_costs(timings);
+}
+
+TEST(Calibrate, FindsTheCostOfEachWidening) {
+  GemmCosts other;
+  other.int4_to_fp8 *= 1.3;
+  other.e2m1_to_16_bits *= 0.8;
+  other.fp8_to_16_bits *= 1.4;
+  std::vector<tools::Product> products;
+  for (const auto& [format, wide] :
+       {std::pair{"mxfp4", false}, {"int4", false}, {"nvfp4", true}, {"mxfp8", true}}) {
+    const tools::Product kind{.recipe = "rowwise", .format = format, .wide_tokens = wide};
+    std::ranges::copy(tools::LayerDraw(5).products(kind, 6, 1, 2048), std::back_inserter(products));
+  }
+  const tools::Fit fit = fit_to(other, products);
+  for (const auto cost : {&GemmCosts::e2m1_to_fp8, &GemmCosts::int4_to_fp8, &GemmCosts::e2m1_to_16_bits,
+                          &GemmCosts::int4_to_16_bits, &GemmCosts::fp8_to_16_bits})
+    EXPECT_NEAR(fit.costs.*cost / other.*cost, 1, 0.02);
+}
+
+TEST(Calibrate, FindsTheCostsOfAGpuWithFasterMemory) {
+  GemmCosts other;
+  other.dram_per_byte *= 0.7;
+  other.load_latency *= 1.2;
+  const tools::Fit fit = fit_to(other, tools::LayerDraw(5).products({"rowwise"}, 20, 1, 2048));
   EXPECT_LT(fit.error, 0.005);
   EXPECT_NEAR(fit.costs.dram_per_byte / other.dram_per_byte, 1, 0.02);
   EXPECT_NEAR(fit.costs.load_latency / other.load_latency, 1, 0.02);

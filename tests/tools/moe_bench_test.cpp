@@ -42,14 +42,35 @@ TEST(MoeSuites, StandApartAndOnlyTheDrawnOneFollowsTheSeed) {
     EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
     EXPECT_FALSE(suites[i].in_all);
     EXPECT_EQ(shapes_of(suites[i]) != shapes_of(tools::moe_suites(2)[i]), i == 1);
-    for (const tools::Case& which : suites[i].cases) EXPECT_EQ(which.rival_us > 0, i == 0);
     ++i;
   }
 }
 
 TEST(PackedSuites, ListTheirSpecs) {
-  for (const auto& [name, rows] : {std::pair{"gemm4", 15}, {"moe4", 14}, {"between4", 50}, {"gemm16", 96}})
+  for (const auto& [name, rows] : {std::pair{"gemm4", 15},
+                                   {"gemm4-fast", 10},
+                                   {"moe4", 14},
+                                   {"moe4-fp8", 28},
+                                   {"between4", 50},
+                                   {"gemm16", 96}})
     EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
+}
+
+TEST(RecordedTimes, CoverTheirSuitesOnTheirCardAlone) {
+  int recorded = 0;
+  for (const auto& family : {tools::gemm_suites(1), tools::moe_suites(1), tools::packed_suites(1)}) {
+    for (const tools::Suite& suite : family) {
+      recorded += suite.recorded_rival.empty() ? 0 : 1;
+      for (const tools::Case& which : suite.cases) {
+        EXPECT_EQ(which.rival_us, 0);
+        EXPECT_EQ(tools::recorded_us(suite, which, "NVIDIA H100 80GB HBM3") > 0,
+                  !suite.recorded_rival.empty())
+            << suite.name << ' ' << which.shape;
+        EXPECT_EQ(tools::recorded_us(suite, which, "NVIDIA H200"), 0);
+      }
+    }
+  }
+  EXPECT_EQ(recorded, 5);
 }
 
 TEST(MoeWorkloads, TheChosenExpertsOfAllSetsOutgrowL2) {
@@ -129,9 +150,10 @@ class MoeBench : public OnEachTarget {
 };
 
 TEST_P(MoeBench, TheLayersCheckTellsRightFromWrong) {
-  for (const i64 tokens : {1, 7, 40}) {
+  for (const i64 tokens : {1, 7, 8, 9, 40}) {
     tools::MoeLayer layer = kSmall;
-    layer.mxfp4 = tokens == 7;
+    layer.mxfp4 = tokens == 7 || tokens == 8;
+    layer.fast_rows = tokens == 8 || tokens == 9;
     const HostTensors right = launched(layer.spec(tokens));
     EXPECT_LT(tools::check_moe(layer, tokens, reader(right)), 0.02);
     for (const HostTensors& wrong : {with_last(right, "weights", 0), with_last(right, "out", NAN)})

@@ -12,11 +12,8 @@ constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
 
-// These are from the timings of `tune`, and `calibrate` leaves them alone. For one MMA tile of packed weights
-// in one step: the time that widening takes a warpgroup, what each column's promotion adds to that, and the
-// time that the SM's units are busy with them.
-constexpr double kWidening = 0.10, kPromotionPerColumn = 5e-4, kWideningLoad = 0.15;
-constexpr double kGatherPerRow = 0.005;  // Likewise. Beside FP8 weights it steers to worse tiles.
+// From the timings of `tune`, and `calibrate` leaves it alone. Beside FP8 weights it steers to worse tiles.
+constexpr double kGatherPerRow = 0.005;
 // An estimate of what TMA needs for a box of eight rows. It keeps long products from tiles that have those.
 constexpr double kSmallBox = 0.01;
 
@@ -30,11 +27,12 @@ double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limit
 int sum_columns(const GemmTile& tile) { return tile.mma_tiles * tile.right; }
 int port_rows(const GemmTile& tile) { return tile.mma_tiles * (64 * tile.pieces + tile.right); }
 
+double widening_of(const Gemm& op, const GemmCosts& c) { return op.widens() ? c.*op.widening().time : 0; }
+
 // The time of one step in which a MMA tile does not multiply.
 double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   const int promoted_columns = op.widens() && op.promotions() > 0 ? tile.right : 0;
-  return kWidening * op.widening().time + kPromotionPerColumn * promoted_columns +
-         c.promotion * op.promotions();
+  return widening_of(op, c) + c.promotion_per_column * promoted_columns + c.promotion * op.promotions();
 }
 
 // `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
@@ -105,7 +103,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
-      widening_(kWideningLoad * op.widening().time * tile.mma_tiles * tile.warpgroups),
+      widening_(costs.widening_load * widening_of(op, costs) * tile.mma_tiles * tile.warpgroups),
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
       small_boxes_(op.paired() && tile.swap && !op.b.packed
                        ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes()

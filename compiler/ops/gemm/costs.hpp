@@ -16,6 +16,16 @@ struct GemmCosts {
   double fill_per_row = 9.289e-04;    // From L2 into an SM's shared memory.
   double read_per_scale = 2.777e-03;  // From there into one register of a warpgroup.
 
+  // A warpgroup widens one MMA tile of weights for one step. A cost that no kept timing depends on stays as
+  // it was estimated.
+  double e2m1_to_fp8 = 1.000e-01;
+  double int4_to_fp8 = 1.000e-01;
+  double e2m1_to_16_bits = 2.000e-01;
+  double int4_to_16_bits = 1.500e-01;
+  double fp8_to_16_bits = 2.000e-01;
+  double widening_load = 1.500e+00;         // How long the SM's units are busy with that: a ratio.
+  double promotion_per_column = 5.000e-04;  // Of such a tile, between its widenings.
+
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;
   double l2_per_token_row = 5.813e-06;

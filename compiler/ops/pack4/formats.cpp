@@ -1,5 +1,7 @@
 #include "compiler/ops/pack4/formats.hpp"
 
+#include "compiler/ops/gemm/costs.hpp"
+
 namespace jit {
 
 std::span<const PackedFormat> packed_formats() {
@@ -8,19 +10,19 @@ std::span<const PackedFormat> packed_formats() {
       {.name = "mxfp4",
        .group = 32,
        .scale_dtypes = {u8},
-       .to_fp8 = Widening{14, 20, 1},
-       .to_16_bits = {40, 6, 2},
+       .to_fp8 = Widening{14, 20, &GemmCosts::e2m1_to_fp8},
+       .to_16_bits = {40, 6, &GemmCosts::e2m1_to_16_bits},
        .folds_into = {e4m3, bf16}},
       {.name = "int4",
        .scale_dtypes = {bf16, f16, f32},
        .may_have_zeros = true,
-       .to_fp8 = Widening{14, 20, 1},
-       .to_16_bits = {40, 6, 1.5}},
+       .to_fp8 = Widening{14, 20, &GemmCosts::int4_to_fp8},
+       .to_16_bits = {40, 6, &GemmCosts::int4_to_16_bits}},
       {.name = "nvfp4",
        .group = 16,
        .scale_dtypes = {e4m3},
        .has_tensor_scale = true,
-       .to_16_bits = {40, 6, 2},
+       .to_16_bits = {40, 6, &GemmCosts::e2m1_to_16_bits},
        .folds_into = {bf16, f16}},
   };
   return formats;

@@ -8,10 +8,12 @@
 
 namespace jit {
 
+struct GemmCosts;
+
 // What it takes a warpgroup to widen its weights in registers, for the tensor cores.
 struct Widening {
   int registers = 0, registers_per_mma_tile = 0;
-  double time = 0;  // In units of the cost model's kWidening.
+  double GemmCosts::* time = nullptr;  // Formats that widen alike share one.
 };
 
 // A format of 4-bit weights, as the host sees it. Its template of the same name is in

@@ -129,15 +129,12 @@ Suite sweep(const std::string& recipe, std::uint64_t seed) {
   return suite;
 }
 
-// The rival's times are DeepGEMM's on an H100.
 Suite weight_gradients() {
-  Suite suite{.name = "wgrad", .in_all = false};
-  for (const auto& [m, n, k, us] :
-       {std::tuple{4096, 7168, 4096, 276}, {14336, 4096, 8192, 953}, {2048, 2048, 16384, 193}}) {
+  Suite suite{.name = "wgrad", .in_all = false, .recorded_rival = "DeepGEMM"};
+  for (const auto& [m, n, k] : {std::tuple{4096, 7168, 4096}, {14336, 4096, 8192}, {2048, 2048, 16384}}) {
     Case& which = suite.cases.emplace_back(
         gemm_case({.recipe = "block-1d1d", .m = m, .n = n, .k = k, .weight_gradient = true}));
-    which.rivals = [](const Trial&) { return std::vector<Step>(); };
-    which.rival_us = us;
+    which.rivals = no_rivals;
   }
   return suite;
 }

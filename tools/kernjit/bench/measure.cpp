@@ -1,4 +1,5 @@
 #include <chrono>
+#include <memory>
 #include <thread>
 
 #include "tools/kernjit/bench/suite.hpp"
@@ -22,6 +23,16 @@ Step copy_rival(Gpu& gpu, i64 bytes, size_t sets) {
 }
 
 }  // namespace
+
+decltype(Case::rivals) own_kernel(const Spec& spec) {
+  return [spec](const Trial& trial) {
+    const Kernel kernel = trial.runtime.get_kernel(spec);
+    const auto own = std::make_shared<Workload>(trial.gpu, spec, sample_dims(spec, 1));
+    return std::vector<Step>{[kernel, own, stream = trial.gpu.stream()](size_t set) {
+      kernel.launch(own->arguments(set % own->sets()), stream, own->options(true));
+    }};
+  };
+}
 
 Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which) {
   const Kernel kernel = runtime.get_kernel(which.spec);

@@ -20,13 +20,10 @@ ReadOperand reader(const Trial& trial) {
   };
 }
 
-// The rival's times are vLLM's on an H100.
 Suite against_vllm() {
-  Suite suite{.name = "moe", .in_all = false};
-  for (const auto& [model, us] : {std::pair{kQwen, std::array<double, 7>{24.1, 97, 195, 230, 261, 419, 1359}},
-                                  {kDeepSeek, {37.8, 122, 353, 497, 567, 875, 2159}}}) {
-    for (size_t i = 0; i < kMoeTokens.size(); ++i)
-      suite.cases.push_back(moe_case(model, kMoeTokens[i], us[i]));
+  Suite suite{.name = "moe", .in_all = false, .recorded_rival = "vLLM"};
+  for (const MoeModel& model : {kQwen, kDeepSeek}) {
+    for (const i64 tokens : kMoeTokens) suite.cases.push_back(moe_case(model, tokens));
   }
   return suite;
 }
@@ -69,14 +66,13 @@ Suite routers() {
 
 }  // namespace
 
-Case moe_case(const MoeModel& model, i64 tokens, double rival_us) {
+Case moe_case(const MoeModel& model, i64 tokens) {
   const MoeLayer layer = model.layer;
   return {.shape = fmt::format("{} {}", tokens, model.name),
           .spec = layer.spec(tokens),
           .flops = static_cast<double>(6 * tokens * layer.top_k * layer.hidden * layer.inner),
           .check = [=](const Trial& trial) { return check_moe(layer, tokens, reader(trial)); },
-          .rivals = no_rivals,
-          .rival_us = rival_us};
+          .rivals = no_rivals};
 }
 
 std::vector<Suite> moe_suites(std::uint64_t seed) { return {against_vllm(), between(seed), routers()}; }

@@ -16,6 +16,6 @@ inline constexpr MoeModel kDeepSeek{"deepseek-v3 tp8",
                                     {.experts = 256, .hidden = 7168, .inner = 256, .top_k = 8}};
 inline constexpr std::array<i64, 7> kMoeTokens = {1, 8, 32, 128, 512, 2048, 8192};
 
-Case moe_case(const MoeModel& model, i64 tokens, double rival_us = 0);
+Case moe_case(const MoeModel& model, i64 tokens);
 
 }  // namespace jit::tools

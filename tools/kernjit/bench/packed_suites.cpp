@@ -1,61 +1,79 @@
+#include <fmt/format.h>
+
 #include "tools/kernjit/bench/moe_suite.hpp"
 #include "tools/kernjit/bench/products.hpp"
 #include "tools/kernjit/bench/suite.hpp"
 
-// 4-bit weights. The published times are Humming's on an H100: for a layer, those of its two GEMMs alone.
+// 4-bit weights by FP8 tokens.
 namespace jit::tools {
 namespace {
 
 constexpr int kDraws = 10;  // Of each matrix or layer.
 
 struct Matrix {
-  PackingSpec packing;
-  std::array<double, 5> us;
+  const char* format;
+  i64 n, k;
 };
 
-const Matrix kMatrices[] = {
-    {{"mxfp4", kPackingVersion, {6144, 4096}}, {11.9, 12.5, 14.0, 22.5, 162}},
-    {{"mxfp4", kPackingVersion, {24576, 4096}}, {25.0, 25.8, 29.0, 56.7, 706}},
-    {{"int4", kPackingVersion, {6144, 4096}, 128, DType::bf16}, {12.3, 13.3, 13.4, 20.8, 179}}};
+constexpr Matrix kMatrices[] = {{"mxfp4", 6144, 4096}, {"mxfp4", 24576, 4096}, {"int4", 6144, 4096}};
 constexpr std::array<i64, 5> kRows = {1, 16, 64, 300, 4096};
 
-constexpr std::pair<MoeModel, std::array<double, 7>> kLayers[] = {
-    {kQwen, {23.9, 60, 120, 130, 150, 257, 745}}, {kDeepSeek, {22.5, 72.5, 177, 270, 296, 447, 1212}}};
-
-Case matrix_case(const PackingSpec& packing, i64 m, double rival_us = 0) {
-  Case which = gemm_case({.recipe = "rowwise-precise",
-                          .m = m,
-                          .n = std::get<i64>(packing.shape[0]),
-                          .k = std::get<i64>(packing.shape[1]),
-                          .packing = packing});
-  which.shape += ' ' + packing.format;
+Case matrix_case(const Matrix& matrix, i64 m, const char* recipe = "rowwise-precise") {
+  Case which = gemm_case({.recipe = recipe, .m = m, .n = matrix.n, .k = matrix.k, .format = matrix.format});
+  which.shape += fmt::format(" {}", matrix.format);
   which.rivals = no_rivals;
-  which.rival_us = rival_us;
   return which;
 }
 
-Case layer_case(MoeModel model, i64 tokens, double rival_us = 0) {
+Case layer_case(MoeModel model, i64 tokens) {
   model.layer.mxfp4 = true;
-  return moe_case(model, tokens, rival_us);
+  return moe_case(model, tokens);
+}
+
+Case against_fp8(const MoeModel& model, i64 tokens) {
+  Case which = layer_case(model, tokens);
+  which.shape += model.layer.fast_rows ? " fast" : "";
+  which.group = fmt::format("{}, {} 2048 tokens", model.layer.fast_rows ? "fast_accum" : "blocks",
+                            tokens < 2048 ? "under" : "from");
+  which.rivals = own_kernel(model.layer.spec(tokens));
+  return which;
+}
+
+Suite layers_against_fp8() {
+  Suite suite{.name = "moe4-fp8", .in_all = false};
+  for (const bool fast_rows : {false, true}) {
+    for (const i64 tokens : kMoeTokens) {
+      for (MoeModel model : {kQwen, kDeepSeek}) {
+        model.layer.fast_rows = fast_rows;
+        suite.cases.push_back(against_fp8(model, tokens));
+      }
+    }
+  }
+  return suite;
 }
 
 }  // namespace
 
 std::vector<Suite> packed_suites(std::uint64_t seed) {
-  Suite gemm{.name = "gemm4", .in_all = false}, moe{.name = "moe4", .in_all = false};
+  Suite gemm{.name = "gemm4", .in_all = false, .recorded_rival = "Humming"};
+  Suite fast{.name = "gemm4-fast", .in_all = false, .recorded_rival = "Humming"};
+  Suite moe{.name = "moe4", .in_all = false, .recorded_rival = "Humming"};
   Suite between{.name = "between4", .in_all = false};
   std::mt19937_64 random(seed);
-  for (const auto& [packing, us] : kMatrices) {
-    for (size_t i = 0; i < us.size(); ++i) gemm.cases.push_back(matrix_case(packing, kRows[i], us[i]));
+  for (const Matrix& matrix : kMatrices) {
+    for (const i64 m : kRows) {
+      gemm.cases.push_back(matrix_case(matrix, m));
+      if (matrix.format == std::string_view("mxfp4")) fast.cases.push_back(matrix_case(matrix, m, "rowwise"));
+    }
     for (int i = 0; i < kDraws; ++i)
-      between.cases.push_back(matrix_case(packing, draw_rows(random, i, kDraws, 1, kRows.back())));
+      between.cases.push_back(matrix_case(matrix, draw_rows(random, i, kDraws, 1, kRows.back())));
   }
-  for (const auto& [model, us] : kLayers) {
-    for (size_t i = 0; i < us.size(); ++i) moe.cases.push_back(layer_case(model, kMoeTokens[i], us[i]));
+  for (const MoeModel& model : {kQwen, kDeepSeek}) {
+    for (const i64 tokens : kMoeTokens) moe.cases.push_back(layer_case(model, tokens));
     for (int i = 0; i < kDraws; ++i)
       between.cases.push_back(layer_case(model, draw_rows(random, i, kDraws, 1, kMoeTokens.back())));
   }
-  return {gemm, moe, between};
+  return {gemm, fast, moe, layers_against_fp8(), between};
 }
 
 }  // namespace jit::tools

@@ -1,4 +1,3 @@
-#include <memory>
 #include <numeric>
 
 #include <fmt/format.h>
@@ -21,13 +20,9 @@ struct Layer {
   std::vector<i64> rows;  // Two parts are gate and up.
 
   Product product(i64 n) const {
-    if (format != "int4") return {.recipe = format, .m = m, .n = n, .k = kHidden, .constant_weights = true};
-    return {.recipe = "rowwise-precise",
-            .m = m,
-            .n = n,
-            .k = kHidden,
-            .constant_weights = true,
-            .packing = PackingSpec{"int4", kPackingVersion, {n, kHidden}, 128, DType::bf16}};
+    Product result{.recipe = format, .m = m, .n = n, .k = kHidden, .constant_weights = true};
+    if (format == "int4") result.recipe = "rowwise-precise", result.format = format;
+    return result;
   }
 
   Product whole() const { return product(std::reduce(rows.begin(), rows.end())); }
@@ -80,20 +75,12 @@ double check(const Trial& trial, const Layer& layer) {
   return trial.gpu.compare(out, joined.tensor("out"), out.shape[0] * out.shape[1], kAlike);
 }
 
-Step joined_step(const Trial& trial, const Layer& layer) {
-  const Kernel kernel = trial.runtime.get_kernel(layer.joined());
-  const auto own = std::make_shared<Workload>(trial.gpu, kernel.spec(), DimValues{{"M", layer.m}});
-  return [=, stream = trial.gpu.stream()](size_t set) {
-    kernel.launch(own->arguments(set % own->sets()), stream, own->options(true));
-  };
-}
-
 Case parts_case(const Layer& layer) {
   return {.shape = fmt::format("{}x({})x{} {}", layer.m, fmt::join(layer.rows, "+"), kHidden, layer.format),
           .spec = layer.in_parts(),
           .flops = layer.whole().flops(),
           .check = [=](const Trial& trial) { return check(trial, layer); },
-          .rivals = [=](const Trial& trial) { return std::vector{joined_step(trial, layer)}; }};
+          .rivals = own_kernel(layer.joined())};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "tools/kernjit/bench/products.hpp"
 
 #include <cmath>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -14,6 +15,23 @@ constexpr Recipe kRecipes[] = {{"rowwise", LtScale::row, LtScale::row, true, "fb
                                {"tensor", LtScale::tensor, LtScale::tensor, true, "te_current"},
                                {"block", LtScale::block_1x128, LtScale::block_128x128, false, "te_1x128"},
                                {"block-1d1d", LtScale::block_1x128, LtScale::block_1x128, false, "te_1x128"}};
+
+const WeightFormat kFormats[] = {
+    {"mxfp4", PackingSpec{"mxfp4", kPackingVersion, {}}},
+    {"nvfp4", PackingSpec{"nvfp4", kPackingVersion, {}}},
+    {"int4", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16}},
+    {"int4-32", PackingSpec{"int4", kPackingVersion, {}, 32, DType::bf16}},
+    {"int4-zeros", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16, true}},
+    {"mxfp8", {}, 1},
+    {"32x32", {}, 32}};
+
+template <class Entry, size_t kCount>
+const Entry& find_named(const Entry (&entries)[kCount], std::string_view what, std::string_view name) {
+  Words names;
+  for (const Entry& entry : entries) names.push_back(entry.name);
+  if (const auto index = find_word(name, names)) return entries[*index];
+  throw InputError(fmt::format("the {} is \"{}\": {}", what, name, suggest(name, names)));
+}
 
 // Widths: of the residual stream, of all query heads, of all key heads, and of the MLP.
 struct Model {
@@ -70,18 +88,23 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
   if (product.batches != 0) spec.b.shape = {batches, n, k};
   if (product.batches != 0 && !product.stacked) spec.a.shape = {batches, "M", k};
   if (product.stacked) spec.group_sizes = TensorSpec{DType::i32};
-  if (product.packing) spec.b = {}, spec.b_scale = {}, spec.b_packing = product.packing;
+  if (product.wide_tokens) spec.a.dtype = DType::bf16, spec.a_scale = {};
+  if (product.format.empty()) return spec;
+  const WeightFormat& format = find_format(product.format);
+  spec.b_packing = format.packing;
+  if (spec.b_packing) {
+    spec.b_packing->shape = std::exchange(spec.b, {}).shape;
+    spec.b_scale = {};
+  } else {
+    spec.b_scale = {.block = std::array<i64, 2>{format.block_rows, 32}, .dtype = DType::u8};
+  }
   return spec;
 }
 
 }  // namespace
 
-const Recipe& find_recipe(std::string_view name) {
-  Words names;
-  for (const Recipe& recipe : kRecipes) names.push_back(recipe.name);
-  if (const auto index = find_word(name, names)) return kRecipes[*index];
-  throw InputError(fmt::format("the recipe is \"{}\": {}", name, suggest(name, names)));
-}
+const Recipe& find_recipe(std::string_view name) { return find_named(kRecipes, "recipe", name); }
+const WeightFormat& find_format(std::string_view name) { return find_named(kFormats, "format", name); }
 
 double Product::flops() const {
   return 2 * static_cast<double>(stacked ? m : m * std::max<i64>(batches, 1)) * static_cast<double>(n * k);
@@ -90,8 +113,16 @@ double Product::flops() const {
 GemmSpec Product::spec() const { return spec_with(*this, batches, n, k, {{"M", {m, m}}}); }
 
 GemmSpec Product::spec_of_kind() const {
+  if (!format.empty()) return spec();
   return spec_with(*this, "B", "N", "K",
                    {{"N", {.multiple_of = 64}}, {"K", {.min = 128, .multiple_of = 128}}});
+}
+
+DimValues Product::dims_of_kind() const {
+  if (!format.empty()) return {{"M", m}};
+  DimValues dims = {{"M", m}, {"N", n}, {"K", k}};
+  if (batches != 0) dims["B"] = batches;
+  return dims;
 }
 
 i64 draw_rows(std::mt19937_64& random, int part, int count, i64 least, i64 most) {

@@ -4,6 +4,7 @@
 #include <random>
 #include <string>
 
+#include <jit/kernel.hpp>
 #include <jit/ops.hpp>
 
 #include "tools/kernjit/bench/cublaslt.hpp"
@@ -19,6 +20,16 @@ struct Recipe {
 
 const Recipe& find_recipe(std::string_view name);
 
+// Of weights that take the place of a recipe's.
+struct WeightFormat {
+  std::string_view name;
+  // With no shape. Without one, weights are FP8 in blocks of 32 columns, with e8m0 scales.
+  std::optional<PackingSpec> packing;
+  i64 block_rows = 1;
+};
+
+const WeightFormat& find_format(std::string_view name);
+
 // A GEMM to time.
 struct Product {
   std::string recipe;
@@ -26,15 +37,18 @@ struct Product {
   i64 batches = 0;       // None for a plain matrix.
   bool stacked = false;  // The batches are groups, and divide the m rows unevenly.
   bool constant_weights = false;
-  bool plain_scales = false;                // Block scales are row-major, and not in the gemm layout.
-  bool weight_gradient = false;             // It adds to float32.
-  std::optional<PackingSpec> packing = {};  // Of 4-bit weights, which take the place of the recipe's.
+  bool plain_scales = false;     // Block scales are row-major, and not in the gemm layout.
+  bool weight_gradient = false;  // It adds to float32.
+  std::string format = {};       // Of the weights, if they are not the recipe's.
+  bool wide_tokens = false;      // They are bf16, with no scale.
 
   double flops() const;
   // With M named, as a user's would be, and bounded to the one value.
   GemmSpec spec() const;
-  // With all of B, M, N and K named, so that one binary of a plan serves any product of this kind.
+  // With all of B, M, N and K named, so that one binary of a plan serves any product of this kind. With a
+  // format it is spec(), since packed weights have a fixed shape.
   GemmSpec spec_of_kind() const;
+  DimValues dims_of_kind() const;
 };
 
 // Log-uniform from `least` to `most`, within part `part` of `count` equal parts of that range.

@@ -39,18 +39,24 @@ struct Case {
   std::function<Step(const Trial&, Lead)> lead_in;
   // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
   std::function<std::vector<Step>(const Trial&)> rivals;
-  double rival_us = 0;         // A published time, where `rivals` gives none.
+  double rival_us = 0;         // Where `rivals` gives none.
   bool rival_streams = false;  // Adds to it the time of `bytes` at the speed of a long copy.
   std::string group;           // Of the suite's rows that share a mean, if not all do.
 };
 
 inline std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
+// Another kernel of ours as the rival, on operands of its own.
+decltype(Case::rivals) own_kernel(const Spec& spec);
 
 struct Suite {
   std::string name;
   std::vector<Case> cases;
   bool in_all = true;
+  std::string_view recorded_rival = {};  // Whose times are in recorded_times.hpp.
 };
+
+// Of the suite's recorded rival, or 0 if it has none on that card.
+double recorded_us(const Suite& suite, const Case& which, std::string_view device);
 
 std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites(std::uint64_t seed);

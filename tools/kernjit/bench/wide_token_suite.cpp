@@ -1,5 +1,4 @@
 #include <cmath>
-#include <utility>
 
 #include <fmt/format.h>
 
@@ -13,35 +12,9 @@ namespace {
 
 constexpr int kDraws = 8;  // Of few tokens, and of many.
 
-struct Format {
-  const char* name;
-  std::optional<PackingSpec> packing;  // Or else FP8 in blocks of 32 columns, with e8m0 scales.
-  i64 block_rows = 1;
-};
-
-const Format kFormats[] = {{"nvfp4", PackingSpec{"nvfp4", kPackingVersion, {}}},
-                           {"mxfp4", PackingSpec{"mxfp4", kPackingVersion, {}}},
-                           {"int4-32", PackingSpec{"int4", kPackingVersion, {}, 32, DType::bf16}},
-                           {"int4-128", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16, true}},
-                           {"mxfp8", {}, 1},
-                           {"32x32", {}, 32}};
-
-GemmSpec spec_of(const Format& format, const Product& layer) {
-  GemmSpec spec = layer.spec();
-  spec.a.dtype = DType::bf16;
-  spec.a_scale = spec.b_scale = {};
-  spec.b_packing = format.packing;
-  if (spec.b_packing) {
-    spec.b_packing->shape = std::exchange(spec.b, {}).shape;
-  } else {
-    spec.b_scale = {.block = std::array<i64, 2>{format.block_rows, 32}, .dtype = DType::u8};
-  }
-  return spec;
-}
-
-std::string exponents_of(const Format& format, const Product& layer) {
+std::string exponents_of(const Product& layer) {
   std::mt19937 random(1);
-  std::string exponents(ceil_div(layer.n, format.block_rows) * layer.k / 32, 0);
+  std::string exponents(ceil_div(layer.n, find_format(layer.format).block_rows) * layer.k / 32, 0);
   for (char& exponent : exponents) exponent = static_cast<char>(112 + random() % 4);
   return exponents;
 }
@@ -53,13 +26,13 @@ Buffer on_device(const std::vector<float>& values) {
 }
 
 // Every element against float32. Rounding to bf16 alone gives 1.7e-3 in norm.
-double check(const Trial& trial, const Format& format, const Product& layer) {
+double check(const Trial& trial, const Product& layer) {
+  const WeightFormat& format = find_format(layer.format);
   std::vector<float> values;  // The weights if they are packed, and else their scales.
   if (const auto packed = RandomWeights::of(trial.workload.spec(), "b")) {
     for (i64 row = 0; row < layer.n; ++row) std::ranges::copy(packed->row(row), std::back_inserter(values));
   } else {
-    for (const char exponent : exponents_of(format, layer))
-      values.push_back(std::ldexp(1.0F, exponent - 127));
+    for (const char exponent : exponents_of(layer)) values.push_back(std::ldexp(1.0F, exponent - 127));
   }
   const Buffer held = on_device(values), one = on_device({1}), want(layer.m * layer.n * sizeof(float), true);
   const auto floats = [](const Buffer& buffer) { return reinterpret_cast<const float*>(buffer.data()); };
@@ -89,15 +62,16 @@ std::vector<Step> in_bf16(const Trial& trial, const Product& layer) {
   return cublaslt_rivals(trial.gpu, operands, LtScale::tensor, LtScale::tensor, false);
 }
 
-Case case_of(const Format& format, const Product& layer) {
+Case case_of(const Product& layer) {
+  const WeightFormat& format = find_format(layer.format);
   return {.shape = fmt::format("{}x{}x{} {}", layer.m, layer.n, layer.k, format.name),
-          .spec = spec_of(format, layer),
+          .spec = layer.spec(),
           .flops = layer.flops(),
           .prepare =
               [=](const Trial& trial) {
-                if (!format.packing) trial.workload.buffer("b_scale").write(0, exponents_of(format, layer));
+                if (!format.packing) trial.workload.buffer("b_scale").write(0, exponents_of(layer));
               },
-          .check = [=](const Trial& trial) { return check(trial, format, layer); },
+          .check = [=](const Trial& trial) { return check(trial, layer); },
           .rivals = [=](const Trial& trial) { return in_bf16(trial, layer); },
           .group = fmt::format("{}, {}", format.name, layer.m < 200 ? "up to 96 tokens" : "from 200")};
 }
@@ -108,9 +82,13 @@ std::vector<Suite> wide_token_suites(std::uint64_t seed) {
   Suite suite{.name = "gemm16", .in_all = false};
   LayerDraw draw(seed);
   for (const auto& [least, most] : {std::pair{1, 96}, {200, 8192}}) {
-    const std::vector<Product> layers = draw.products({"rowwise-precise"}, kDraws, least, most);
-    for (const Format& format : kFormats) {
-      for (const Product& layer : layers) suite.cases.push_back(case_of(format, layer));
+    std::vector<Product> layers =
+        draw.products({.recipe = "rowwise-precise", .wide_tokens = true}, kDraws, least, most);
+    for (const char* format : {"nvfp4", "mxfp4", "int4-32", "int4-zeros", "mxfp8", "32x32"}) {
+      for (Product& layer : layers) {
+        layer.format = format;
+        suite.cases.push_back(case_of(layer));
+      }
     }
   }
   return {suite};

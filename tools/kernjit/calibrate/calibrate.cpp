@@ -11,8 +11,8 @@
 
 namespace jit::tools {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Product, recipe, m, n, k, batches, stacked, constant_weights, plain_scales,
-                                   weight_gradient)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Product, recipe, m, n, k, batches, stacked, constant_weights,
+                                                plain_scales, weight_gradient, format, wide_tokens)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TimedProduct, product, us)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timings, device, products)
 

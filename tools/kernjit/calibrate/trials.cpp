@@ -48,6 +48,15 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
       draw.products({.recipe = "block", .batches = 24, .stacked = true}, 12, 96, 12288), 12);
   for (Product& product : experts.products)
     product.n = std::min<i64>(product.n, 3072), product.k = std::min<i64>(product.k, 3072);
+
+  // Each way of widening, with and without promotion. These compile for each product, so they are few.
+  const auto add_format = [&](const char* recipe, const char* format, bool wide_tokens) {
+    trials.push_back(
+        {draw.products({.recipe = recipe, .format = format, .wide_tokens = wide_tokens}, 8, 1, 2048), 10});
+  };
+  add_format("rowwise", "mxfp4", false);
+  for (const char* format : {"mxfp4", "int4", "int4-32"}) add_format("rowwise-precise", format, false);
+  for (const char* format : {"nvfp4", "int4-zeros", "mxfp8"}) add_format("rowwise-precise", format, true);
   return trials;
 }
 
@@ -94,10 +103,8 @@ Timings time_products(const Options& options, std::uint64_t seed) {
       const auto& op = dynamic_cast<const Gemm&>(*exact.parsed().op);
       const GemmProblem problem(op, product.m);
       const Spec kind = product.spec_of_kind();
-      DimValues dims = {{"M", product.m}, {"N", product.n}, {"K", product.k}};
-      if (product.batches != 0) dims["B"] = product.batches;
-      Contest& contest =
-          contests.emplace_back(Contest{kind, with_named_strides(kind, dims), {}, problem.is_long()});
+      Contest& contest = contests.emplace_back(
+          Contest{kind, with_named_strides(kind, product.dims_of_kind()), {}, problem.is_long()});
       for (const std::string& name :
            pick_plans(op, problem, contest.sustained ? kPlansOfLongProduct : plans, compiled[kind.hash()]))
         contest.entrants.push_back({kind.parsed().op->candidate_named(loader.target(), {}, name).value()});
