@@ -17,7 +17,8 @@ double exactly_summable(double normal, size_t token, size_t column) {
 
 }  // namespace
 
-MoeCase::MoeCase(Sizes sizes, const std::string& preset, DType dtype) : recipe(reference::preset(preset)) {
+MoeCase::MoeCase(Sizes sizes, const std::string& preset, DType dtype) {
+  if (preset != "none") recipe = reference::preset(preset);
   const ScaleSpec blocks{std::array<std::int64_t, 2>{128, 128}};
   spec = {.x = {dtype, {"T", sizes.hidden}},
           .recipe = {preset},
@@ -48,6 +49,8 @@ tools::HostTensors MoeCase::inputs(const std::vector<double>& ids,
       if (name.ends_with("scale")) values[i] = (1 + std::abs(values[i])) / (name[0] == 'w' ? 2 * depth : 8);
       if (name == "x") values[i] = exactly_summable(values[i], i / operand.shape[1], i % operand.shape[1]);
       if (name == "w1") values[i] = std::round(values[i]);
+      if ((name == "w1" || name == "w2") && size_of(operand.dtype) == 2)
+        values[i] /= 16;  // They have no scale.
       if (name == "weights" && ids[i] < 0) values[i] = NAN;
     }
     tensors[name] = tensor_of(operand.dtype, operand.shape,

@@ -11,7 +11,7 @@ struct MoeCase {
   };
 
   MoeSpec spec;
-  reference::Recipe recipe;
+  std::optional<reference::Recipe> recipe;  // Unless the preset is "none".
 
   // With SwiGLU, and weights in blocks of 128 by 128.
   MoeCase(Sizes sizes, const std::string& preset, DType dtype = DType::bf16);

@@ -29,19 +29,23 @@ std::vector<i64> experts_of(const HostTensors& inputs) {
   return experts;
 }
 
-Values through_fp8(const HostTensor& x, const Recipe& recipe, const HostTensors& inputs,
+Values through_fp8(const HostTensor& x, const std::optional<Recipe>& recipe, const HostTensors& inputs,
                    const char* static_scale) {
+  if (!recipe) return values_of(x);
   HostTensors given = {{"x", x}};
-  if (recipe.rule == "static") given["scale"] = inputs.at(static_scale);
-  HostTensors cast = quantize({recipe}, given);
+  if (recipe->rule == "static") given["scale"] = inputs.at(static_scale);
+  HostTensors cast = quantize({*recipe}, given);
   cast.merge(given);
-  return values_of(dequantize(cast.at("q"), cast.at("scale"), recipe.block, recipe.gemm_layout, DType::f32));
+  return values_of(
+      dequantize(cast.at("q"), cast.at("scale"), recipe->block, recipe->gemm_layout, DType::f32));
 }
 
 // A row for each choice, from row `choice / repeats` of `rows`. Those with no expert are zeros.
 Values project(const Values& rows, i64 repeats, const std::vector<i64>& experts, const HostTensors& inputs,
                const std::string& name, const ScaleSpec& scale) {
-  const Values weights = scaled(inputs.at(name), inputs.at(name + "_scale"), scale);
+  const Values weights = inputs.contains(name + "_scale")
+                             ? scaled(inputs.at(name), inputs.at(name + "_scale"), scale)
+                             : values_of(inputs.at(name));
   const i64 n = inputs.at(name).shape[1], k = inputs.at(name).shape[2];
   const Values bias = inputs.contains(name + "_bias") ? values_of(inputs.at(name + "_bias")) : Values{0};
   Values result(experts.size() * n);
@@ -102,7 +106,8 @@ bool close_worst_groups(const RouteSpec& spec, Values& ranked) {
 
 }  // namespace
 
-void expect_moe(const MoeSpec& spec, const Recipe& recipe, const HostTensors& inputs, const HostTensor& out) {
+void expect_moe(const MoeSpec& spec, const std::optional<Recipe>& recipe, const HostTensors& inputs,
+                const HostTensor& out) {
   const HostTensor& x = inputs.at("x");
   const i64 width = x.shape[1], top_k = inputs.at("ids").shape[1], inner = inputs.at("w2").shape[2];
   const std::vector<i64> experts = experts_of(inputs);
@@ -115,7 +120,7 @@ void expect_moe(const MoeSpec& spec, const Recipe& recipe, const HostTensors& in
 
   const Values weights = values_of(inputs.at("weights")), got = values_of(out);
   // Two roundings to 16 bits, and now and then an element of h that lands on the neighbouring code.
-  const double tolerance = 0.008 + 0.25 / std::sqrt(inner);
+  const double tolerance = 0.008 + (recipe ? 0.25 : 0.25 / 16) / std::sqrt(inner);
   for (i64 token = 0; token < x.shape[0]; ++token) {
     double norm = 0, error = 0;
     for (i64 column = 0; column < width; ++column) {

@@ -10,8 +10,9 @@ namespace jit::test::reference {
 // Besides the default, the epilogue that it knows.
 inline constexpr const char* kSquaredRelu = "relu(y) * relu(y) * gain";
 
-// Fails the test unless each token's row is near the reference's, and zeros where it has no expert.
-void expect_moe(const MoeSpec& spec, const Recipe& recipe, const tools::HostTensors& inputs,
+// Fails the test unless each token's row is near the reference's, and zeros where it has no expert. With no
+// recipe, rows stay in 16 bits.
+void expect_moe(const MoeSpec& spec, const std::optional<Recipe>& recipe, const tools::HostTensors& inputs,
                 const HostTensor& out);
 
 // Where values nearly tie, any order among them passes.

@@ -61,10 +61,10 @@ TEST_P(Moe, WideExpertsAreQuantizedInPlace) {
 }
 
 TEST_P(Moe, RunsOfOtherLengths) {
-  for (const std::int64_t run : {64, 256}) {
+  for (const std::int64_t run : {32, 64, 256}) {
     MoeCase layer({3, 256, 2304, 2}, "vllm_group");
     layer.spec.recipe.block = std::array<std::int64_t, 2>{1, run};
-    layer.recipe.block = {1, run};
+    layer.recipe->block = {1, run};
     check(layer, spread(2 * 70, 3));
   }
 }

@@ -80,9 +80,9 @@ TEST(RandomPlans, CoverEveryFamily) {
     for (const std::string& family : Planned(Target::sm_90a).families()) ++counts[family];
   });
   std::vector<std::string> wanted = {"gemm_mma+swapped", "gemm_mma+swiglu", "quantize_blocks+swiglu",
-                                     "quantize_tiles+swiglu"};
+                                     "quantize_tiles+swiglu", "moe_combine+none"};
   for (const char* word : {"swapped", "warpgroups", "teams", "cluster_m", "cluster_n", "split", "resident",
-                           "panels", "deferred", "pieces", "swiglu", "mxfp4", "int4"})
+                           "panels", "deferred", "pieces", "swiglu", "mxfp4", "int4", "nvfp4"})
     wanted.push_back(std::string("gemm_wgmma+") + word);
   // A kernel's file defines a function of its own name.
   for (const SourceFile& file : template_files()) {

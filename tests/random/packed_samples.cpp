@@ -5,25 +5,21 @@
 #include "tests/random/sample.hpp"
 
 namespace jit::test {
-namespace {
 
 using draw::chance;
 using i64 = std::int64_t;
 
-FourBit::Kind draw_kind() {
+FourBit::Kind draw_four_bit_kind() {
   if (chance(20)) return {"nvfp4", 16, DType::e4m3};
   if (chance(50)) return {};
   return {"int4", 32 * i64{draw::one_of({1, 2, 3, 4, 4, 6, 8})}, draw_float_type(), chance(40)};
 }
 
-// A host may lack either target, and both give the same bytes.
 Runtime any_runtime() { return Runtime({.target = why_unavailable("cuda").empty() ? "cuda" : "cpu"}); }
-
-}  // namespace
 
 // Against dense operands. What the bytes mean is for the samples of gemm to check.
 Sample draw_pack4() {
-  const FourBit::Kind kind = draw_kind();
+  const FourBit::Kind kind = draw_four_bit_kind();
   std::vector<Size> shape = {draw::extent(100), kind.group * draw::size(12)};
   if (chance(50)) shape.insert(shape.begin(), draw::extent(4));
   const FourBit weights(kind, shape);
@@ -38,7 +34,7 @@ Sample draw_pack4() {
 }
 
 Sample with_four_bits(GemmSpec spec, GemmInputs wanted) {
-  const FourBit::Kind kind = draw_kind();
+  const FourBit::Kind kind = draw_four_bit_kind();
   DimValues& dims = wanted.dims;
   dims["K"] = (dims["K"] / kind.group + 1) * kind.group;
   if (kind.format == "nvfp4" || chance(30)) spec.a.dtype = draw_16_bit_type(), spec.a_scale = {};

@@ -81,7 +81,7 @@ std::set<std::string> Planned::families() const {
   std::string kernel;
   for (const Launch& launch : plan.launches) found.insert(kernel = std::filesystem::path(launch.file).stem());
   for (const std::string& feature : features_of(plan.name)) found.insert(kernel + '+' + feature);
-  for (const char* word : {"swiglu", "mxfp4", "int4"}) {
+  for (const char* word : {"swiglu", "mxfp4", "int4", "nvfp4", "none"}) {
     if (sample.spec.find(word) != std::string::npos) found.insert(kernel + '+' + word);
   }
   return found;

@@ -64,6 +64,28 @@ struct Watched {
   }
 };
 
+// In place of FP8 in blocks of 128: each main loop that reads weights or scales of another kind.
+void draw_other_formats(nlohmann::json& spec, i64 n, i64 k) {
+  const std::string format = one_of({"int4", "mxfp4", "nvfp4", "e8m0", "f32", "plain"});
+  if (format == "nvfp4" || format == "plain" || chance(50)) {
+    spec["a"]["dtype"] = one_of({"bf16", "f16"});
+    spec.erase("a_scale");
+  } else {
+    spec["a_scale"]["block"][1] = one_of({32, 128});
+    if (format == "mxfp4" && chance(70)) spec["a_scale"] = {{"block", "row"}}, spec["fast_accum"] = true;
+  }
+  spec.erase("b_scale");
+  if (format == "plain") {
+    spec["b"]["dtype"] = spec["a"]["dtype"];
+  } else if (format == "e8m0" || format == "f32") {
+    spec["b_scale"] = {{"block", {one_of({1, 32}), 32}}, {"dtype", format == "f32" ? "f32" : "u8"}};
+  } else {
+    spec.erase("b");
+    spec["b_packing"] = {{"format", format}, {"version", 1}, {"shape", {n, k}}};
+    if (format == "int4") spec["b_packing"].update({{"scale_dtype", "f16"}, {"group", one_of({32, 128})}});
+  }
+}
+
 // Too large for a reference: each block goes round its ring several times, with few steps in a tile, and
 // loads in the epilogue that hold up the next tile's. Its data is made on the GPU, and no two scales are
 // equal.
@@ -85,11 +107,8 @@ Sample draw_busy_gemm() {
   if (chance(15)) {
     spec["a_scale"] = spec["b_scale"] = {{"block", "row"}};
     spec["fast_accum"] = chance(50);
-  } else if (chance(20)) {
-    spec.erase("b");
-    spec.erase("b_scale");
-    spec["b_packing"] = {{"format", "int4"}, {"version", 1}, {"shape", {n, k}}, {"scale_dtype", "f16"}};
-    spec["b_packing"]["group"] = one_of({32, 128});
+  } else if (chance(55)) {
+    draw_other_formats(spec, n, k);
   }
   if (chance(30)) spec["bias"] = {{"dtype", "bf16"}};
   if (spec["accumulate"] == false || chance(30)) {
@@ -123,8 +142,13 @@ class Races : public testing::Test {
     std::vector<Argument> arguments;
     for (const OperandInfo& operand : operands) {
       const tools::Buffer& buffer = buffers.emplace_back(operand.bytes + 16, true);
-      // Packed weights then have random codes, and finite scales.
-      gpu_->fill(buffer, operand.dtype == DType::u8 ? DType::f16 : operand.dtype, 0, 1);
+      if (operand.dtype != DType::u8 || planned.sample.spec.find("int4") != std::string::npos) {
+        // Packed weights then have random codes, and finite scales.
+        gpu_->fill(buffer, operand.dtype == DType::u8 ? DType::f16 : operand.dtype, 0, 1);
+      } else {
+        // Bytes from 121 to 126 are finite as e4m3 and as exponents, and the rare 121 does not fold.
+        gpu_->fill(buffer, DType::e4m3, 384, 24);
+      }
       arguments.push_back({operand.name, {buffer.data(), operand.dtype, operand.shape, operand.strides}});
     }
     hunt(planned, arguments, 0);
@@ -186,7 +210,7 @@ TEST_F(Races, EveryLaunchGivesTheSameBits) {
 
 // So that the hunt itself is known to work where there is no GPU to run it.
 TEST(RaceHunt, ItsSpecsCompileWithDelays) {
-  draw::for_each_seed(3, 0, [&] {
+  draw::for_each_seed(6, 0, [&] {
     const Planned planned(Target::sm_90a, draw_busy_gemm());
     Source source = emit(planned.spec, planned.plan, Target::sm_90a);
     const std::string plain = Nvrtc::get().compile(source).code;

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "tests/kernels/four_bit_case.hpp"
 #include "tests/kernels/gemm_fixture.hpp"
 #include "tests/random/draw.hpp"
 #include "tests/support/tensors.hpp"
@@ -45,6 +46,9 @@ Sample draw_attention();
 
 // A product whose sizes are all names, with packed weights in place of its own.
 Sample with_four_bits(GemmSpec spec, GemmInputs wanted);
+FourBit::Kind draw_four_bit_kind();
+// To pack with. A host may lack either target, and both give the same bytes.
+Runtime any_runtime();
 
 inline DType draw_float_type() { return draw::one_of({DType::bf16, DType::f16, DType::f32}); }
 inline DType draw_16_bit_type() { return draw::one_of({DType::bf16, DType::f16}); }
