@@ -153,6 +153,16 @@ def test_l3_each_group_of_a_config_has_its_own_format(tmp_path):
         )  # Its twin has other codes.
 
 
+def on_two_ranks(work):
+    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+
+
 @pytest.mark.parametrize(
     ("name", "width", "expert_parallel"),
     [("fp8_block", 384, False), ("fp8_static", 256, False), ("compressed_channel", 256, True)],
@@ -179,13 +189,7 @@ def test_two_ranks(name, width, expert_parallel, tmp_path):
             assert kernels_loaded("cpu") == loaded
             assert rank > 0 or typical_error(logits, expected) < 0.1
 
-    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(120)
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    on_two_ranks(work)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_static", "modelopt"])
@@ -392,6 +396,17 @@ def test_a_16_bit_checkpoint_is_quantized_while_it_loads(recipe, tmp_path):
 SMALL = {"max_model_len": 64, "dtype": "bfloat16", "attention_backend": "KERNJIT"}  # Their heads are narrow.
 
 
+def test_a_matrix_that_a_16_bit_checkpoint_lacks_is_refused(tmp_path):
+    write(tmp_path, KINDS["fp8_dynamic"], "qwen3")
+    zeros = {"model.layers.0.mlp.down_proj.weight": torch.zeros(256, 256)}  # This one is there.
+    folder = rewrite(tmp_path / "twin", zeros | {"model.layers.1.self_attn.o_proj.weight": None})
+    with (
+        pytest.raises(ValueError, match=r"lacks model\.layers\.1\.self_attn"),
+        host.serve(host.configure(folder)),
+    ):
+        pass
+
+
 def four_bit_pair(name, folder):
     """A checkpoint, and its model in float32."""
     if name == "gpt-oss":
@@ -416,6 +431,22 @@ def test_4_bit_checkpoints_match_their_twins(name, tmp_path):
         assert typical_error(host.logits(model, tokens), twin(tokens[None]).logits[0]) < 0.1
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
         assert {each.format.name for each in methods if hasattr(each, "format")} in ({"int4"}, {"MXFP4"})
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "mixtral", "awq"])
+def test_4_bit_checkpoints_on_two_ranks(name, tmp_path):
+    folder, twin = four_bit_pair(name, tmp_path)
+    tokens = torch.randint(twin.config.vocab_size, [33])
+    expected = twin(tokens[None]).logits[0].detach()
+    config = host.configure(folder, tensor_parallel_size=2, distributed_executor_backend="mp", **SMALL)
+
+    def work(rank):
+        torch.compiler.set_stance("force_eager")
+        with host.serve(config, rank, tmp_path / "meeting") as model:
+            logits = host.logits(model, tokens)
+            assert rank > 0 or typical_error(logits, expected) < 0.1
+
+    on_two_ranks(work)
 
 
 @pytest.mark.parametrize("name", ["fp8_static", "16 bits", "mixtral"])
@@ -452,7 +483,9 @@ def test_another_process_can_take_the_processed_weights(name, tmp_path):
 def test_route_chooses_as_vllm_does(keywords, quant_config):
     """Its reference has groups, and with one that is no restriction."""
     runner = FusedMoEFactory(8, 2, 256, 128, params_dtype=torch.bfloat16, prefix="experts", **keywords)
-    routing = routing_of(runner.routed_experts, vllm.config.get_current_vllm_config())
+    config = vllm.config.get_current_vllm_config()
+    config.compilation_config.cudagraph_capture_sizes = [8, 16]
+    routing = routing_of(runner.routed_experts, config)
     logits, get_forward_context().is_padding = torch.randn(16, 8), torch.arange(16) >= 13
     ids, weights = routing(logits)
     keys = {"renormalize": True, "num_expert_group": 1, "topk_group": 1} | keywords

@@ -130,4 +130,6 @@ def test_the_manifest_has_every_spec_that_the_engine_asks_for(tmp_path):
         "kv_write",
         "attention",
     }
+    assert any({"norm", "rope", "k_cache"} <= json.loads(spec).keys() for spec in asked)
+    assert any("residual" in json.loads(spec) for spec in asked)
     assert asked <= listed

@@ -117,6 +117,8 @@ def overwritten(m, x):
     [
         also_returned,
         overwritten,
+        lambda m, x: [m.other(F.silu(m.one(x)[:, list(range(255, -1, -1))]))],
+        lambda m, x: [m.other(F.silu(m.wide(x).view(-1, 256)[: len(x)]))],
         lambda m, x: [m.other(F.softplus(m.one(x)))],
         lambda m, x: [m.other(F.silu(m.one(x)) * x)],
         lambda m, x: [m.other(F.silu((y := m.wide(x))[:, ::2]) * y[:, 1::2])],

@@ -73,7 +73,12 @@ def compiled(backend="eager"):
     torch.compiler.reset()
     return {
         "enforce_eager": False,
-        "compilation_config": {"backend": backend, "custom_ops": ["none"], "compile_sizes": []},
+        "compilation_config": {
+            "backend": backend,
+            "custom_ops": ["none"],
+            "compile_sizes": [],
+            "ir_enable_torch_wrap": True,
+        },
     }
 
 

@@ -11,6 +11,7 @@ import os
 import statistics
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -135,12 +136,14 @@ def measure(name: str, keys: dict[str, Any], prompts: list[list[int]], turns: An
         texts = write_texts(llm, prompts)
     finally:
         everyone.wait()
-    if "speculative_config" in keys:  # A step then has no fixed size.
-        return {}, texts
+    times = {}
     with one_at_a_time:
-        times = time_steps(llm, name, profiles=False)
+        if "speculative_config" not in keys:  # A step then has no fixed size.
+            times = time_steps(llm, name, profiles=False)
+            print(name, json.dumps(times), flush=True)  # In case a later engine hangs.
         if profiles:  # Last, since the profiler slows later launches.
             time_steps(llm, name, profiles=True)
+        del llm
     return times, texts
 
 
@@ -188,7 +191,8 @@ def main() -> None:
     config = reference.config
     prompts = torch.randint(config.vocab_size, [8, 50]).repeat(1, 4).tolist()
     prompts = json.loads(arguments.prompts.read_text()) if arguments.prompts else prompts
-    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * head_size
     keys = {
         "skip_tokenizer_init": True,
         "max_model_len": PREFILL + 16,
@@ -197,6 +201,7 @@ def main() -> None:
         "gpu_memory_utilization": 0.05,  # The engines share the GPU.
         "kv_cache_memory_bytes": token_bytes * max(BATCHES) * (CONTEXT + 4 * STEPS),
         "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
+        "kernel_config": {"enable_jit_warmup": False},  # It compiles samplers that are not used here.
     }
     if arguments.speculate:
         keys["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -220,12 +225,18 @@ def main() -> None:
         torch.cuda.get_device_name(),
         f"with {config.num_hidden_layers} layers; ms, and the first engine's over each",
     )
-    first, _ = next(iter(running.values())).result()
+    first: dict[str, float] = {}
     for name, done in running.items():
+        if done.exception() is not None:
+            traceback.print_exception(done.exception())
+            continue
         times, texts = done.result()
+        first = first or times
         print(f"{name}: log probabilities differ from bf16's by {distance(reference, texts):.4f}")
         for row, milliseconds in times.items():
             print(f"  {row:16} {milliseconds:8.3f} {first[row] / milliseconds:6.2f}")
+    if any(done.exception() for done in running.values()):
+        raise SystemExit("an engine failed")
 
 
 if __name__ == "__main__":

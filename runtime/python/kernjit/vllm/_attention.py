@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import CUDAGraphMode
 from vllm.model_executor.utils import is_weights_pre_processed
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -46,11 +45,7 @@ class KernjitBuilder(AttentionMetadataBuilder):
         common, config = common_attn_metadata, self.vllm_config
         if common.causal is not True:
             raise ValueError("this model's attention is not causal: choose another --attention-backend")
-        # In these two cases a graph that was captured on decodes is replayed on longer queries.
-        may_grow = (
-            config.speculative_config is not None
-            or config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
-        )
+        may_grow = config.speculative_config is not None  # A graph of decodes may be replayed on drafts.
         count = common.num_reqs
         return Batch(
             common.block_table_tensor[:count],

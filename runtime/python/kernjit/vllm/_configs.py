@@ -37,9 +37,11 @@ from ._models import check_model
 from ._moe import KernjitMoEMethod
 from ._options import Options, options_of
 
-# Routers and encoders, as in published FP8 checkpoints. DeepSeek's first projection, if it is made in 16 bits,
+# Routers, gates of decay and encoders, as in published FP8 checkpoints. DeepSeek's first projection, if it is made in 16 bits,
 # goes to a kernel of vLLM's for good.
-_SENSITIVE = re.compile(r"(^|[._])(gate|router|qkv_a_proj)$|(^|\.)(visual|vision|audio)")
+_SENSITIVE = re.compile(
+    r"(^|[._])(gate|router|in_proj_(a|b|ba)|qkv_a_proj)$|(^|\.)(visual|vision|audio|encoder|vpm|apm|resampler)"
+)
 
 
 class _OnKernjit(QuantizationConfig, _hooks.ServedByKernjit):

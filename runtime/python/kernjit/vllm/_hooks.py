@@ -17,6 +17,7 @@ from vllm.v1.attention import selector
 
 from ._attention import FAST_HEAD_SIZES, KernjitBackend
 from ._fusion import fuse
+from ._fusion._store import split_at_stores
 from ._models import needs_vllms_attention
 from ._options import options_of
 from ._warm_up import warm_up_at_first_use
@@ -75,3 +76,4 @@ def _install() -> str:
 
 def prepare(vllm_config: Any) -> None:
     vllm_config.additional_config["kernjit_source"] = _install()  # It is in the key of vLLM's compile cache.
+    split_at_stores(vllm_config)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from vllm import envs
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.utils import replace_parameter
 
 from .. import _native
@@ -125,6 +126,11 @@ class QuantizedAtLoad:
             return False
         if not (weight.is_meta or weight.isfinite().all()):
             raise ValueError(f"the checkpoint has NaN or infinity in {self.place.prefix}.{self.place.name}")
+        # vLLM leaves zeros where a checkpoint has no tensor.
+        loading = get_layerwise_info(layer)
+        is_partial = not weight.is_meta and loading.load_numel < (loading.load_numel_total or 0)
+        if is_partial and not weight.flatten(-2).any(-1).all():
+            raise ValueError(f"the checkpoint lacks {self.place.prefix}.{self.place.name}")
         if self.place.arrange is not None:
             weight = self.place.arrange(weight)
         codes = quantize(weight, {"preset": "vllm_group", "block": self.format.block})

@@ -6,12 +6,28 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.layers.quantization.online.requantization import (
+    is_requantization_source,
+    skip_checkpoint_backend_selection,
+)
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.platforms import current_platform
 
 from .._checkpoint import Format
 from ._matrices import Matrix, Place, QuantizedAtLoad, find_matrix
+
+
+class _NeverRuns(MPLinearKernel):
+    """vLLM makes a 4-bit layer's parameters only if it has a kernel for them, even one that is not wanted."""
+
+    get_min_capability = staticmethod(lambda: 0)
+    can_implement = staticmethod(lambda _: (is_requantization_source(), "it stands in for kernjit's"))
+    process_weights_after_loading = apply_weights = None
+
+
+register_linear_kernel(_NeverRuns, current_platform._enum)
 
 
 class KernjitMethod(QuantizeMethodBase):

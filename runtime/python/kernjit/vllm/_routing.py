@@ -42,17 +42,13 @@ def routing_of(layer: Any, vllm_config: Any) -> Routing | None:
         "top_groups": getattr(router, "topk_group", 1),
         "scale": float(getattr(router, "routed_scaling_factor", 1)),
     }
-    # A graph's batch is padded to the next captured size. Where all are captured, one launch less matters most.
-    captured = vllm_config.compilation_config.cudagraph_capture_sizes or ()
+    captured = {0, *(vllm_config.compilation_config.cudagraph_capture_sizes or ())}
+    padded = {size for size in captured if size - 1 not in captured}  # Smaller batches replay these graphs.
 
     def routing(logits: Tensor) -> tuple[Tensor, Tensor]:
         bias, tokens = getattr(router, "e_score_correction_bias", None), len(logits)
         ids, weights = route(logits.contiguous(), router.top_k, bias=bias, **keys)
-        if (
-            tokens > 1
-            and tokens - 1 not in captured
-            and (padding := get_moe_padding_mask(tokens)) is not None
-        ):
+        if tokens in padded and (padding := get_moe_padding_mask(tokens)) is not None:
             ids.masked_fill_(padding[:, None], -1)  # Or padding would load the weights of further experts.
         return ids, weights
 

@@ -39,19 +39,8 @@ class HopperStandIn(CpuPlatform):
 vllm.platforms.current_platform = HopperStandIn()
 
 # These modules keep the platform that they find.
-from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
 from vllm.model_executor.layers.fused_moe import config as _experts
 from vllm.model_executor.models import registry
 
-
-class _AnyFourBits(MPLinearKernel):
-    """vLLM makes a 4-bit layer's parameters only once it has a kernel for them, which kernjit's then replaces."""
-
-    get_min_capability = staticmethod(lambda: 0)
-    can_implement = staticmethod(lambda _: (True, None))
-    process_weights_after_loading = apply_weights = None
-
-
-register_linear_kernel(_AnyFourBits, PlatformEnum.OOT)
 _experts.current_platform = CpuPlatform()  # It allows experts with no gate only on platforms that it knows.
 registry._run_in_subprocess = lambda inspect: inspect()  # Another process would have no platform.

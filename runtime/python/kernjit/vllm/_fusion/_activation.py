@@ -59,7 +59,8 @@ def _columns(node: Node, gemms: set[Node]) -> str:
     is_view = view.untyped_storage() is whole.untyped_storage() and view.stride(-1) == 1
     if not (is_view and all(isinstance(each, int) for each in layout) and layout in names):
         raise _NoMatch
-    if not same_sizes(view.numel() * width, whole.numel() * layout[1]):
+    has_every_row = same_sizes(view.numel() * width, whole.numel() * layout[1])
+    if not (has_every_row and view.dim() > 1 and same_sizes(view.stride(-2), width)):
         raise _NoMatch
     return names[layout]
 

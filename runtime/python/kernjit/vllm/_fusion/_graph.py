@@ -52,8 +52,10 @@ def _is_reshape(node: object) -> bool:
     if not (isinstance(node, Node) and calls(node, *_RESHAPES, operator.getitem)):
         return False
     before, after = value(node.all_input_nodes[0]), value(node)
-    if calls(node, operator.getitem) and len(node.all_input_nodes) > 1:
-        return False
+    if calls(node, operator.getitem):
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        if not all(each is None or each is ... or isinstance(each, slice | int) for each in index):
+            return False
     return (
         isinstance(before, Tensor)
         and before.dtype == after.dtype

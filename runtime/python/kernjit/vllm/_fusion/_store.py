@@ -10,10 +10,11 @@ from torch.fx import Node
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_register_custom_op
 
+from ...ops import kv_write
 from ...ops._custom_op import FUNCTIONS
 from ...ops._options import Fields
 from .._attention import KernjitAttention
-from ._graph import arguments, calls, erase, insert, nothing_writes, private_part, source, value
+from ._graph import accepts, arguments, calls, erase, insert, nothing_writes, private_part, source, value
 from ._norm import RMS_NORM, Norm, norm_of
 from ._rope import rope_of, table_and_positions
 
@@ -40,6 +41,7 @@ def _store(
     if slots is None:  # vLLM measures its memory, and has no cache yet.
         return q_out.zero_()
     tensors = {"q_weight": q_weight, "k_weight": k_weight, "cos_sin": cos_sin, "positions": positions}
+    tensors["positions"] = None if positions is None else positions[: len(q)]  # vLLM's RoPE allows more.
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     layer.impl.do_kv_cache_update(
         layer, k, v, kv_cache, slots, q=q, q_out=q_out, **given, **_keywords(options)
@@ -62,6 +64,20 @@ def _head_norm(node: Node, head_size: int) -> tuple[Any, Norm] | None:
 def _layer_of(name: Any, vllm_config: Any) -> Any:
     name = name if isinstance(name, str) else getattr(value(name), "real_obj", value(name)).value
     return vllm_config.compilation_config.static_forward_context[name]
+
+
+def _rehearse(options: dict[str, Any], tensors: Any) -> None:
+    q, k, weights, tables = tensors
+    slots = torch.empty(len(k), dtype=torch.int64)
+    rope = {"cos_sin": tables[0].flatten(0, -2), "positions": slots} if tables else {}
+    kv_write(k, None, k[:, None].clone(), None, slots, q=q, **weights, **rope, **options)
+
+
+def split_at_stores(vllm_config: Any) -> None:
+    """Like vLLM's own write, this one runs between the graphs of pieces."""
+    splitting = vllm_config.compilation_config.splitting_ops or []
+    if "vllm::unified_kv_cache_update" in splitting and _STORE.name() not in splitting:
+        splitting.append(_STORE.name())
 
 
 def fuse_store(node: Node, vllm_config: Any) -> bool:
@@ -91,6 +107,8 @@ def fuse_store(node: Node, vllm_config: Any) -> bool:
         or value(q).dtype != value(query).dtype
     ):
         return False
+    if not accepts(functools.partial(_rehearse, options), (query, key, weights, rope and rope.tables)):
+        return False
 
     q, k = (insert(node, "reshape", x, (-1, *value(like).shape[1:])) for x, like in ((q, query), (k, key)))
     tables = dict(zip(("cos_sin", "positions"), table_and_positions(rope), strict=True)) if rope else {}
@@ -101,8 +119,4 @@ def fuse_store(node: Node, vllm_config: Any) -> bool:
     attend.replace_input_with(key, k)
     attend.update_kwarg("kv_cache_dummy_dep", None)
     erase([*replaced, node])
-    # Like vLLM's own write, it runs outside of the graphs of pieces, whose batches have no slots for their padding.
-    splitting = vllm_config.compilation_config.splitting_ops or []
-    if "vllm::unified_kv_cache_update" in splitting and _STORE.name() not in splitting:
-        splitting.append(_STORE.name())
     return True
