@@ -10,6 +10,7 @@ from ..ops import Quantized
 from ._activations import Activation, recognize
 from ._attention import FusedAttention, can_rotate, fuse_attention, norm_fields
 from ._layers import Linear, Projected, dense_rows
+from ._paged import Pass
 from ._patches import Unchanged
 from ._projections import can_share_input, project, quantize_for
 from ._routing import can_route, normed_and_routed, routing_modules
@@ -57,7 +58,7 @@ class FusedBlock(torch.nn.Module):
         modules += self.self_attn._modules.values()
         return [*modules, self.mlp, *self.mlp._modules.values()] if self._fuses_mlp else modules
 
-    def _is_fused(self) -> bool:
+    def is_fused(self) -> bool:
         """False once a user has hooked, patched, wrapped or replaced any of those."""
         return self._unchanged.holds(self._bypassed(), called=self.self_attn)
 
@@ -67,10 +68,10 @@ class FusedBlock(torch.nn.Module):
         return is_known and self._router_unchanged.holds(routing_modules(self.mlp))
 
     def fusions(self) -> list[str]:
-        if not self._is_fused():
+        if not self.is_fused():
             return []
         attention = self.self_attn
-        rotates = isinstance(attention, FusedAttention) and attention.is_as_known()
+        rotates = isinstance(attention, FusedAttention) and attention.use_rope and attention.is_as_known()
         on = {
             "qkv": self._fuses_qkv,
             "rope": rotates and self.input_layernorm.weight.dtype != torch.float32,
@@ -82,7 +83,7 @@ class FusedBlock(torch.nn.Module):
     def _runs_fused(self, x: Tensor) -> bool:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *self.parameters())):
             return False
-        return self._is_fused()
+        return self.is_fused()
 
     def _attention_input(self, x: Tensor) -> Any:
         if not self._fuses_qkv:
@@ -132,13 +133,18 @@ class FusedBlock(torch.nn.Module):
         """As `Layer.rehearse`. Gives the layers that it stands for."""
         x = torch.empty(1, 2, len(self.input_layernorm.weight), dtype=self.input_layernorm.weight.dtype)
         projected = self._attention_input(x)
-        if isinstance(self.self_attn, FusedAttention) and can_rotate(projected):
+        if isinstance(self.self_attn, FusedAttention) and self.self_attn.use_rope and can_rotate(projected):
             angles = x.new_empty(1, 2, self.self_attn.head_dim)
             self.self_attn.rotate(projected, angles, angles)
         if self._fuses_mlp or can_route(self._norm_before_mlp(), self.mlp):
             self._add_mlp(x, x.clone())
         layers = _qkv(self) if self._fuses_qkv else []
         return [*layers, *_gate_up(self), self.mlp.down_proj] if self._fuses_mlp else layers
+
+    def rehearse_paged(self, step: Pass, rows: int) -> None:
+        weight = self.input_layernorm.weight
+        x, angles = (weight.new_empty(1, rows, size) for size in (len(weight), self.self_attn.head_dim))
+        self.self_attn.attend_paged(self._attention_input(x), (angles, angles), step)
 
 
 def _qkv(block: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from transformers.quantizers.auto import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._checkpoint import Declaration, Group, named_format
+from ._cache_format import checked_kv_cache
 
 METHOD = "kernjit"
 
@@ -18,6 +19,7 @@ class LoadingConfig(QuantizationConfigMixin):
         None  # With one, the checkpoint is in 16 bits and `declared` is what it is to become.
     )
     key_mapping: dict[str, str] | None = None  # Transformers does not show that keyword to a quantizer.
+    kv_cache: str | None = None
 
     def __init__(self, declared: Declaration) -> None:
         self.quant_method: Any = METHOD
@@ -38,17 +40,19 @@ class KernjitConfig(LoadingConfig):
     `skip` names the modules to leave in 16 bits, as a checkpoint's list of unquantized modules would.
     """
 
-    def __init__(self, recipe: str = "block", skip: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, recipe: str = "block", skip: Sequence[str] | None = None, kv_cache: str | None = None
+    ) -> None:
         format = named_format(recipe)
         if format.static_scale:
             raise ValueError(f"the recipe {recipe!r} needs scales that only a calibrated checkpoint has")
         if isinstance(skip, str) or callable(skip) or not all(isinstance(each, str) for each in skip or ()):
             raise TypeError(f"skip is {skip!r}: expected a list of modules' names or patterns")
-        self.recipe, self.skip = recipe, list(skip or ())
+        self.recipe, self.skip, self.kv_cache = recipe, list(skip or ()), checked_kv_cache(kv_cache)
         super().__init__(Declaration({}, [Group(format, (), False)], self.skip, "", True))
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD, "recipe": self.recipe, "skip": self.skip}
+        return {"quant_method": METHOD, "recipe": self.recipe, "skip": self.skip, "kv_cache": self.kv_cache}
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **others: Any) -> Any:

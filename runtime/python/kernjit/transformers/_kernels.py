@@ -11,6 +11,7 @@ from transformers.utils import logging
 from .._runtime import warmup
 from ..ops._rehearsal import rehearsal
 from ._blocks import FusedBlock, fuse
+from ._generation import page
 from ._layers import layers_of
 
 
@@ -19,10 +20,12 @@ def make_ready(model: torch.nn.Module) -> dict[str, FusedBlock]:
     model.requires_grad_(False)
     for layer in layers_of(model).values():
         layer.finish_loading()
-    return fuse(model)
+    blocks = fuse(model)
+    page(model)
+    return blocks
 
 
-def specs_of(skeleton: torch.nn.Module, also_unfused: bool) -> list[dict[str, Any]]:
+def specs_of(skeleton: Any, also_unfused: bool) -> list[dict[str, Any]]:
     """Of loading and running a model that has its layers and is still on the meta device."""
     model = copy.deepcopy(skeleton)
     with rehearsal() as specs:
@@ -32,7 +35,17 @@ def specs_of(skeleton: torch.nn.Module, also_unfused: bool) -> list[dict[str, An
         for layer in layers_of(model).values():
             if also_unfused or layer not in covered:
                 layer.rehearse()
+        if (paging := model.kernjit_report._paging).why_never() is None:
+            paging.rehearse()
     return list(specs.values())
+
+
+def bounded(spec: dict[str, Any], max_tokens: int) -> dict[str, Any]:
+    """To the tokens of one pass. The rows of `pack4` are a weight's, and those of `kv_gather` a whole cache's."""
+    if spec["op"] in ("pack4", "kv_gather"):
+        return spec
+    name = "T" if spec["op"] == "attention" else "M"
+    return {**spec, "dims": {**spec.get("dims", {}), name: [1, max_tokens]}}
 
 
 class Kernels(torch.nn.Module):

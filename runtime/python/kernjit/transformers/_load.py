@@ -18,9 +18,10 @@ from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file
 
 from .._checkpoint import Declaration, Group, declaration_of
+from ._cache_format import checked_kv_cache
 from ._config import KernjitConfig, LoadingConfig
 from ._inventory import read_tensors
-from ._kernels import specs_of
+from ._kernels import bounded, specs_of
 from ._quantizer import Quantizer
 
 Source = str | os.PathLike[str]
@@ -83,10 +84,11 @@ def _tensors_at_hand(source: Source, keywords: dict[str, Any]) -> dict[str, Tens
 def _read_config(
     source: Source, recipe: str | None, skip: Sequence[str] | None, keywords: dict[str, Any]
 ) -> tuple[Any, LoadingConfig]:
+    kv_cache = checked_kv_cache(keywords.pop("kv_cache", None))
     if (given := keywords.pop("quantization_config", None)) is not None:
         if not isinstance(given, KernjitConfig) or recipe is not None or skip is not None:
             raise ValueError("give a recipe in place of a quantization_config")
-        recipe, skip = given.recipe, given.skip
+        recipe, skip, kv_cache = given.recipe, given.skip, kv_cache or given.kv_cache
     config = copy.deepcopy(keywords.pop("config", None)) or AutoConfig.from_pretrained(
         source, trust_remote_code=keywords.get("trust_remote_code"), **_hub(keywords)
     )
@@ -110,7 +112,7 @@ def _read_config(
         raise ValueError(f'{source} is not quantized: give a recipe, such as "block", "rowwise" or "tensor"')
     else:
         loading = KernjitConfig(recipe, skip)
-    loading.key_mapping = keywords.get("key_mapping")
+    loading.key_mapping, loading.kv_cache = keywords.get("key_mapping"), kv_cache
     return config, loading
 
 
@@ -132,8 +134,8 @@ def from_pretrained(
     """A language or vision-language model, with its linear layers and experts on kernjit's kernels.
 
     An FP8, MXFP4 or int4 checkpoint needs no recipe. A 16-bit one is quantized to FP8 while it loads, but for
-    the modules that `skip` names. Other keywords go to Transformers. `model.kernjit_report` says what was
-    converted and what was left.
+    the modules that `skip` names. With `kv_cache="fp8"`, `generate` keeps its keys and values in FP8. Other
+    keywords go to Transformers. `model.kernjit_report` says what was converted and what was left.
     """
     config, loading = _read_config(name_or_path, recipe, skip, keywords)
     if loading.recipe is None:
@@ -153,7 +155,7 @@ def manifest(
 ) -> dict[str, Any]:
     """Every spec of the passes of `from_pretrained`'s model, fused or not, up to `max_tokens` in a pass.
 
-    It downloads only the config. `keywords` may hold `dtype`, and those by which Transformers finds a config.
+    It downloads only the config. `keywords` may hold `dtype`, `kv_cache`, and those that locate a config.
     """
     config, loading = _read_config(name_or_path, recipe, skip, keywords)
     dtype = keywords.get("dtype", "auto")
@@ -164,8 +166,4 @@ def manifest(
             trust_remote_code=keywords.get("trust_remote_code"),
         )
     Quantizer(loading).plan(model, _tensors_at_hand(name_or_path, keywords))
-    specs = specs_of(model, also_unfused=True)
-    for spec in specs:
-        if spec["op"] != "pack4":
-            spec["dims"] = {**spec.get("dims", {}), "M": [1, max_tokens]}
-    return {"kernels": specs}
+    return {"kernels": [bounded(spec, max_tokens) for spec in specs_of(model, also_unfused=True)]}

@@ -1,15 +1,22 @@
 """Proves that what a fused pass would go around is still the libraries' own code, with no hooks."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import transformers
 from torch.nn.modules import module as modules
+from torch.utils import _contextlib
 from transformers.utils import output_capturing
 
 _PACKAGES = ("transformers.", "torch.nn.", "kernjit.")
 _METHODS = ("forward", "_norm")
+_STOCK_FILES = (
+    *(os.path.dirname(file) + os.sep for file in (transformers.__file__, torch.nn.__file__, __file__)),
+    _contextlib.__file__,  # torch.no_grad
+)
 
 
 def is_own(function: Any, file: str | None, name: str) -> bool:
@@ -20,7 +27,18 @@ def is_own(function: Any, file: str | None, name: str) -> bool:
 
 def has_own(source: Any, *names: str) -> bool:
     """Whether these functions of a Python module are the ones that it defined."""
-    return all(is_own(getattr(source, name), source.__file__, name) for name in names)
+    for name in names:
+        if not is_own(getattr(source, name), source.__file__, name):
+            return False
+    return True
+
+
+def is_stock(function: Any) -> bool:
+    """For one that the libraries decorate: whether every layer of it is their code."""
+    code = getattr(function, "__code__", None)
+    if code is None or not code.co_filename.startswith(_STOCK_FILES):
+        return False
+    return not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__)
 
 
 def _methods(kind: type) -> list[tuple[type, str, str | None]]:
@@ -39,12 +57,41 @@ def _methods(kind: type) -> list[tuple[type, str, str | None]]:
 
 def _is_hooked(module: torch.nn.Module, is_called: bool) -> bool:
     """Transformers never removes the hooks that record outputs. They only need the module to be called."""
-    if module._forward_pre_hooks or "forward" in module.__dict__ or "_norm" in module.__dict__:
+    members = module.__dict__
+    if members["_forward_pre_hooks"] or "forward" in members or "_norm" in members:
         return True
-    hooks = module._forward_hooks.values()
-    return not all(
-        is_called and is_own(hook, output_capturing.__file__, "output_capturing_hook") for hook in hooks
-    )
+    for hook in members["_forward_hooks"].values():
+        if not (is_called and is_own(hook, output_capturing.__file__, "output_capturing_hook")):
+            return True
+    return False
+
+
+def _is_stock_class(kind: type) -> bool:
+    names = ("__call__", *_METHODS)
+    return all(is_stock(vars(base)[name]) for base in kind.__mro__ for name in names if name in vars(base))
+
+
+def _is_plain(module: torch.nn.Module) -> bool:
+    if _is_hooked(module, True) or module._compiled_call_impl is not None:
+        return False
+    return all(each is None or type(each) is torch.nn.Parameter for each in module._parameters.values())
+
+
+def runs_as_written(module: torch.nn.Module) -> bool:
+    """Whether calling it runs none of the user's code, its children aside."""
+    return _is_plain(module) and _is_stock_class(type(module))
+
+
+def first_changed(children: Mapping[str, Any]) -> str | None:
+    """The name of a module, among these and their descendants, that does not run as it was written."""
+    kinds: dict[type, bool] = {}
+    for path, child in children.items():
+        for name, module in child.named_modules(prefix=path) if child is not None else ():
+            if (kind := type(module)) not in kinds:
+                kinds[kind] = _is_stock_class(kind)
+            if not (kinds[kind] and _is_plain(module)):
+                return str(name)
+    return None
 
 
 class Unchanged:

@@ -15,6 +15,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from .._checkpoint import HARMLESS
 from . import _adapters
+from ._cache_format import cache_format
 from ._choice import Choice
 from ._codes import dequantize
 from ._config import METHOD, LoadingConfig
@@ -48,6 +49,9 @@ class Quantizer(HfQuantizer):
         conversions = get_model_conversion_mapping(model, config.key_mapping)
         inventory = None if tensors is None else Inventory(tensors, model, conversions)
         self._dequantized = convert(model, Choice(model, config, inventory))
+        model.kernjit_cache_format = cache_format(
+            config.kv_cache, model.config, config.declared.config, tensors
+        )
         self._other_names = inventory.other_names if inventory else {}
         if inventory:
             self._unsavable = [
