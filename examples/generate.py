@@ -1,6 +1,6 @@
 """Generates with a 16-bit model and with its FP8 version, and prints each one's tokens a second.
 
-python examples/generate.py [--model NAME_OR_FOLDER] [--recipe block] [--batch 1] [--compile]
+python examples/generate.py [--model NAME_OR_FOLDER] [--recipe block] [--batch 1] [--kv-cache fp8] [--compile]
 """
 
 import argparse
@@ -19,9 +19,8 @@ def main() -> None:
     parser.add_argument("--recipe", default="block")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--tokens", type=int, default=128, help="to generate for each prompt")
-    parser.add_argument(
-        "--compile", action="store_true", help="a static cache, torch.compile and CUDA graphs"
-    )
+    parser.add_argument("--kv-cache", choices=["fp8"], help="for kernjit")
+    parser.add_argument("--compile", action="store_true", help="a static cache and torch.compile, for both")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
 
@@ -36,7 +35,7 @@ def main() -> None:
     }
 
     def report(label: str, model: Any) -> None:
-        for _ in range(3):  # The first two compile, and record the graphs.
+        for _ in range(3):  # Under --compile, the first two compile and record graphs.
             start = time.perf_counter()
             tokens = model.generate(**keys).cpu()
             rate = arguments.batch * arguments.tokens / (time.perf_counter() - start)
@@ -44,7 +43,8 @@ def main() -> None:
 
     placed = {"dtype": torch.bfloat16, "device_map": arguments.device}
     report("bf16", AutoModelForCausalLM.from_pretrained(arguments.model, **placed))
-    report("kernjit", kernjit.transformers.from_pretrained(arguments.model, arguments.recipe, **placed))
+    ours = {"recipe": arguments.recipe, "kv_cache": arguments.kv_cache}
+    report("kernjit", kernjit.transformers.from_pretrained(arguments.model, **ours, **placed))
 
 
 if __name__ == "__main__":

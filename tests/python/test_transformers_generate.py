@@ -9,6 +9,7 @@ import pydoc_data.topics
 import threading
 import weakref
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -298,7 +299,11 @@ def add_hook(model):
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, y: -y)
 
 
-@pytest.mark.parametrize("change", [swap_weight, add_hook])
+def set_attribute(model):
+    model.model.layers[1].self_attn.scaling = 1.0
+
+
+@pytest.mark.parametrize("change", [swap_weight, add_hook, set_attribute])
 @pytest.mark.parametrize("length", [20, 23])
 def test_l7_a_change_between_two_steps_reaches_the_second(model, seen, change, length):
     def run(model, **keys):
@@ -355,6 +360,26 @@ def test_a_failed_capture_leaves_the_result_and_sampling_as_they_were(device, mo
         assert same_logits(generate(model, do_sample=True), expected)
     assert same_logits(generate(model), expected)
     assert seen.captures == 2
+
+
+def test_captures_share_a_pool_until_one_fails_and_spare_the_generator(cpu, monkeypatch):
+    cuda, device = mock.MagicMock(), torch.device("cuda", 0)
+    made, generator = [mock.Mock() for _ in range(4)], cuda.default_generators[0]
+    cuda.CUDAGraph.side_effect, cuda.graph_pool_handle.side_effect = made, ["first", "second"]
+    made[0].pool.return_value, made[2].capture_end.side_effect = "first", RuntimeError("invalidated")
+    monkeypatch.setattr(_graphs, "torch", SimpleNamespace(cuda=cuda, _C=cuda))
+    monkeypatch.setattr(_graphs, "_first", {})
+    for graph in made:
+        with (
+            _graphs.generation(),
+            pytest.raises(RuntimeError) if graph is made[2] else contextlib.nullcontext(),
+        ):
+            assert _graphs.captured(lambda: "logits", device)() == "logits"
+        states = [call.args[0] for call in generator.graphsafe_set_state.call_args_list[-2:]]
+        assert states == [generator.clone_state(), generator.graphsafe_get_state()]
+    assert [graph.capture_begin.call_args.args[0] for graph in made] == ["first", "first", "first", "second"]
+    assert [graph.replay.call_count for graph in made] == [1, 1, 0, 1]
+    cuda._cuda_endAllocateToPool.assert_called_once_with(0, "first")
 
 
 def test_only_a_generation_that_runs_alone_captures(model, seen):

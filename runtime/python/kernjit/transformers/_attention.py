@@ -59,6 +59,7 @@ def _attend_in_groups(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: floa
 class FusedAttention(torch.nn.Module):
     """Mixed into the class of an attention module."""
 
+    _modules: dict[str, Any]
     config: Any
     head_dim: int
     layer_idx: int
@@ -102,7 +103,9 @@ class FusedAttention(torch.nn.Module):
         new_q: Any = kv_write(
             k, v, new_k, new_v, rows, q=q, cos_sin=table, positions=rows, **self._norm_keys()
         )
-        return [x.view(batch, tokens, *x.shape[1:]).transpose(1, 2) for x in (new_q, new_k, new_v)]
+        return [
+            x.view(batch, tokens, x.shape[1], self.head_dim).transpose(1, 2) for x in (new_q, new_k, new_v)
+        ]
 
     def is_as_known(self) -> bool:
         """If not, the class's own `forward` runs, and its helpers get plain tensors."""
@@ -152,7 +155,8 @@ class FusedAttention(torch.nn.Module):
             for key, path in self._keywords.items():
                 keys[key] = functools.reduce(getattr, path.split("."), self)
             attended, weights = attend(self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **keys)
-        return self.o_proj(attended.reshape(*hidden_states.shape[:-1], -1)), weights
+        # The block has found it to have no hooks.
+        return self._modules["o_proj"].forward(attended.reshape(*hidden_states.shape[:-1], -1)), weights
 
 
 @functools.cache

@@ -30,13 +30,16 @@ def _normed(rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | N
 
 
 class FusedBlock(torch.nn.Module):
-    """Mixed into a block's class. The modules and their names stay as they are."""
+    """Mixed into a block's class. The modules and their names stay as they are.
 
+    A pass finds them in `_modules`, since each look-up as an attribute takes a microsecond.
+    """
+
+    _modules: dict[str, Any]
     self_attn: Any
     mlp: Any
     input_layernorm: Any
     post_attention_layernorm: Any
-    pre_feedforward_layernorm: Any
     post_feedforward_layernorm: Any
 
     def _fuse(self, fuses_qkv: bool, activation: Activation | None) -> None:
@@ -50,17 +53,21 @@ class FusedBlock(torch.nn.Module):
         self._router_unchanged = Unchanged(routing_modules(self.mlp))
 
     def _norm_before_mlp(self) -> Any:
-        return self.pre_feedforward_layernorm if self._norms_results else self.post_attention_layernorm
+        return self._modules[
+            "pre_feedforward_layernorm" if self._norms_results else "post_attention_layernorm"
+        ]
 
     def _bypassed(self) -> list[Any]:
         """The modules that the fused pass skips, gives no plain tensor, or whose results it overwrites."""
-        modules = [module for module in self._modules.values() if module is not self.mlp]
-        modules += self.self_attn._modules.values()
-        return [*modules, self.mlp, *self.mlp._modules.values()] if self._fuses_mlp else modules
+        modules = self._modules
+        mlp = modules["mlp"]
+        bypassed = [module for module in modules.values() if module is not mlp]
+        bypassed += modules["self_attn"]._modules.values()
+        return [*bypassed, mlp, *mlp._modules.values()] if self._fuses_mlp else bypassed
 
     def is_fused(self) -> bool:
         """False once a user has hooked, patched, wrapped or replaced any of those."""
-        return self._unchanged.holds(self._bypassed(), called=self.self_attn)
+        return self._unchanged.holds(self._bypassed(), called=self._modules["self_attn"])
 
     def _routes(self) -> bool:
         """Not once outputs have been asked for, since Transformers collects the router's with a hook."""
@@ -89,7 +96,7 @@ class FusedBlock(torch.nn.Module):
         if not self._fuses_qkv:
             return self.input_layernorm(x)
         parts = _qkv(self)
-        y = project(parts, _normed(dense_rows(x), self.input_layernorm, parts), dtype=x.dtype)
+        y = project(parts, _normed(dense_rows(x), self._modules["input_layernorm"], parts), dtype=x.dtype)
         results = y.view(*x.shape[:-1], y.shape[1]).split_with_sizes(
             [part.out_features for part in parts], -1
         )
@@ -104,7 +111,8 @@ class FusedBlock(torch.nn.Module):
             routes = is_plain and self._routes()
             y = normed_and_routed(total, norm, self.mlp) if routes else self.mlp(norm(total))
         else:
-            total, gate_up, down = dense_rows(attended), _gate_up(self), self.mlp.down_proj
+            total, gate_up = dense_rows(attended), _gate_up(self)
+            down = self._modules["mlp"]._modules["down_proj"]
             hidden = project(
                 gate_up,
                 _normed(dense_rows(x), norm, gate_up, total),
@@ -124,7 +132,7 @@ class FusedBlock(torch.nn.Module):
         if others or not self._runs_fused(hidden_states):
             return super().forward(hidden_states, *others, **keys)
         keys.setdefault("attention_mask", None)
-        attended = self.self_attn(hidden_states=self._attention_input(hidden_states), **keys)[0]
+        attended = self._modules["self_attn"](hidden_states=self._attention_input(hidden_states), **keys)[0]
         if self._norms_results:
             attended = self.post_attention_layernorm(attended)
         return self._add_mlp(hidden_states, attended)
@@ -148,12 +156,13 @@ class FusedBlock(torch.nn.Module):
 
 
 def _qkv(block: Any) -> list[Any]:
-    attention = block.self_attn
-    return [attention.q_proj, attention.k_proj, attention.v_proj]
+    layers = block._modules["self_attn"]._modules
+    return [layers["q_proj"], layers["k_proj"], layers["v_proj"]]
 
 
 def _gate_up(block: Any) -> list[Any]:
-    return [block.mlp.gate_proj, block.mlp.up_proj]
+    layers = block._modules["mlp"]._modules
+    return [layers["gate_proj"], layers["up_proj"]]
 
 
 def _fusable_activation(block: Any) -> Activation | None:

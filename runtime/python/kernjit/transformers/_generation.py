@@ -2,18 +2,19 @@
 
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, PrefixConstrainedLogitsProcessor
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..ops._gate import is_traced
 from . import _graphs
 from ._paged import Pass
 from ._paging import Paging
-from ._patches import is_stock, runs_as_written
+from ._patches import Snapshot, is_stock, runs_as_written
 
 _LEAST_SPARE = 256  # Tokens that the cache has room for when it has grown. Growing costs a new capture.
 _INPUTS = {"attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep"}
@@ -22,33 +23,25 @@ _LOOP = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # A model passes a mask of four axes on, and makes none.
 
 
-def _tensors_of(model: Any) -> list[Tensor]:
-    return [
-        x for m in model.modules() for x in (*m._parameters.values(), *m._buffers.values()) if x is not None
-    ]
-
-
 class _PagedModel:
     """Stands for the model in one run of Transformers' loop, and holds all that lasts only so long."""
 
-    def __init__(
-        self, model: Any, prompts: list[int], dynamic: DynamicCache, config: Any, may_change: bool
-    ) -> None:
-        """`may_change` is whether code of the user's, which could change the model, runs between the steps."""
-        paging: Paging = model.kernjit_report._paging
-        self._model, self._dynamic, self._longest, self._may_change = (
-            model,
-            dynamic,
-            config.max_length,
-            may_change,
-        )
-        self._cache: Any = paging.new_cache(prompts)  # None once it has been handed over.
+    def __init__(self, model: Any, prompts: list[int], dynamic: Any, config: Any, may_change: bool) -> None:
+        """`may_change` is whether the user's code, which could change the model, runs between the steps."""
+        self._model, self._dynamic, self._config, self._may_change = model, dynamic, config, may_change
+        self._paging: Paging = model.kernjit_report._paging
+        self._cache: Any = self._paging.new_cache(prompts)  # None once it is handed over.
         self._width = 0  # The tokens that a sequence has in it, padding included.
         # A decode step reads its tokens and their positions from here.
         self._inputs = torch.empty((2, len(prompts), 1), dtype=torch.long, device=model.device).unbind()
-        self._can_capture, self._is_warm = paging.can_capture() and not config.disable_compile, False
         self._replay: _graphs.Step | None = None
-        self._weights: list[Tensor] = []  # The memory that the graph reads, which must outlive it.
+
+    def _follow_model(self) -> None:
+        self._snapshot, self._is_warm = Snapshot(self._model), False
+        self._can_capture = self._paging.can_capture() and not self._config.disable_compile
+
+    def _has_changed(self) -> bool:
+        return self._may_change and not self._snapshot.holds()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -56,27 +49,30 @@ class _PagedModel:
     def _prefill(self, *arguments: Any, **keys: Any) -> Any:
         return type(self._model)._prefill(self, *arguments, **keys)
 
-    def _forward(self, tokens: Tensor, positions: Tensor, step: Pass, **keys: Any) -> Tensor:
+    def _forward(self, inputs: Iterable[Tensor], step: Pass, **keys: Any) -> Any:
+        tokens, positions = inputs
         keys.update(attention_mask=_NO_MASK, position_ids=positions, past_key_values=step, use_cache=True)
-        logits: Tensor = self._model(tokens, return_dict=True, **keys).logits
-        return logits
+        return self._model(tokens, return_dict=True, **keys).logits
 
     def _reserve(self, width: int) -> None:
         if width > self._cache.capacity:
             self._replay, wanted = None, width + max(_LEAST_SPARE, width // 4)
             # A stopping criterion of the user's can outrun the length in the config.
-            self._cache.reserve(min(wanted, self._longest) if width <= self._longest else wanted)
+            longest = self._config.max_length
+            self._cache.reserve(min(wanted, longest) if width <= longest else wanted)
 
-    def _read_prompts(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
+    def _read_prompts(self, tokens: Tensor, positions: Tensor, mask: Tensor) -> Any:
         """As one row with no padding."""
         self._width = tokens.shape[1]
         self._reserve(self._width)
         step, live = self._cache.prefill(), mask.to(tokens.device) != 0
         packed = (x.to(tokens.device).expand_as(live)[live][None] for x in (tokens, positions))
-        return self._forward(*packed, step, logits_to_keep=step.starts[1:] - 1).transpose(0, 1)
+        logits = self._forward(packed, step, logits_to_keep=step.starts[1:] - 1)
+        self._follow_model()
+        return logits.transpose(0, 1)
 
-    def _step(self) -> Tensor:
-        return self._forward(*self._inputs, self._cache.decode())
+    def _step(self) -> Any:
+        return self._forward(self._inputs, self._cache.decode())
 
     def _capture(self) -> None:
         try:
@@ -86,25 +82,22 @@ class _PagedModel:
             warnings.warn(
                 f"generate goes on without a CUDA graph, whose capture failed: {error}", stacklevel=2
             )
-        self._weights = [x.data for x in _tensors_of(self._model)] if self._replay else []
 
-    def _is_stale(self) -> bool:
-        now, then = ([x.data_ptr() for x in each] for each in (_tensors_of(self._model), self._weights))
-        return now != then or not _can_page(self._model)
-
-    def _decode(self, tokens: Tensor, positions: Tensor) -> Tensor | None:
+    def _decode(self, tokens: Tensor, positions: Tensor) -> Any:
         """None if the model can no longer use the cache."""
         self._reserve(self._width + 1)
         self._inputs[0].copy_(tokens)
         self._inputs[1].copy_(positions)
         if self._replay is not None:
             logits = self._replay()
-            if not (self._may_change and self._is_stale()):  # Only now, so that the GPU works meanwhile.
+            if not self._has_changed():  # Only now, so that the GPU works meanwhile.
                 return logits
-            self._replay, self._is_warm = None, False
+            self._replay = None
             self._cache.drop_token()
-        if self._may_change and not _can_page(self._model):
-            return None
+        if self._has_changed():
+            if not _can_page(self._model):
+                return None
+            self._follow_model()
         if self._is_warm and self._can_capture:
             self._capture()
         self._is_warm = True  # An eager step has loaded the kernels.
@@ -147,6 +140,13 @@ def _asks_for_more(model: Any, config: Any, keys: dict[str, Any]) -> bool:
     return any(value is not None and value is not False for value in others)
 
 
+def _is_users(callback: Any) -> bool:
+    is_transformers = type(callback).__module__.startswith("transformers.")
+    return callback is not None and (
+        not is_transformers or isinstance(callback, PrefixConstrainedLogitsProcessor)
+    )
+
+
 def _prompt_lengths(tokens: Tensor, mask: Tensor | None, positions: Tensor | None) -> list[int] | None:
     """None unless every prompt has tokens, and any padding is on their left."""
     if mask is None or mask.shape != tokens.shape or tokens.numel() == 0:
@@ -177,10 +177,7 @@ class Generating:
             prompts = _prompt_lengths(input_ids, keys.get("attention_mask"), keys.get("position_ids"))
             if prompts is None:
                 return loop(self, *arguments, **keys)
-            callbacks = *logits_processor, *stopping_criteria, keys.get("streamer")
-            may_change = not all(
-                each is None or type(each).__module__.startswith("transformers.") for each in callbacks
-            )
+            may_change = any(map(_is_users, (*logits_processor, *stopping_criteria, keys.get("streamer"))))
             paged = _PagedModel(self, prompts, keys["past_key_values"], generation_config, may_change)
             result = loop(paged, *arguments, **keys)
             if generation_config.return_dict_in_generate:
@@ -200,4 +197,4 @@ def page(model: Any) -> None:
     if paging.format.is_fp8 and (reason := paging.why_never()):
         raise ValueError(f'kv_cache="fp8" needs a paged cache, and {reason}')
     if paging.is_causal_lm:
-        model.__class__ = _generating_class(type(model))
+        model.__class__ = _generating_class(model.__class__)

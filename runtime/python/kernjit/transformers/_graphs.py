@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def generation() -> Iterator[None]:
             _generations -= 1
 
 
-def _begin(graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE, device: torch.device) -> None:
+def _begin(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
     """A capture locks the default generator against other threads, and for good if it fails. It gets a copy."""
     generator = torch.cuda.default_generators[device.index]
     state = generator.graphsafe_get_state()
@@ -40,7 +41,7 @@ def _begin(graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE, device: t
         generator.graphsafe_set_state(state)
 
 
-def _end(graph: torch.cuda.CUDAGraph, pool: torch.cuda._POOL_HANDLE, device: torch.device) -> None:
+def _end(graph: torch.cuda.CUDAGraph, pool: Any, device: torch.device) -> None:
     try:
         graph.capture_end()
     except RuntimeError:
@@ -56,7 +57,7 @@ def _record(step: Step, device: torch.device) -> Step | None:
     if device.type != "cuda":
         return None
     graph = torch.cuda.CUDAGraph()
-    first, stream = _first.pop(device, None) or (graph, torch.cuda.Stream(device))  # A failure spoils them.
+    first, stream = _first.pop(device, (graph, torch.cuda.Stream(device)))  # A failure spoils them.
     pool = torch.cuda.graph_pool_handle() if first is graph else first.pool()
     with torch.cuda.stream(stream):
         _begin(graph, pool, device)

@@ -19,8 +19,9 @@ def _pages_for(tokens: int) -> int:
 
 def angle_table(cos: Tensor, sin: Tensor, batch: int) -> Tensor:
     """A row of `cos_sin` for each token."""
-    half = cos.shape[-1] // 2
-    return torch.cat([x[..., :half].expand(batch, -1, half) for x in (cos, sin)], -1).flatten(0, 1)
+    rows, _, size = cos.shape
+    halves = [cos[..., : size // 2], sin[..., : size // 2]]
+    return torch.cat(halves if rows == batch else [x.expand(batch, -1, -1) for x in halves], -1).flatten(0, 1)
 
 
 class _Layer:
@@ -74,7 +75,7 @@ class PagedCache:
         self._sequences = self._range(len(prompts))
 
     def _range(self, *bounds: int) -> Tensor:
-        return torch.arange(*bounds, dtype=torch.int32, device=self.lengths.device)  # type: ignore[no-any-return]
+        return torch.arange(*bounds, dtype=torch.int32, device=self.lengths.device)
 
     def reserve(self, tokens: int) -> None:
         """For each sequence. The tensors move, so a captured pass is void."""

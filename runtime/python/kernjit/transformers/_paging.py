@@ -25,12 +25,16 @@ class Paging:
     def __init__(self, model: Any, format: CacheFormat) -> None:
         self.format = format
         self._children: Mapping[str, Any] = model._modules
-        self._config, self._source = model.config, type(model).__module__
+        self._source = type(model).__module__
         family = type(model).__name__.removesuffix("ForCausalLM")
         self.is_causal_lm = type(self._children.get("model")).__name__ in (
             f"{family}Model",
             f"{family}TextModel",
         )
+
+    @property
+    def _config(self) -> Any:
+        return self._children["model"].config
 
     @property
     def _blocks(self) -> Any:

@@ -1,5 +1,7 @@
 """Proves that what a fused pass would go around is still the libraries' own code, with no hooks."""
 
+import itertools
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +15,7 @@ from transformers.utils import output_capturing
 
 _PACKAGES = ("transformers.", "torch.nn.", "kernjit.")
 _METHODS = ("forward", "_norm")
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 _STOCK_FILES = (
     *(os.path.dirname(file) + os.sep for file in (transformers.__file__, torch.nn.__file__, __file__)),
     _contextlib.__file__,  # torch.no_grad
@@ -60,10 +63,10 @@ def _is_hooked(module: torch.nn.Module, is_called: bool) -> bool:
     members = module.__dict__
     if members["_forward_pre_hooks"] or "forward" in members or "_norm" in members:
         return True
-    for hook in members["_forward_hooks"].values():
-        if not (is_called and is_own(hook, output_capturing.__file__, "output_capturing_hook")):
-            return True
-    return False
+    if not (hooks := members["_forward_hooks"]):
+        return False
+    file = output_capturing.__file__
+    return not (is_called and all(is_own(hook, file, "output_capturing_hook") for hook in hooks.values()))
 
 
 def _is_stock_class(kind: type) -> bool:
@@ -94,22 +97,57 @@ def first_changed(children: Mapping[str, Any]) -> str | None:
     return None
 
 
+class Snapshot:
+    """Notices any assignment in a model's modules, their classes and their config, and any weight that moves.
+
+    It keeps the old values alive, so a graph that was captured from them reads no freed memory.
+    """
+
+    def __init__(self, model: Any) -> None:
+        parts = list(model.modules())
+        kinds = {base for kind in set(map(type, parts)) for base in kind.__mro__}
+        holders = *parts, *kinds, model.config, sys.modules[type(model).__module__]
+        tables: list[Any] = [
+            *map(vars, holders),
+            modules._global_forward_hooks,
+            modules._global_forward_pre_hooks,
+        ]
+        tables += [vars(part)[name] for part in parts for name in _TABLES]
+        self._views = [table.values() for table in tables]
+        self._values = list(itertools.chain.from_iterable(self._views))
+        self._tensors = [value for value in self._values if type(value) in (torch.Tensor, torch.nn.Parameter)]
+        self._memory = [tensor.data for tensor in self._tensors]
+        self._addresses = list(map(torch.Tensor.data_ptr, self._memory))
+
+    def holds(self) -> bool:
+        values = list(itertools.chain.from_iterable(self._views))
+        if len(values) != len(self._values) or not all(map(operator.is_, values, self._values)):
+            return False
+        return list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+
+
 class Unchanged:
     """Remembers the classes of some modules, and of the block whose `forward` stands for them."""
 
     def __init__(self, bypassed: Sequence[Any], *others: type) -> None:
         self._types = [type(module) for module in bypassed]
-        kinds = dict.fromkeys([*self._types, *others])
-        self._methods = list(dict.fromkeys(method for kind in kinds for method in _methods(kind)))
+        self._kinds = list(dict.fromkeys(self._types))
+        methods = (method for kind in (*self._kinds, *others) for method in _methods(kind))
+        self._methods = list(dict.fromkeys(methods))
 
     def holds(self, bypassed: Sequence[Any], called: Any = None) -> bool:
-        """`called` is the one among them that the fused pass still calls."""
+        """`called` is the one among them that the fused pass still calls. Generators would double its time."""
         if modules._global_forward_hooks or modules._global_forward_pre_hooks:
             return False
-        if [type(module) for module in bypassed] != self._types:
+        if list(map(type, bypassed)) != self._types:
             return False
-        if any(_is_hooked(module, module is called) for module in bypassed):
-            return False
-        if any(kind.__call__ is not torch.nn.Module.__call__ for kind in self._types):
-            return False
-        return all(is_own(getattr(kind, name), file, name) for kind, name, file in self._methods)
+        for module in bypassed:
+            if _is_hooked(module, module is called):
+                return False
+        for kind in self._kinds:
+            if kind.__call__ is not torch.nn.Module.__call__:
+                return False
+        for kind, name, file in self._methods:
+            if not is_own(getattr(kind, name), file, name):
+                return False
+        return True
