@@ -183,7 +183,8 @@ def test_after_its_manifest_a_model_compiles_nothing(device, no_warm_up, tmp_pat
     ]
     listed = json.loads(subprocess.check_output(command))
     assert listed == manifest(folder, "block", max_tokens=64)
-    assert {spec["op"] for spec in listed["kernels"]} == {"quantize", "gemm", "kv_write", "route", "moe"}
+    ops = {"quantize", "gemm", "kv_write", "attention", "kv_gather", "route", "moe"}
+    assert {spec["op"] for spec in listed["kernels"]} == ops
     kernjit.warmup(listed, device)
     before = kernels_loaded(device)
     model = from_pretrained(folder, "block").to(device)

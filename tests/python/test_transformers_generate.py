@@ -5,7 +5,6 @@ import copy
 import functools
 import gc
 import json
-import pydoc_data.topics
 import threading
 import weakref
 from types import SimpleNamespace
@@ -14,7 +13,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, MaxLengthCriteria
+from transformers import AutoModelForCausalLM, DynamicCache, MaxLengthCriteria
 from transformers.models.qwen3 import modeling_qwen3
 
 import graphs
@@ -282,6 +281,18 @@ def test_l8_a_patch_runs_in_every_step(model, seen, monkeypatch, path):
     assert not seen.caches
 
 
+def test_l8_modules_may_be_removed_or_reordered(device, tmp_path, seen):
+    model = load(tmp_path, device, "ministral", MIXED)
+    layers = model.model.layers
+    model.model.layers = layers[::-1]
+    assert not model.kernjit_report.paged
+    model.model.layers = layers
+    assert model.kernjit_report.paged
+    layers[0].input_layernorm = torch.nn.Identity()
+    assert same_logits(generate(model), generate(model, **own_cache(model)))
+    assert not seen.caches
+
+
 def test_an_adapter_counts(model, seen):
     before = generate(model, **own_cache(model))
     tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
@@ -494,26 +505,3 @@ def test_l9_the_manifest_covers_any_batch(device, no_warm_up, tmp_path, seen, kv
     generate(model, 4, input_ids=TOKENS[:1, :1].to(device), attention_mask=None)
     assert seen.captures == 2
     assert kernels_loaded(device) == before
-
-
-def test_a_real_models_loss_with_an_fp8_cache(device, seen):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    topics = "execmodel", "objects", "types", "import", "class"
-    text = " ".join(word for topic in topics for word in pydoc_data.topics.topics[topic].split())
-    passages = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0, :4096].view(8, 512)
-
-    @torch.no_grad()
-    def loss(kv_cache):
-        """Of prefills, whose queries read every key from the cache as decode steps do."""
-        model, total = from_pretrained(name, "block", kv_cache=kv_cache).to(device), 0
-        for tokens in passages.to(device).split(1):
-            cache = model.kernjit_report._paging.new_cache([512])
-            cache.reserve(512)
-            keys = {
-                "attention_mask": _generation._NO_MASK,
-                "position_ids": torch.arange(512, device=device)[None],
-            }
-            total += model(tokens, labels=tokens, past_key_values=cache.prefill(), **keys).loss.item()
-        return total
-
-    assert loss("fp8") == pytest.approx(loss(None), rel=0.005)

@@ -196,5 +196,5 @@ def page(model: Any) -> None:
     paging = model.kernjit_report._paging = Paging(model, vars(model).pop("kernjit_cache_format"))
     if paging.format.is_fp8 and (reason := paging.why_never()):
         raise ValueError(f'kv_cache="fp8" needs a paged cache, and {reason}')
-    if paging.is_causal_lm:
+    if paging.is_known:
         model.__class__ = _generating_class(model.__class__)

@@ -26,10 +26,10 @@ class Paging:
         self.format = format
         self._children: Mapping[str, Any] = model._modules
         self._source = type(model).__module__
-        family = type(model).__name__.removesuffix("ForCausalLM")
-        self.is_causal_lm = type(self._children.get("model")).__name__ in (
-            f"{family}Model",
-            f"{family}TextModel",
+        family, decoder = type(model).__name__.removesuffix("ForCausalLM"), self._children.get("model")
+        is_causal_lm = type(decoder).__name__ in (f"{family}Model", f"{family}TextModel")
+        self.is_known = is_causal_lm and any(
+            isinstance(each, FusedBlock) for each in getattr(decoder, "layers", ())
         )
 
     @property
@@ -50,9 +50,9 @@ class Paging:
 
     def why_never(self) -> str | None:
         """What the architecture and the loaded layers stand against."""
-        blocks = getattr(self._children["model"], "layers", ()) if self.is_causal_lm else ()
-        if not any(isinstance(block, FusedBlock) for block in blocks):
+        if not self.is_known:
             return "the model is no causal language model with fused blocks"
+        blocks = self._blocks
         for index, block in enumerate(blocks):
             if not isinstance(block, FusedBlock) or not isinstance(block.self_attn, FusedAttention):
                 return f"the attention of block {index} is not fused"
@@ -73,9 +73,17 @@ class Paging:
             return None
         return f"attention has no fast kernel for heads of {size} on {target}"
 
+    def _first_unfused(self) -> str | None:
+        for index, block in enumerate(self._blocks):
+            if isinstance(block, FusedBlock) and not (
+                block.is_fused() and block.self_attn.layer_idx == index
+            ):
+                return f"a part of block {index}"
+        return None
+
     def _why_patched(self) -> str | None:
-        if not all(block.is_fused() and block.self_attn.can_page() for block in self._blocks):
-            return "a block does not run fused, or its attention function is not Transformers' own"
+        if not all(block.self_attn.can_page() for block in self._blocks):
+            return "its RoPE or its attention function is not Transformers' own"
         source, kind = sys.modules[self._source], self._config._attn_implementation
         masks = [getattr(source, name) for name in _MASKS if hasattr(source, name)]
         masks.append(masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(kind))
@@ -84,9 +92,7 @@ class Paging:
         return None
 
     def why_not(self) -> str | None:
-        if not self.is_causal_lm:
-            return self.why_never()
-        if name := first_changed(self._children):
+        if self.is_known and (name := first_changed(self._children) or self._first_unfused()):
             return f"{name} is hooked, patched or replaced"
         return self.why_never() or self._why_patched() or self._why_slow()
 
