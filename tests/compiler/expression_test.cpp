@@ -2,7 +2,7 @@
 
 #include "compiler/emit/emit.hpp"
 #include "compiler/plan/planner.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
 #include "tests/support/compiles.hpp"
 #include "tests/support/errors.hpp"
 

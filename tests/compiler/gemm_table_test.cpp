@@ -4,7 +4,7 @@
 #include "compiler/emit/emit.hpp"
 #include "compiler/ops/gemm/cost.hpp"
 #include "compiler/plan/planner.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
 #include "tests/support/errors.hpp"
 
 // Which plan each number of rows gets.

@@ -1,7 +1,7 @@
 #include <set>
 
 #include "compiler/plan/planner.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
 #include "tests/support/compiles.hpp"
 #include "tests/support/errors.hpp"
 

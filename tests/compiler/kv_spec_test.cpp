@@ -8,7 +8,7 @@
 
 #include "compiler/emit/members.hpp"
 #include "compiler/plan/planner.hpp"
-#include "tests/kernels/kv_case.hpp"
+#include "tests/kernels/kv/case.hpp"
 #include "tests/support/compiles.hpp"
 
 namespace jit::test {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "tests/kernels/gemm_fixture.hpp"
-#include "tests/kernels/quantize_fixture.hpp"
-#include "tests/kernels/weight_parts_case.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
+#include "tests/kernels/gemm/weight_parts_case.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

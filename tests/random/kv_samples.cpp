@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "tests/kernels/kv_reference.hpp"
-#include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/kv/reference.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

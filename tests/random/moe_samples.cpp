@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "tests/kernels/gemm_fixture.hpp"
-#include "tests/kernels/moe_case.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
+#include "tests/kernels/moe/case.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
-#include "tests/kernels/four_bit_case.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
+#include "tests/kernels/gemm/four_bit_case.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

@@ -4,8 +4,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "tests/kernels/delayed_reference.hpp"
-#include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/quantize/delayed_reference.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

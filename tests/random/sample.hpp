@@ -4,7 +4,7 @@
 #include <set>
 #include <string>
 
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
 #include "tests/random/draw.hpp"
 #include "tests/support/tensors.hpp"
 #include "tools/kernjit/run/run.hpp"

@@ -4,7 +4,7 @@
 #include <latch>
 #include <thread>
 
-#include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 

@@ -3,7 +3,7 @@
 
 #include <fmt/format.h>
 
-#include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/support/scratch.hpp"
 
 // tools/sanitize runs these under ThreadSanitizer.

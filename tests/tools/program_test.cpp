@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tests/kernels/quantize_fixture.hpp"
+#include "tests/kernels/quantize/fixture.hpp"
 #include "tests/support/errors.hpp"
 
 namespace jit::test {

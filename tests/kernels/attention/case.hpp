@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/kernels/kv_case.hpp"
+#include "tests/kernels/kv/case.hpp"
 
 namespace jit::test {
 

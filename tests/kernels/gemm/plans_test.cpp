@@ -1,0 +1,181 @@
+#include "tests/kernels/gemm/plans_fixture.hpp"
+
+namespace jit::test {
+namespace {
+
+using enum DType;
+
+class GemmPlans : public GemmPlansFixture {
+ protected:
+  // Each plan is exact on small integers. On data that rounds, batch_invariant makes them agree in every bit.
+  static void check_plans(const GemmSpec& spec, const Features& features,
+                          const std::vector<double>& counts = {}) {
+    const std::set<std::string> plans = plans_with(spec, features);
+    const HostTensors rounding = make_inputs(spec, {.counts = counts, .data = Data::normal});
+    std::optional<HostTensor> first;
+    for (const std::string& plan : plans) {
+      SCOPED_TRACE(plan);
+      Runtime tuned = runtime_with(spec, plan);
+      check(spec, {.counts = counts}, tuned);
+      if (!spec.batch_invariant || plans.size() == 1) continue;
+      const HostTensor out = multiply(spec, rounding, tuned);
+      if (first) {
+        EXPECT_TRUE(out == *first) << "the bits differ from the last plan's";
+      }
+      first = out;
+    }
+  }
+
+  static void check_families(GemmSpec spec, const std::vector<double>& counts = {}) {
+    if (target() == Target::sm_90a) {
+      check_plans(spec,
+                  {WITH(tile.split > 2), WITH(tile.split > 1 && tile.swap),
+                   WITH(tile.split > 1 && !tile.swap), WITH(tile.split > 1 && tile.cluster() > tile.split)},
+                  counts);
+    }
+    spec.batch_invariant = true;
+    check_plans(
+        spec,
+        {WITH(tile.swap && tile.panels > 0), WITH(tile.swap && tile.right > 128), WITH(tile.panels == 0),
+         WITH(!tile.swap && tile.warpgroups > 1), WITH(tile.teams > 1), WITH(tile.cluster_m > 1),
+         WITH(tile.cluster_n > 1), WITH(tile.resident > 1), WITH(!tile.swap && tile.panels > 1),
+         WITH(tile.mma_tiles > 1), WITH(tile.pieces > 1 || tile.defer)},
+        counts);
+  }
+
+  // Odd numbers of tiles leave a block of a cluster with none. K is seven steps, the last a short one.
+  static constexpr std::int64_t kFew = 43, kMany = 299, kN = 328, kK = 784;
+
+  static GemmSpec fast_rowwise(std::int64_t m) {
+    GemmSpec spec = gemm_of({m, kK}, {kN, kK});
+    spec.fast_accum = true;
+    spec.bias = {bf16};
+    return spec;
+  }
+
+  static GemmSpec masked(std::int64_t m) {
+    GemmSpec spec = gemm_of({3, m, kK}, {3, 200, kK});
+    spec.row_counts = {i32};
+    spec.fast_accum = true;
+    return spec;
+  }
+
+  static GemmSpec blockwise(std::int64_t m, std::int64_t b_rows) {
+    return gemm_of({m, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(b_rows), f16);
+  }
+
+  static GemmSpec gated(GemmSpec spec, std::int64_t columns) {
+    spec.b.shape[0] = 2 * columns;
+    spec.activation = "swiglu";
+    return spec;
+  }
+
+  static GemmSpec with_epilogue(GemmSpec spec, bool halves) {
+    const Size rows = spec.a.shape.end()[-2];
+    const auto columns = std::get<std::int64_t>(spec.b.shape.end()[-2]) / (halves ? 2 : 1);
+    spec.epilogue = halves ? reference::kGatedEpilogue : reference::kPlainEpilogue;
+    spec.inputs = {
+        {"by_column", {f32, {columns}}}, {"r", {bf16, {rows, columns}}}, {"by_row", {f16, {rows, 1}}}};
+    return spec;
+  }
+
+  static GemmSpec stacked(std::int64_t m) {
+    return gemm_of({m, kK}, {4, 200, kK}, per_block(1), per_block(128));
+  }
+};
+
+TEST_P(GemmPlans, FastRowwiseWithFewRows) { check_families(fast_rowwise(kFew)); }
+TEST_P(GemmPlans, FastRowwiseWithManyRows) { check_families(fast_rowwise(kMany)); }
+TEST_P(GemmPlans, PreciseRowwiseWithFewRows) {
+  check_families(gemm_of({kFew, kK}, {kN, kK}, per_row(), per_row(), f32));
+}
+TEST_P(GemmPlans, PreciseRowwiseWithManyRows) { check_families(gemm_of({kMany, kK}, {kN, kK})); }
+TEST_P(GemmPlans, Blocks1d2dWithFewRows) { check_families(blockwise(kFew, 128)); }
+TEST_P(GemmPlans, Blocks1d2dWithManyRows) { check_families(blockwise(kMany, 128)); }
+TEST_P(GemmPlans, Blocks1d1dWithFewRows) { check_families(blockwise(kFew, 1)); }
+TEST_P(GemmPlans, Blocks1d1dWithManyRows) { check_families(blockwise(kMany, 1)); }
+TEST_P(GemmPlans, StackedWithFewRows) { check_families(stacked(80), {5, 0, 67, 3}); }
+TEST_P(GemmPlans, StackedWithManyRows) { check_families(stacked(500), {299, 0, 17, 150}); }
+TEST_P(GemmPlans, MaskedWithFewRows) { check_families(masked(kFew), {kFew, 0, 17}); }
+TEST_P(GemmPlans, MaskedWithManyRows) { check_families(masked(kMany), {130, 0, kMany}); }
+
+TEST_P(GemmPlans, SwigluWithFewRows) { check_families(gated(fast_rowwise(kFew), 168)); }
+TEST_P(GemmPlans, SwigluWithManyRows) { check_families(gated(fast_rowwise(kMany), 168)); }
+TEST_P(GemmPlans, SwigluOfBlocksWithFewRows) { check_families(gated(blockwise(kFew, 128), 256)); }
+TEST_P(GemmPlans, SwigluOfBlocksWithManyRows) { check_families(gated(blockwise(kMany, 128), 192)); }
+
+TEST_P(GemmPlans, EpilogueWithFewRows) { check_families(with_epilogue(fast_rowwise(kFew), false)); }
+TEST_P(GemmPlans, EpilogueWithManyRows) { check_families(with_epilogue(blockwise(kMany, 128), false)); }
+TEST_P(GemmPlans, EpilogueOfMaskedBatches) {
+  check_families(with_epilogue(masked(kMany), false), {130, 0, kMany});
+}
+TEST_P(GemmPlans, GatedEpilogueOfStackedGroups) {
+  GemmSpec spec = stacked(500);
+  spec.b.shape[1] = 208;
+  check_families(with_epilogue(spec, true), {299, 0, 17, 150});
+}
+
+// Wide tiles load the residual after the mainloop, in eights unless they are swapped. The widest cannot hold
+// it.
+TEST_P(GemmPlans, AResidualInWideTiles) {
+  check_plans(with_epilogue(fast_rowwise(kMany), false),
+              {WITH(!tile.swap && tile.right == 192 && tile.mma_tiles == 1),
+               WITH(!tile.swap && tile.right == 96 && tile.mma_tiles == 2),
+               WITH(tile.swap && tile.right == 208), WITH(tile.mma_tiles * tile.right == 384)});
+}
+
+TEST_P(GemmPlans, BlocksOf64AlongK) {
+  check_families(gemm_of({kMany, kK}, {kN, kK}, per_block(1, 64, "gemm"), per_block(64, 64)));
+}
+TEST_P(GemmPlans, BlocksOf64BesideBlocksOf128) {
+  check_families(gemm_of({kFew, kK}, {kN, kK}, per_block(1), per_block(128, 64)));
+}
+
+// TMA adds the panels to the output.
+TEST_P(GemmPlans, WeightGradient) {
+  GemmSpec spec = gemm_of({kMany, kK}, {kN, kK}, per_block(1, 128, "gemm"), per_block(1, 128, "gemm"), f32);
+  spec.accumulate = true;
+  check_plans(spec, {WITH(tile.panels > 0 && tile.split == 1), WITH(tile.panels > 0 && tile.split > 1),
+                     WITH(tile.panels > 0 && tile.mma_tiles > 1), WITH(tile.panels == 0)});
+}
+
+// A round is deferred only where a block has several tiles.
+TEST_P(GemmPlans, DeferredStores) {
+  GemmSpec spec = gemm_of({2100, 144}, {2312, 144});
+  spec.fast_accum = true;
+  check_plans(spec, {WITH(tile.defer && tile.swap), WITH(tile.defer && !tile.swap)});
+}
+
+// K is barely longer than the ring, and the last rows leave the second warpgroup with none.
+TEST_P(GemmPlans, TheFirstWarpgroupLeads) {
+  for (const std::int64_t k : {512, 528, 784}) {
+    GemmSpec spec = gemm_of({kMany, k}, {kN, k});
+    spec.fast_accum = spec.batch_invariant = true;
+    const Spec parsed = spec;
+    const auto with_lead =
+        [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
+      return [&op, feature](const GemmTile& tile) { return tile.stagger_steps(op) > 0 && feature(tile); };
+    };
+    check_plans(spec, {with_lead(WITH(tile.stages == 3)), with_lead(WITH(tile.swap && tile.cluster_n > 1)),
+                       with_lead(WITH(!tile.swap && tile.cluster_m > 1)), with_lead(WITH(tile.defer)),
+                       with_lead(WITH(tile.mma_tiles > 1))});
+  }
+}
+
+TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
+  GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());
+  spec.bias = {f32};
+  spec.accumulate = spec.constant_weights = true;
+  check_plans(spec, {WITH(tile.split == 5), WITH(tile.split == 7), WITH(tile.split == 8)});
+}
+
+// A thread's eight columns straddle two scales, although the tile's width is a multiple of the block's.
+TEST_P(GemmPlans, BlocksOfTwelveRows) {
+  check_plans(gemm_of({kMany, 272}, {kN, 272}, per_block(12), per_block(12)),
+              {WITH(tile.n() == 48), WITH(tile.n() == 96), WITH(tile.swap && tile.m() == 48)});
+}
+
+KJ_TEST_ON_EACH_TARGET(GemmPlans);
+
+}  // namespace
+}  // namespace jit::test
