@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "tests/kernels/four_bit_case.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
-#include "tests/kernels/moe_case.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
+#include "tests/kernels/gemm/four_bit_case.hpp"
+#include "tests/kernels/moe/case.hpp"
 #include "tests/random/sample.hpp"
 
 namespace jit::test {

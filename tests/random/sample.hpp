@@ -4,8 +4,8 @@
 #include <set>
 #include <string>
 
-#include "tests/kernels/four_bit_case.hpp"
-#include "tests/kernels/gemm_fixture.hpp"
+#include "tests/kernels/gemm/fixture.hpp"
+#include "tests/kernels/gemm/four_bit_case.hpp"
 #include "tests/random/draw.hpp"
 #include "tests/support/tensors.hpp"
 #include "tools/kernjit/run/run.hpp"
