@@ -44,6 +44,15 @@ Format in_int4(i64 group, const Node& key) {
   return in_four_bits("int4", group, key);
 }
 
+Format in_nvfp4(const char* layout, const Node& key) {
+  return {.codes = "nvfp4", .group = 16, .layout = layout, .preset = "none", .key = key};
+}
+
+// Tokens stay in 16 bits. In FP8, every 32 columns of every sum would need a product of two scales.
+Format in_mxfp8(const Node& key) {
+  return {.block = std::array<i64, 2>{1, 32}, .scale_dtype = "torch.uint8", .preset = "none", .key = key};
+}
+
 Groups read_fp8(const Node& node) {
   if (given(node["fmt"])) node["fmt"].word({"e4m3", "e4m3fn", "float8_e4m3fn", "torch.float8_e4m3fn"});
   const Node scheme = node["activation_scheme"], block = node["weight_block_size"];
@@ -65,17 +74,65 @@ Groups read_fbgemm(const Node& node) {
   return {{{.block = "row", .preset = "fbgemm_row", .scale_ub = given(bound) ? bound.magnitude() : 1200}}};
 }
 
-Groups read_modelopt(const Node& node) {
-  unnested(node)["quant_algo"].word({"fp8"});
-  return {{{.block = "tensor", .preset = "static"}}};
+// Of a whole ModelOpt checkpoint, or of one entry of its `quantized_layers`.
+Format read_algorithm(const Node& node) {
+  const Node key = node["quant_algo"];
+  const size_t algorithm = key.word({"fp8", "mxfp8", "nvfp4", "w4a16_nvfp4"});
+  if (given(node["weight_scale_encoding"])) node["weight_scale_encoding"].fail("it is not covered");
+  if (algorithm == 0) return {.block = "tensor", .preset = "static"};
+  if (algorithm == 1) return in_mxfp8(key);
+  if (given(node["group_size"])) node["group_size"].integer(16, 16);
+  return in_nvfp4("modelopt", key);
+}
+
+// A layer's first expert stands for the others, of which a config may list tens of thousands.
+bool is_later_expert(std::string_view module) {
+  constexpr std::string_view kExperts = ".experts.";
+  const size_t at = module.find(kExperts);
+  return at != std::string_view::npos && module.substr(at + kExperts.size()).find_first_of("123456789") == 0;
+}
+
+Groups read_modelopt(const Node& outer) {
+  const Node node = unnested(outer), layers = node["quantized_layers"];
+  if (!is_word(node["quant_algo"], "mixed_precision")) return {{read_algorithm(node)}};
+  Groups groups;
+  for (const std::string& module : layers.is_object() ? layers.keys() : std::vector<std::string>()) {
+    if (is_later_expert(module)) continue;
+    const Format format = read_algorithm(layers[module]);
+    auto same = std::ranges::find_if(groups, [&](const Declaration::Group& each) {
+      return each.format.codes == format.codes && each.format.block == format.block;
+    });
+    if (same == groups.end()) same = groups.insert(same, {format});
+    same->targets.push_back(module);
+  }
+  if (groups.empty()) layers.fail("MIXED_PRECISION needs each quantized module's quant_algo here");
+  return groups;
+}
+
+Groups read_mxfp8(const Node& node) {
+  Groups groups = {{in_mxfp8(node["quant_method"])}};
+  if (const Node experts = node["moe_quant_algo"]; given(experts)) {
+    experts.word({"nvfp4"});
+    node["moe_quant_format"].word({"nvfp4-pack-quantized"});
+    groups.insert(groups.begin(), {.format = in_nvfp4("", experts), .experts_only = true});
+  }
+  return groups;
 }
 
 Groups read_mxfp4(const Node& node) {
-  return {{.format = in_four_bits("mxfp4", 32, node["quant_method"]), .experts_only = true}};
+  Format format = in_four_bits("mxfp4", 32, node["quant_method"]);
+  format.layout = "gpt_oss";
+  return {{.format = format, .experts_only = true}};
+}
+
+// "weight" and "static" change only the order of calibration.
+bool is_reordered(const Node& order) {
+  return given(order) &&
+         (order.is_string() ? order.word({"group", "dynamic", "weight", "static"}) < 2 : order.flag());
 }
 
 Format read_int4(const Node& group, const Node& storage) {
-  const Node weights = group["weights"], inputs = group["input_activations"], order = weights["actorder"];
+  const Node weights = group["weights"], inputs = group["input_activations"];
   weights["num_bits"].integer(4, 4);
   if (given(storage)) storage.word({"pack-quantized", "mixed-precision"});
   if (given(inputs) && !is_set(inputs["dynamic"]))
@@ -83,10 +140,7 @@ Format read_int4(const Node& group, const Node& storage) {
   const bool grouped = weights["strategy"].word({"channel", "group"}) == 1;
   const Node key = weights[grouped ? "group_size" : "strategy"];
   Format format = in_int4(grouped ? key.integer(1, kLargestBlock) : 0, key);
-  // "weight" and "static" change only the order of calibration.
-  format.reordered =
-      given(order) &&
-      (order.is_string() ? order.word({"group", "dynamic", "weight", "static"}) < 2 : order.flag());
+  format.reordered = is_reordered(weights["actorder"]);
   format.zeros = given(weights["symmetric"]) && !weights["symmetric"].flag();
   const Words dtypes = {"torch.bfloat16", "torch.float16", "torch.float32"};
   if (const Node dtype = weights["scale_dtype"]; given(dtype))
@@ -94,21 +148,56 @@ Format read_int4(const Node& group, const Node& storage) {
   return format;
 }
 
+// NVFP4, MXFP4 and MXFP8 each fix all of these.
+void expect_small_groups(const Node& weights, i64 size, std::string_view scale_dtype) {
+  weights["group_size"].integer(size, size);
+  if (given(weights["scale_dtype"])) weights["scale_dtype"].word({scale_dtype});
+  if (given(weights["symmetric"]) && !weights["symmetric"].flag())
+    weights["symmetric"].fail("only int4 weights may have zero points");
+  if (is_reordered(weights["actorder"])) weights["actorder"].fail("only int4 weights may be reordered");
+}
+
+Format read_float4(const Node& weights, const Node& storage) {
+  const bool is_nvfp4 = weights["strategy"].word({"group", "tensor_group"}) == 1;
+  expect_small_groups(weights, is_nvfp4 ? 16 : 32, is_nvfp4 ? "torch.float8_e4m3fn" : "torch.uint8");
+  if (given(storage))
+    storage.word({is_nvfp4 ? "nvfp4-pack-quantized" : "mxfp4-pack-quantized", "mixed-precision"});
+  return is_nvfp4 ? in_nvfp4("", weights["strategy"]) : in_four_bits("mxfp4", 32, weights["group_size"]);
+}
+
+bool is_float(const Node& side, i64 bits) {
+  return side.is_object() && side["num_bits"].integer_or(8, 1, 64) == bits && is_word(side["type"], "float");
+}
+
 Format read_float8(const Node& group) {
   const Node weights = group["weights"], inputs = group["input_activations"];
-  for (const Node& side : {weights, inputs}) {
-    if (!side.is_object() || side["num_bits"].integer_or(8, 1, 64) != 8 || !is_word(side["type"], "float"))
-      side.fail("only int4 weights, and FP8 weights with FP8 activations, are covered");
+  if (!is_float(weights, 8)) weights.fail("only int4, FP4 and FP8 weights are covered");
+  const size_t strategy = weights["strategy"].word({"tensor", "channel", "block", "group"});
+  if (strategy == 3) {
+    weights["scale_dtype"].word({"torch.uint8"});
+    expect_small_groups(weights, 32, "torch.uint8");
+    return in_mxfp8(weights["strategy"]);
   }
-  const size_t strategy = weights["strategy"].word({"tensor", "channel", "block"});
+  const Block whole = strategy == 0 ? "tensor" : "row";
+  if (!given(inputs)) {
+    const Block block = strategy == 2 ? in_blocks(weights["block_structure"], false).block : whole;
+    return {.block = block, .preset = "none", .key = inputs};
+  }
+  if (!is_float(inputs, 8)) inputs.fail("FP8 weights take FP8 activations, or 16-bit ones");
   const bool is_static = is_word(inputs["strategy"], "tensor") && !is_set(inputs["dynamic"]);
   // As in vLLM, dynamic activations follow the weights' blocks.
   if (strategy == 2) return in_blocks(weights["block_structure"], is_static);
   const char* const presets[] = {is_static ? "static" : "te_current", "mslk_row", "vllm_group"};
-  Format format = {.block = strategy == 0 ? "tensor" : "row",
+  Format format = {.block = whole,
                    .preset = presets[inputs["strategy"].word({"tensor", "token", "group"})]};
   if (format.preset == "vllm_group") format.columns = inputs["group_size"].integer(1, kLargestBlock);
   return format;
+}
+
+Format read_scheme(const Node& group, const Node& storage) {
+  const Node weights = group["weights"];
+  if (is_word(weights["type"], "int")) return read_int4(group, storage);
+  return is_float(weights, 4) ? read_float4(weights, storage) : read_float8(group);
 }
 
 Groups read_compressed_tensors(const Node& node) {
@@ -122,8 +211,7 @@ Groups read_compressed_tensors(const Node& node) {
     const Node group = all[name];
     if (!given(group["weights"])) continue;  // It only rounds activations, as of attention.
     const Node storage = (given(group["format"]) ? group : node)["format"];
-    const bool is_int = is_word(group["weights"]["type"], "int");
-    groups.push_back({is_int ? read_int4(group, storage) : read_float8(group), patterns(group["targets"])});
+    groups.push_back({read_scheme(group, storage), patterns(group["targets"])});
   }
   if (groups.empty()) all.fail("it quantizes no layer");
   return groups;
@@ -218,6 +306,7 @@ constexpr Method kMethods[] = {
     {"fp8", read_fp8, "modules_to_not_convert, ignored_layers"},
     {"fbgemm_fp8", read_fbgemm, "modules_to_not_convert"},
     {"modelopt", read_modelopt, "ignore, exclude_modules"},
+    {"mxfp8", read_mxfp8, "ignored_layers, modules_to_not_convert"},
     {"mxfp4", read_mxfp4, "modules_to_not_convert"},
     {"compressed-tensors", read_compressed_tensors, "ignore"},
     {"awq", read_awq, "modules_to_not_convert"},

@@ -62,6 +62,26 @@ std::vector<StoredTensor> int4_tensors(const Format& format, const std::string& 
   return row;
 }
 
+// Two codes share a byte. compressed-tensors stores the reciprocal of NVFP4's scale for the whole matrix.
+std::vector<StoredTensor> fp4_tensors(const Format& format, const std::string& matrix, const Extents& shape,
+                                      i64 groups) {
+  const i64 n = shape[shape.size() - 2], k = shape.back();
+  if (format.layout == "gpt_oss") {
+    return {{"codes", {matrix + "_blocks"}, {"uint8"}, {ending(shape, {n, groups, 16})}},
+            {"scale", {matrix + "_scales"}, {"uint8"}, {ending(shape, {n, groups})}}};
+  }
+  const bool is_nvfp4 = format.codes == "nvfp4", is_modelopt = format.layout == "modelopt";
+  std::vector<StoredTensor> row = {
+      {"codes", {is_modelopt ? matrix : matrix + "_packed"}, {"uint8"}, {ending(shape, {n, pieces(k, 2)})}},
+      {"scale", {matrix + "_scale"}, {is_nvfp4 ? "float8_e4m3fn" : "uint8"}, {ending(shape, {n, groups})}}};
+  if (is_modelopt) {
+    row.push_back({"factor", {matrix + "_scale_2"}, kFloats, one_value(shape)});
+  } else if (is_nvfp4) {
+    row.push_back({"divisor", {matrix + "_global_scale"}, kFloats, one_value(shape)});
+  }
+  return row;
+}
+
 }  // namespace
 
 Format named_format(std::string_view name, std::string_view what) {
@@ -90,20 +110,19 @@ std::vector<StoredTensor> stored_tensors(const Format& format, const std::string
   if (shape.size() < 2) throw InputError(fmt::format("{} is no matrix", matrix));
   const i64 n = shape[shape.size() - 2], k = shape.back();
   const i64 groups = format.group == 0 ? 1 : pieces(k, format.group);
-  if (format.codes == "mxfp4") {
-    return {{"codes", {matrix + "_blocks"}, {"uint8"}, {ending(shape, {n, groups, 16})}},
-            {"scale", {matrix + "_scales"}, {"uint8"}, {ending(shape, {n, groups})}}};
-  }
   if (format.codes == "int4") return int4_tensors(format, matrix, shape, groups);
+  if (!format.is_fp8()) return fp4_tensors(format, matrix, shape, groups);
   // Tools write each other's methods, each with its own names.
   const auto either = [&](const std::string& usual, const std::string& inverse) {
     return format.scale_inv ? std::vector{inverse, usual} : std::vector{usual, inverse};
   };
+  Words dtypes = {"uint8", "float8_e8m0fnu"};  // A byte is an exponent.
+  if (format.scale_dtype != "torch.uint8") dtypes.insert(dtypes.begin(), kFloats.begin(), kFloats.end());
   std::vector<StoredTensor> row = {
       {"codes", {matrix}, {"float8_e4m3fn"}, {shape}},
       {"scale",
        either(matrix + "_scale", matrix + "_scale_inv"),
-       {"float32", "bfloat16", "float16", "float8_e8m0fnu", "uint8"},  // A byte is an exponent.
+       dtypes,
        fp8_scale_shapes(format.block, shape, n, k)},
       {"blank", {matrix + "_zero_point"}}};
   if (format.preset == "static") {
@@ -120,7 +139,8 @@ Words harmless_tensors() {
   return split_list(
       "weight_shape, "
       // They say how activations could be rounded.
-      "input_scale, activation_scale, input_zero_point, input_scale_ub, output_scale, output_zero_point, "
+      "input_scale, activation_scale, input_global_scale, input_zero_point, input_scale_ub, output_scale, "
+      "output_zero_point, "
       // They belong to an FP8 KV cache or to FP8 attention.
       "k_scale, v_scale, kv_scale, q_scale, prob_scale, prob_output_scale, k_zero_point, v_zero_point, "
       "q_zero_point");

@@ -12,21 +12,22 @@ namespace jit {
 
 // How a checkpoint holds one matrix, and how the activations that meet it are quantized.
 struct Format {
-  std::string codes = "e4m3";  // Or "int4" or "mxfp4".
+  std::string codes = "e4m3";  // Or "int4", "mxfp4" or "nvfp4".
   Block block = "row";         // What shares a scale of FP8 codes.
   i64 group = 0;               // The 4-bit codes that share a scale. With none, a whole row does.
   bool zeros = false;          // int4 codes have zero points.
-  std::string scale_dtype;     // PyTorch's name for that of int4 scales, if the config gives it.
-  std::string layout;          // Of int4: "awq", "gptq" or "gptq_v2". With none, it is compressed-tensors'.
+  std::string scale_dtype;     // PyTorch's name for that of int4 or MXFP8 scales, if the config gives it.
+  // Of 4-bit codes: "awq", "gptq", "gptq_v2", "gpt_oss" or "modelopt". With none, it is compressed-tensors'.
+  std::string layout;
   bool reordered = false;      // The columns of an int4 group are not neighbours, and a tensor names them.
   bool scale_inv = false;      // Its tool says weight_scale_inv and activation_scale.
 
-  std::string preset;  // Of the activations.
+  std::string preset;  // Of the activations. With "none" they stay in 16 bits.
   i64 columns = 0;     // Of a token that share a scale, if the preset has blocks.
   bool pow2 = false;
   float scale_ub = 0;
 
-  Node key;  // The one that sets the block or the group, if a config does.
+  Node key;  // The one that sets the block or the group, or that keeps activations in 16 bits.
 
   bool is_fp8() const { return codes == "e4m3"; }
 };
@@ -36,8 +37,8 @@ Format named_format(std::string_view name, std::string_view what);
 
 // One of the tensors of a matrix. The first name, dtype and shape are the usual ones.
 struct StoredTensor {
-  // "codes", "scale", "zeros", "order" (each column's group) or "input_scale". A "blank" one may be absent,
-  // and must hold only zeros.
+  // "codes", "scale", "zeros", "order" (each column's group), "factor" or "divisor" (of a whole matrix), or
+  // "input_scale". A "blank" one may be absent, and must hold only zeros.
   std::string_view role;
   std::vector<std::string> names;  // Within its module.
   Words dtypes;                    // PyTorch's names.

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
@@ -35,12 +36,12 @@ def _in_groups(columns: int, pow2: bool) -> Fields:
 class Format:
     """Its fields are described in runtime/checkpoint/format.hpp."""
 
-    codes: Literal["e4m3", "int4", "mxfp4"]
+    codes: Literal["e4m3", "int4", "mxfp4", "nvfp4"]
     block: Block
     group: int
     zeros: bool
     scale_dtype: str
-    layout: Literal["", "awq", "gptq", "gptq_v2"]
+    layout: Literal["", "awq", "gptq", "gptq_v2", "gpt_oss", "modelopt"]
     reordered: bool
     scale_inv: bool
     preset: str
@@ -64,11 +65,26 @@ class Format:
 
     @property
     def name(self) -> str:
-        return {"e4m3": "FP8", "int4": "int4", "mxfp4": "MXFP4"}[self.codes]
+        fp8 = "MXFP8" if self.has_exponents else "FP8"
+        return {"e4m3": fp8, "int4": "int4", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}[self.codes]
 
     @property
     def is_fp8(self) -> bool:
         return self.codes == "e4m3"
+
+    @property
+    def has_exponents(self) -> bool:
+        """Whether FP8 codes keep their scales as e8m0 bytes."""
+        return self.scale_dtype == "torch.uint8"
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether its tensors have the names in BARE, and are transposed."""
+        return self.layout in ("awq", "gptq", "gptq_v2")
+
+    @property
+    def quantizes_tokens(self) -> bool:
+        return self.preset != "none"
 
     def tensors(self, matrix: str, shape: Sequence[int]) -> Sequence[Stored]:
         """Those that stand for a module's parameter `matrix`, whose shape is [..., N, K]."""
@@ -85,6 +101,14 @@ def _tensors(format: Format, matrix: str, shape: tuple[int, ...]) -> Sequence[St
         Stored(role, names, [dtype_named(name) for name in dtypes], [tuple(each) for each in shapes])
         for role, names, dtypes, shapes in _native.stored_tensors(native, matrix, list(shape))
     ]
+
+
+def in_whole_words(exponents: torch.Tensor) -> torch.Tensor:
+    """A kernel reads e8m0 scales in place only if each of their rows begins at a multiple of 4 bytes."""
+    if exponents.stride(-1) == 1 and math.gcd(*exponents.stride()[:-1]) % 4 == 0:
+        return exponents
+    *rows, columns = exponents.shape
+    return exponents.new_zeros(*rows, columns + -columns % 4)[..., :columns].copy_(exponents)
 
 
 class Group(NamedTuple):

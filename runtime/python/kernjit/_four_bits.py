@@ -17,7 +17,7 @@ def fullest(format: Format) -> Format:
     """With every tensor that a module in this format may have. AWQ and GPTQ store zeros even if all are 8."""
     if format.codes != "int4":
         return format
-    return dataclasses.replace(format, zeros=format.zeros or bool(format.layout), reordered=True)
+    return dataclasses.replace(format, zeros=format.zeros or bool(format.is_bare), reordered=True)
 
 
 def _groups(format: Format, depth: int, device: torch.device) -> Tensor:
@@ -60,7 +60,7 @@ def column_order(stored: ByRole) -> Tensor:
 
 def rows_in(format: Format, codes: Tensor) -> int:
     """N, of a single matrix."""
-    return codes.shape[1] * (8 if format.layout == "awq" else 1) if format.layout else len(codes)
+    return codes.shape[1] * (8 if format.layout == "awq" else 1) if format.is_bare else len(codes)
 
 
 def _transposed(tensor: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def _codes(format: Format, stored: ByRole) -> Tensor:
     if format.layout == "awq":
         codes = _paired(_by_row(format, words))
     elif format.codes == "int4":
-        codes = (_transposed(words) if format.layout else words).view(torch.uint8)
+        codes = (_transposed(words) if format.is_bare else words).view(torch.uint8)
     else:
         codes = words.view(*stored["scale"].shape[:-1], -1)
     return _paired(_split(codes).index_select(-1, column_order(stored))) if format.reordered else codes
@@ -99,7 +99,14 @@ def _codes(format: Format, stored: ByRole) -> Tensor:
 def _zeros(format: Format, words: Tensor) -> Tensor:
     if format.layout == "gptq":  # Its writer took 1 from each by whole words, so a 0 borrowed from the next.
         words = words + _ONES
-    return _by_row(format, words if format.layout else _transposed(words))
+    return _by_row(format, words if format.is_bare else _transposed(words))
+
+
+def _tensor_scales(stored: ByRole, rows: Sequence[int]) -> Tensor:
+    """[..., N, 1]. Matrices that were joined, such as gate and up, each have one for an equal run of rows."""
+    scales = stored["factor"].float() if "factor" in stored else 1 / stored["divisor"].float()
+    scales = scales.reshape(*rows[:-1], -1, 1)
+    return scales.repeat_interleave(rows[-1] // scales.shape[-2], -2)
 
 
 def pack_stored(format: Format, stored: ByRole, arrange: Callable[[Tensor], Tensor] | None = None) -> Packed4:
@@ -112,9 +119,14 @@ def pack_stored(format: Format, stored: ByRole, arrange: Callable[[Tensor], Tens
     # On a GPU if there is one, since its host may have no compiler for the cpu target.
     if home.type == "cpu" and torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9):
         stored = {role: tensor.cuda() for role, tensor in stored.items()}
-    scales = _transposed(stored["scale"]) if format.layout else stored["scale"]
+    scales = _transposed(stored["scale"]) if format.is_bare else stored["scale"]
     parts = [_codes(format, stored), scales, *([_zeros(format, stored["zeros"])] if format.zeros else [])]
     parts = [part[..., : scales.shape[-2], :].contiguous() for part in parts]  # Words may pad the rows.
     codes, scales, *zeros = map(arrange, parts) if arrange else parts
-    packed = pack4(codes, scales, format.codes, *zeros)
+    if format.codes == "nvfp4":  # `pack4` takes one for a matrix, but its result has a factor for each row.
+        factors = _tensor_scales(stored, scales.shape[:-1])
+        packed = pack4(codes, scales, "nvfp4", tensor_scale=factors.new_ones(codes.shape[:-2].numel()))
+        packed.scale.mul_((arrange(factors) if arrange else factors)[..., 0])
+    else:
+        packed = pack4(codes, scales, format.codes, *zeros)
     return packed._replace(q=packed.q.to(home), scale=packed.scale.to(home))

@@ -20,6 +20,11 @@ std::string spec_name(std::string_view torch_dtype) {
 }
 
 Scaling scaling_of(const Format& format, bool experts_only) {
+  if (format.preset == "none") {
+    format.key.fail(
+        "such layers keep their tokens in 16 bits, and only python -m kernjit.transformers and "
+        "python -m kernjit.vllm list their kernels");
+  }
   Scaling scaling = {.preset = format.preset,
                      .a_block = block_of_activations(format),
                      .b_block = format.block,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops import Quantized
 
-_GEMM_COLUMNS = 64
+_GEMM_COLUMNS = 32
 
 
 def expect_shape(name: str, tensor: Tensor, shape: Sequence[int], reason: str) -> None:

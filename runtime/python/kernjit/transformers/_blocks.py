@@ -21,9 +21,10 @@ _FAMILIES = (
 )
 
 
-def _normed(rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None) -> Quantized:
+def _normed(rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None) -> Quantized | Tensor:
     """The input of `readers`. `rows` are first added to `residual`, in place."""
-    if readers[0].format.recipe == "te_current":  # Its scale needs every row of the norm's result.
+    # One's scale needs every row of the norm's result, and the other has no quantize kernel.
+    if readers[0].format.preset in ("te_current", "none"):
         return quantize_for(readers, norm(rows if residual is None else residual.add_(rows)))
     return quantize_for(readers, rows, weight=norm.weight, norm=norm_fields(norm), residual=residual)
 
@@ -108,9 +109,7 @@ class FusedBlock(torch.nn.Module):
                 gate_up,
                 _normed(dense_rows(x), norm, gate_up, total),
                 epilogue=self._epilogue,
-                recipe=down.format.recipe,
-                out_scale=down.static_scale,
-                scale_ub=down.scale_ub,
+                **down.output_keys(x.dtype),
             )
             if not self._norms_results:
                 summed: Tensor = down.multiply(hidden, x.dtype, epilogue="y + r", inputs={"r": total})

@@ -129,7 +129,7 @@ def adapted(conversions: list[Any], model: Any, other_names: Mapping[str, str]) 
                 conversion.operations[i] = _Stack(operation.dim, per_tensor)
                 if any(format.static_scale for format in formats):
                     added.append(_for_static_scales(conversion))
-                if any(format.layout for format in formats) and stacks_experts(conversion.operations):
+                if any(format.is_bare for format in formats) and stacks_experts(conversion.operations):
                     added += [_for_bare_tensor(conversion, name) for name in BARE]
     renamings = [WeightRenaming(rf"\.{theirs}$", f".{ours}") for theirs, ours in other_names.items()]
     return [*renamings, *conversions, *added]

@@ -24,7 +24,7 @@ _OUTPUT = "it is the output layer, or its weight is tied"
 
 
 def _packed_experts(module: Any, format: Format, stacking: Stacking) -> Layer | str:
-    if format.codes == "int4" and stacking.transposed:
+    if stacking.transposed and format.layout != "gpt_oss":
         return "its weights are transposed"
     if format.reordered:
         return "its g_idx gives each expert another order of columns (activation order)"
@@ -51,7 +51,8 @@ def _replacement(role: str, parent: Any, format: Format, may_transpose: bool) ->
     module = parent.get_submodule(role)
     if type(module) is torch.nn.Linear:
         if format.is_fp8:
-            return Linear(module, format, role)
+            is_read = format.quantizes_tokens or module.in_features % 16 == 0  # TMA must, for 16-bit tokens.
+            return Linear(module, format, role) if is_read else "its inputs are no multiple of 16"
         kind = ReorderedLinear if format.reordered else PackedLinear
         return why_not_packed(format, module.weight.shape) or kind(module, format, role)
     if type(module) is Llama4TextExperts:

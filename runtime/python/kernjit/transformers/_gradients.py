@@ -20,6 +20,9 @@ def _values(weight: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Quantized):
         return dequantize(weight, dtype)
     # Only the GEMM reads the packed layout, so it multiplies the identity.
+    if weight.format == "nvfp4":
+        eye = torch.eye(weight.depth, dtype=torch.bfloat16, device=weight.q.device)
+        return gemm(eye, weight, dtype=dtype).T
     identity = weight.scale.new_zeros(weight.depth, weight.depth, dtype=torch.float8_e4m3fn)
     identity.diagonal().fill_(1)
     return gemm(Quantized(identity, weight.scale.new_ones(1), "tensor"), weight, dtype=dtype).T

@@ -105,10 +105,12 @@ class Matrix(NamedTuple):
         """Transformers does to scales what it does to codes, which is right only where no block is cut."""
         if not self.operations or not self.scales_follow:
             return not self.operations
-        if format.layout:  # It is transposed, and only experts have conversions for that.
+        if format.is_bare:  # It is transposed, and only experts have conversions for that.
             return self.name == "weight" and stacks_experts(self.operations)
         if len(shape) > 2 and all(isinstance(each, _STACKING) for each in self.operations):
             return True
+        if format.codes == "nvfp4":  # One of its scales has no rows.
+            return False
         for each in self.operations:
             if isinstance(each, loading.Transpose) or getattr(each, "dim", 0) != len(shape) - 2:
                 return False

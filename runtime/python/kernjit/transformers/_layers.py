@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._checkpoint import Format, Stored
+from .._checkpoint import Format, Stored, in_whole_words
 from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
+from ..ops._rehearsal import rehearsed
 from ._gradients import Matrix, ThroughExperts, ThroughLinear
 from ._stacking import Stacking, gate_first
 from ._tensors import as_held, like
@@ -21,6 +22,10 @@ FP8 = torch.float8_e4m3fn
 def dense_rows(x: Tensor) -> Tensor:
     """So that every caller's layout asks for one spec."""
     return x.reshape(-1, x.shape[-1]).contiguous()
+
+
+def in_16_bits(rows: Tensor) -> Tensor:
+    return rows.bfloat16() if rows.dtype == torch.float32 else rows
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Parameter:
@@ -65,7 +70,8 @@ class Layer(torch.nn.Module):
     def finish_loading(self) -> None:
         for name, stored in self.expected.items():
             # Or every call would convert it. An offloaded one has no values yet, and does need that.
-            if stored.role != "codes" and not (scale := self.get_parameter(name)).is_meta:
+            scale = self.get_parameter(name)
+            if stored.role != "codes" and (not scale.is_meta or rehearsed.get() is not None):
                 scale.data = as_held(scale.data, stored)
 
     def check_state(self, state: Mapping[str, Any], prefix: str) -> None:
@@ -79,6 +85,9 @@ class Layer(torch.nn.Module):
             return fn(tensor) if wanted.dtype == tensor.dtype else tensor.to(wanted.device)
 
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
+        for name in self.matrices if self.format.has_exponents else ():  # A move drops their padding.
+            scale = self.get_parameter(name + self.format.scale_suffix)
+            scale.data = in_whole_words(scale.data)
         return self
 
     def rehearse(self) -> None:
@@ -141,7 +150,19 @@ class Linear(Layer, torch.nn.Linear):
     def static_scale(self) -> Tensor | None:
         return getattr(self, self.format.static_scale) if self.format.static_scale else None
 
-    def multiply(self, rows: Quantized, dtype: torch.dtype, **fused: Any) -> Tensor:
+    def tokens(self, rows: Tensor, static_scale: Tensor | None, **fused: Any) -> Quantized | Tensor:
+        """As its GEMM takes them."""
+        if not self.format.quantizes_tokens:
+            return in_16_bits(rows)
+        return quantize(rows, self.format.recipe, scale=static_scale, scale_ub=self.scale_ub, **fused)
+
+    def output_keys(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Those with which another GEMM writes its tokens."""
+        if not self.format.quantizes_tokens:
+            return {"dtype": torch.bfloat16 if dtype == torch.float32 else dtype}
+        return {"recipe": self.format.recipe, "out_scale": self.static_scale, "scale_ub": self.scale_ub}
+
+    def multiply(self, rows: Quantized | Tensor, dtype: torch.dtype, **fused: Any) -> Tensor:
         y: Tensor = gemm(rows, self.matrix(), self.bias, dtype=dtype, constant_weights=True, **fused)
         return y
 
@@ -149,8 +170,7 @@ class Linear(Layer, torch.nn.Linear):
         if isinstance(input, Projected):
             return input.results[self.role]
         rows = dense_rows(input)
-        codes = quantize(rows, self.format.recipe, scale=self.static_scale, scale_ub=self.scale_ub)
-        y = self.multiply(codes, rows.dtype)
+        y = self.multiply(self.tokens(rows, self.static_scale), rows.dtype)
         if self._is_differentiated(rows, self.bias):
             y = ThroughLinear.apply(y, rows, self.bias, self.matrix())  # type: ignore[no-untyped-call]
         return y.view(*input.shape[:-1], self.out_features)
@@ -185,6 +205,11 @@ class Experts(Layer):
             if stored.role != "codes":  # Experts that are stored stacked may have one scale for gate and up.
                 shapes_of_one = [(shapes[first][0], *[1] * axes) for axes in range(3)]
                 self.expected[key] = stored._replace(shapes=[*stored.shapes, *shapes_of_one])
+        for name, count in pieces.items():  # Gate and up each bring NVFP4's scale for a whole matrix.
+            for stored in format.tensors(name, shapes[name]):
+                if stored.role in ("factor", "divisor"):
+                    joined = [*stored.shapes, (shapes[name][0], count, 1)]
+                    self.expected[stored.names[0]] = stored._replace(shapes=joined)
         self.stacking, self.activation, self.top_k = stacking, stacking.activation, stacking.top_k
         self.num_experts, _, self.hidden_size = shapes[first]
 
@@ -206,9 +231,9 @@ class Experts(Layer):
             # All experts share one quantized input, which their largest scale clips least.
             for key, name in zip(("x_scale", "h_scale"), self.matrices, strict=True):
                 keys[key] = getattr(self, f"{name}_static")[self.format.static_scale].amax()
-        y = moe(
-            rows, w1, w2, ids, weights, recipe=self.format.recipe, epilogue=self.activation.epilogue, **keys
-        )
+        x = rows if self.format.quantizes_tokens else in_16_bits(rows)
+        y = moe(x, w1, w2, ids, weights, recipe=self.format.recipe, epilogue=self.activation.epilogue, **keys)
+        y = y.to(rows.dtype)
         if self._is_differentiated(rows, weights):
             y = ThroughExperts.apply(y, rows, weights, ids, (w1, b1, self.activation, w2, b2))  # type: ignore[no-untyped-call]
         return y

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import Quantized, gemm, quantize
+from ..ops import Quantized, gemm
 from ._layers import Linear, takes_codes
 
 
@@ -15,15 +15,15 @@ def can_share_input(layers: Sequence[torch.nn.Module]) -> bool:
     return len(formats) == len(layers) and len(set(formats)) == 1
 
 
-def quantize_for(layers: Sequence[Linear], rows: Tensor, **fused: Any) -> Quantized:
+def quantize_for(layers: Sequence[Linear], rows: Tensor, **fused: Any) -> Quantized | Tensor:
     """Of static scales the largest clips least. It is found in each call, since a kept one could go stale."""
     largest = layers[0].static_scale
     if largest is not None:
         for layer in layers[1:]:
             largest = torch.maximum(largest, getattr(layer, layer.format.static_scale))
-    return quantize(rows, layers[0].format.recipe, scale=largest, scale_ub=layers[0].scale_ub, **fused)
+    return layers[0].tokens(rows, largest, **fused)
 
 
-def project(layers: Sequence[Linear], rows: Quantized, **fused: Any) -> Any:
+def project(layers: Sequence[Linear], rows: Quantized | Tensor, **fused: Any) -> Any:
     weights, biases = [layer.matrix() for layer in layers], [layer.bias for layer in layers]
     return gemm(rows, weights, biases, constant_weights=True, **fused)

@@ -76,7 +76,7 @@ class Quantizer(HfQuantizer):
         self._model = model
         # The inventory has found them harmless, so Transformers need not report them.
         unused = rf"(\.({'|'.join(HARMLESS)})|proj_shape|_zero_point|qzeros|g_idx)$"
-        unused += r"|\.bias$" if any(layer.format.layout for layer in layers_of(model).values()) else ""
+        unused += r"|\.bias$" if any(layer.format.is_bare for layer in layers_of(model).values()) else ""
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), unused}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:

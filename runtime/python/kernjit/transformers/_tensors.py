@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._checkpoint import Stored
+from .._checkpoint import Stored, in_whole_words
 
 
 def like(role: str, name: str, tensor: Tensor) -> Stored:
@@ -19,7 +19,10 @@ def widened(scale: Tensor) -> Tensor:
 
 
 def as_held(scale: Tensor, stored: Stored) -> Tensor:
-    """In float32, and in the usual one of its shapes."""
+    """In the usual one of its shapes, and in float32 unless it is usually bytes."""
+    if stored.dtypes[0] == torch.uint8:  # Transformers widens e8m0 to float32, exactly.
+        exponents = scale if scale.itemsize == 1 else scale.to(torch.float8_e8m0fnu)
+        return in_whole_words(exponents.view(torch.uint8))
     shape = stored.shapes[0]
     if scale.numel() != math.prod(shape):  # Gate and up share it.
         scale = scale.reshape(-1, 1, 1).expand(shape)
@@ -43,9 +46,10 @@ def misfit(key: str, tensor: Tensor, stored: Stored) -> str | None:
         dtype = tensor.dtype if tensor.dtype in stored.dtypes else stored.dtypes[0]
         found, expected = described(tensor.dtype, tensor.shape), described(dtype, stored.shapes[0])
         return f"{key} as {found}, where {expected} is expected"
-    if stored.role not in ("scale", "input_scale") or tensor.is_meta:
+    if stored.role not in ("scale", "factor", "divisor", "input_scale") or tensor.is_meta:
         return None
     values = tensor if holds_values(tensor) else widened(tensor)
     if not values.isfinite().all():
         return f"NaN or infinity in {key}"
-    return f"{key}, which is not above 0" if stored.role == "input_scale" and values.max() <= 0 else None
+    divides = {"input_scale": values.max, "divisor": values.min}.get(stored.role)
+    return f"{key}, which is not above 0" if divides and divides() <= 0 else None

@@ -24,7 +24,12 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.fbgemm_fp8 import FBGEMMFp8Config
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+from vllm.model_executor.layers.quantization.modelopt import (
+    ModelOptFp8Config,
+    ModelOptMixedPrecisionConfig,
+    ModelOptMxFp8Config,
+    ModelOptNvFp4Config,
+)
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.platforms import current_platform
@@ -133,6 +138,18 @@ class KernjitModelOptConfig(_OfCheckpoint, ModelOptFp8Config):
     pass
 
 
+class KernjitNvfp4Config(_OfCheckpoint, ModelOptNvFp4Config):
+    pass
+
+
+class KernjitMxfp8Config(_OfCheckpoint, ModelOptMxFp8Config):
+    pass
+
+
+class KernjitMixedConfig(_OfCheckpoint, ModelOptMixedPrecisionConfig):
+    pass
+
+
 class KernjitCompressedTensorsConfig(_OfCheckpoint, CompressedTensorsConfig):
     pass
 
@@ -152,19 +169,28 @@ class KernjitGptqConfig(_OfCheckpoint, AutoGPTQConfig):
 _CONFIGS: dict[str, type[_OfCheckpoint]] = {
     "fp8": KernjitFp8Config,
     "fbgemm_fp8": KernjitFbgemmConfig,
-    "modelopt": KernjitModelOptConfig,
+    "mxfp8": KernjitMxfp8Config,
     "compressed-tensors": KernjitCompressedTensorsConfig,
     "mxfp4": KernjitMxfp4Config,
     "awq": KernjitAwqConfig,
     "gptq": KernjitGptqConfig,
 }
+_MODELOPT: dict[str, type[_OfCheckpoint]] = {
+    "FP8": KernjitModelOptConfig,
+    "MXFP8": KernjitMxfp8Config,
+    "NVFP4": KernjitNvfp4Config,
+    "W4A16_NVFP4": KernjitNvfp4Config,
+    "MIXED_PRECISION": KernjitMixedConfig,
+}
+# vLLM renames these methods.
+_RENAMED = {"gpt_oss_mxfp4": "mxfp4", "modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt"}
 
 
 def config_of(checkpoint: dict[str, Any]) -> QuantizationConfig:
     # vLLM has built its layers by the method, so the recipe that kernjit saved beside that does not count.
     keys = {key: value for key, value in checkpoint.items() if key != "kernjit_recipe" and value != ""}
-    if keys.get("quant_method") == "gpt_oss_mxfp4":  # vLLM renames it.
-        keys["quant_method"] = "mxfp4"
+    if keys.get("quant_method") in _RENAMED:
+        keys["quant_method"] = _RENAMED[keys["quant_method"]]
     declared = declaration_of({"quantization_config": keys})
     assert declared is not None
     formats = [group.format for group in declared.groups]
@@ -172,10 +198,11 @@ def config_of(checkpoint: dict[str, Any]) -> QuantizationConfig:
         raise ValueError(
             "--quantization kernjit cannot serve 4-bit weights in activation order: vLLM drops g_idx"
         )
-    if len({each.zeros for each in formats if each.layout}) > 1:  # vLLM makes the same parameters for both.
+    if len({each.zeros for each in formats if each.is_bare}) > 1:  # vLLM makes the same parameters for both.
         raise ValueError("--quantization kernjit cannot serve a config whose `dynamic` changes `sym`")
     method = declared.config["quant_method"]
-    config = _CONFIGS[method].from_config({**checkpoint, "quant_method": method})
+    kind = _MODELOPT[declared.config["quant_algo"].upper()] if method == "modelopt" else _CONFIGS[method]
+    config = kind.from_config({**checkpoint, "quant_method": method})
     # One scale for a batch would let requests and padding affect each other.
     config.kernjit_formats = [by_token(each) if each.preset == "te_current" else each for each in formats]
     return config

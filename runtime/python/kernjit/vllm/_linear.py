@@ -57,12 +57,14 @@ class KernjitLinearMethod(KernjitMethod, LinearMethodBase):
         warm_up(self.matrix.of(layer).q.device, lambda: self.apply(layer, x, bias))
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows = quantize(
-            x.reshape(-1, x.shape[-1]).contiguous(),  # Any other layout would be a spec that is not warm.
-            self.format.recipe,
-            scale=layer.input_scale if self.format.static_scale else None,
-            scale_ub=layer.input_scale_ub if self.format.scale_ub else None,
-        )
+        rows: Any = x.reshape(-1, x.shape[-1]).contiguous()  # Another layout's spec would not be warm.
+        if self.format.quantizes_tokens:
+            rows = quantize(
+                rows,
+                self.format.recipe,
+                scale=layer.input_scale if self.format.static_scale else None,
+                scale_ub=layer.input_scale_ub if self.format.scale_ub else None,
+            )
         y = gemm(
             rows,
             self.matrix.of(layer),

@@ -11,11 +11,13 @@ from vllm import envs
 from vllm.model_executor.utils import replace_parameter
 
 from .. import _native
-from .._checkpoint import Format
+from .._checkpoint import Format, in_whole_words
 from .._four_bits import pack_stored
 from ..ops import Packed4, Quantized, quantize
 
 _UNLOADED = torch.finfo(torch.float32).min  # vLLM fills a linear layer's new scales with it.
+_NAN = 255  # In e8m0.
+_OF_SHARDS = ("factor", "divisor")  # The roles of NVFP4's scale for a whole matrix.
 
 Arrange = Callable[[Tensor], Tensor]  # Reorders the rows of [..., N, columns].
 
@@ -47,8 +49,17 @@ def by_token(format: Format) -> Format:
     return replace(format, preset="mslk_row")
 
 
+def _mark_unloaded(scale: Tensor) -> None:
+    """vLLM leaves some scales uninitialized, and would not notice that a checkpoint lacks them."""
+    scale.data.fill_({torch.uint8: _NAN, torch.float8_e4m3fn: torch.nan}.get(scale.dtype, _UNLOADED))
+
+
 def _check_scale(scale: Tensor, name: str) -> None:
-    if scale.is_meta or not scale.is_floating_point():
+    if scale.is_meta:
+        return
+    if scale.itemsize == 1:
+        if (scale == _NAN if scale.dtype == torch.uint8 else scale.isnan()).any():
+            raise ValueError(f"the checkpoint lacks {name} or a part of it, or has NaN there")
         return
     if (scale == _UNLOADED).any():
         raise ValueError(f"the checkpoint lacks {name}, or its value for one of the merged layers")
@@ -63,6 +74,13 @@ def merge_static_scales(layer: Any, name: str, prefix: str) -> None:
     replace_parameter(layer, name, scale)
 
 
+def _for_each_row(scale: Tensor, place: Place) -> Tensor:
+    """[..., N, 1], from a scale for each shard."""
+    batch = place.shape[:-2]
+    shards = zip(scale.view(*batch, -1, 1).split(1, -2), place.shards, strict=True)
+    return torch.cat([one.expand(*batch, count, 1) for one, count in shards], -2)
+
+
 class _Fp8:
     def __init__(self, layer: Any, place: Place, format: Format) -> None:
         codes = place.name
@@ -74,27 +92,29 @@ class _Fp8:
             fits = scale.numel() == weight.shape[:-2].numel() * len(place.shards)
         else:
             fits = scale.shape == format.scale_shape(weight.shape)
-        if not fits:
+        if not fits or format.has_exponents != (scale.dtype == torch.uint8):
             raise place.refusal(
                 f"a {name} of {list(scale.shape)} does not fit "
                 f"a {codes} of {list(weight.shape)} with the block {format.block!r}"
             )
-        if isinstance(format.block, tuple) and format.block[1] % 64:
+        if isinstance(format.block, tuple) and format.block[1] % 32:
             raise place.refusal(
-                f"its scale blocks have {format.block[1]} columns on this rank, and need a multiple of 64. "
+                f"its scale blocks have {format.block[1]} columns on this rank, and need a multiple of 32. "
                 "If tensor parallelism cut them, try fewer ranks or expert parallelism"
             )
         if place.arrange is not None:
             raise place.refusal("its FP8 rows of gate and up are interleaved")
         self.place, self.format, self.scale = place, format, name
+        if format.has_exponents:
+            _mark_unloaded(scale)
 
     def finish(self, layer: Any) -> bool:
-        """Makes the scales float32. A scale for each shard becomes one for each row, so no code changes."""
-        scale, rows = getattr(layer, self.scale).data.float(), getattr(layer, self.place.name).shape[:-1]
+        """A scale for each shard becomes one for each row, so no code changes."""
+        scale = getattr(layer, self.scale).data
+        scale = in_whole_words(scale) if self.format.has_exponents else scale.float()
         _check_scale(scale, f"{self.place.prefix}.{self.scale}")
-        if self.format.block == "tensor" and scale.shape != (*rows, 1):
-            shards = zip(scale.view(*rows[:-1], -1, 1).split(1, -2), self.place.shards, strict=True)
-            scale = torch.cat([one.expand(*rows[:-1], count, 1) for one, count in shards], -2)
+        if self.format.block == "tensor" and scale.shape != (*self.place.shape[:-1], 1):
+            scale = _for_each_row(scale, self.place)
         replace_parameter(layer, self.scale, scale)
         return False
 
@@ -141,14 +161,22 @@ class _FourBits:
         self.place, self.format, self.names = place, format, {}
         for stored in format.tensors("weight", place.shape):
             name, shape = place.name.removesuffix("weight") + stored.names[0], stored.shapes[0]
-            if format.codes == "mxfp4":  # vLLM has names of its own, and no axis for the groups of codes.
+            if format.layout == "gpt_oss":  # vLLM has names of its own, and no axis for the groups of codes.
                 is_codes = stored.role == "codes"
                 name = place.name if is_codes else f"{place.name}_scale"
                 shape = (*shape[:-2], shape[-2] * shape[-1]) if is_codes else shape
             found = getattr(layer, name, None)
+            if stored.role in _OF_SHARDS:
+                shape = (*place.shape[:-2], len(place.shards))
+                found = found if found is None else found.data.view(*place.shape[:-2], -1)
             if found is None or found.shape != shape:
                 raise place.refusal(f"expected {format.name} weights with a {name} of {list(shape)}")
             self.names[stored.role] = name
+        if format.codes != "int4" and format.layout != "gpt_oss":
+            if place.arrange is not None:
+                raise place.refusal(f"its {format.name} rows of gate and up are interleaved")
+            for role in self.names.keys() - {"codes"}:
+                _mark_unloaded(getattr(layer, self.names[role]))
         depth, scale_dtype = place.shape[-1], getattr(layer, self.names["scale"]).dtype
         self.fields = (
             format.codes,
@@ -164,8 +192,11 @@ class _FourBits:
         stored = {role: getattr(layer, name) for role, name in self.names.items()}
         codes, scale = stored["codes"], stored["scale"]
         if is_loaded := scale.dim() == len(self.place.shape):
-            _check_scale(scale, f"{self.place.prefix}.{self.names['scale']}")
             tensors = {role: each.data for role, each in stored.items()}
+            for role in tensors.keys() & {"scale", *_OF_SHARDS}:
+                _check_scale(tensors[role], f"{self.place.prefix}.{self.names[role]}")
+                if role in _OF_SHARDS:
+                    tensors[role] = _for_each_row(tensors[role], self.place)
             codes, scale = pack_stored(self.format, tensors, self.place.arrange)[:2]
         _hold(layer, held | {self.names["codes"]: codes, self.names["scale"]: scale})
         return bool(is_loaded)

@@ -89,9 +89,9 @@ class KernjitMoEMethod(KernjitMethod, FusedMoEMethodBase):
         self.routing: Routing | None = None
 
     def maybe_roundup_sizes(self, hidden: int, width: int, *others: Any) -> tuple[int, int]:
-        """Ranks share out whole groups of MXFP4 codes, and the last one's rest is zeros."""
+        """Ranks share out whole groups of gpt-oss's codes, and the last one's rest is zeros."""
         hidden, width = super().maybe_roundup_sizes(hidden, width, *others)
-        return hidden, width + -width % 32 if "mxfp4" in self.weight_dtype else width
+        return hidden, width + -width % 32 if self.formats[0].layout == "gpt_oss" else width
 
     def create_weights(self, layer: Any, **keywords: Any) -> None:
         if obstacle := _obstacle(layer):
@@ -106,10 +106,14 @@ class KernjitMoEMethod(KernjitMethod, FusedMoEMethodBase):
         self.w1 = self.find(layer, first, self.formats)
         self.format = self.w1.format
         self.w2 = self.find(layer, second, [self.format])
-        if self.format.block == "tensor":  # ModelOpt's method omits this: the loader knows it by its name.
-            for matrix in self.w1, self.w2:
-                matrix.of(layer).scale.quant_method = FusedMoeWeightScaleSupported.TENSOR.value  # type: ignore[attr-defined]
-        if self.format.static_scale:
+        # ModelOpt's methods omit these, since the loader knows them by their classes' names.
+        for matrix in first.name, second.name:
+            if self.format.block == "tensor":
+                getattr(layer, f"{matrix}_scale").quant_method = FusedMoeWeightScaleSupported.TENSOR.value
+            elif self.format.layout == "modelopt":
+                getattr(layer, f"{matrix}_scale").quant_method = FusedMoeWeightScaleSupported.GROUP.value
+                getattr(layer, f"{matrix}_scale_2").quant_method = FusedMoeWeightScaleSupported.TENSOR.value
+        if getattr(layer, "w13_input_scale", None) is not None:
             layer.w13_input_scale.weight_loader = _without_up(layer.w13_input_scale.weight_loader)
 
     def process_weights_after_loading(self, layer: Any) -> None:
