@@ -188,8 +188,7 @@ Format read_float8(const Node& group) {
   // As in vLLM, dynamic activations follow the weights' blocks.
   if (strategy == 2) return in_blocks(weights["block_structure"], is_static);
   const char* const presets[] = {is_static ? "static" : "te_current", "mslk_row", "vllm_group"};
-  Format format = {.block = whole,
-                   .preset = presets[inputs["strategy"].word({"tensor", "token", "group"})]};
+  Format format = {.block = whole, .preset = presets[inputs["strategy"].word({"tensor", "token", "group"})]};
   if (format.preset == "vllm_group") format.columns = inputs["group_size"].integer(1, kLargestBlock);
   return format;
 }

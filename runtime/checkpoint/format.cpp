@@ -118,13 +118,10 @@ std::vector<StoredTensor> stored_tensors(const Format& format, const std::string
   };
   Words dtypes = {"uint8", "float8_e8m0fnu"};  // A byte is an exponent.
   if (format.scale_dtype != "torch.uint8") dtypes.insert(dtypes.begin(), kFloats.begin(), kFloats.end());
-  std::vector<StoredTensor> row = {
-      {"codes", {matrix}, {"float8_e4m3fn"}, {shape}},
-      {"scale",
-       either(matrix + "_scale", matrix + "_scale_inv"),
-       dtypes,
-       fp8_scale_shapes(format.block, shape, n, k)},
-      {"blank", {matrix + "_zero_point"}}};
+  std::vector<StoredTensor> row = {{"codes", {matrix}, {"float8_e4m3fn"}, {shape}},
+                                   {"scale", either(matrix + "_scale", matrix + "_scale_inv"), dtypes,
+                                    fp8_scale_shapes(format.block, shape, n, k)},
+                                   {"blank", {matrix + "_zero_point"}}};
   if (format.preset == "static") {
     row.push_back({"input_scale", either(bare(matrix, "input_scale"), bare(matrix, "activation_scale")),
                    kFloats, one_value(shape)});

@@ -19,8 +19,8 @@ struct Format {
   std::string scale_dtype;     // PyTorch's name for that of int4 or MXFP8 scales, if the config gives it.
   // Of 4-bit codes: "awq", "gptq", "gptq_v2", "gpt_oss" or "modelopt". With none, it is compressed-tensors'.
   std::string layout;
-  bool reordered = false;      // The columns of an int4 group are not neighbours, and a tensor names them.
-  bool scale_inv = false;      // Its tool says weight_scale_inv and activation_scale.
+  bool reordered = false;  // The columns of an int4 group are not neighbours, and a tensor names them.
+  bool scale_inv = false;  // Its tool says weight_scale_inv and activation_scale.
 
   std::string preset;  // Of the activations. With "none" they stay in 16 bits.
   i64 columns = 0;     // Of a token that share a scale, if the preset has blocks.

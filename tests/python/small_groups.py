@@ -1,5 +1,6 @@
 """Small checkpoints in NVFP4, MXFP4, MXFP8 and other formats whose scales cover 16 or 32 columns."""
 
+import re
 from pathlib import Path
 
 import torch
@@ -92,7 +93,11 @@ _NVFP4_EXPERTS = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-qua
 FORMATS = {
     "modelopt nvfp4": (modelopt("NVFP4"), {"": modelopt_nvfp4}, "input_scale"),
     "modelopt mxfp8": (modelopt("MXFP8"), {"": _MXFP8}, None),
-    "nvfp4": (_compressed(nvfp4_group(inputs={"dynamic": "local"})), {"": packed_nvfp4}, "input_global_scale"),
+    "nvfp4": (
+        _compressed(nvfp4_group(inputs={"dynamic": "local"})),
+        {"": packed_nvfp4},
+        "input_global_scale",
+    ),
     "nvfp4a16": (_compressed(nvfp4_group()), {"": packed_nvfp4}, None),
     "mxfp4": (_compressed(_group("mxfp4-pack-quantized", 4, "group", **_MX)), {"": mxfp4}, None),
     "mxfp8": (_compressed(_group("mxfp8-quantized", 8, "group", **_MX)), {"": _MXFP8}, None),
@@ -114,7 +119,9 @@ FORMATS = {
         None,
     ),
     "nvfp4 after fp8": (
-        _compressed(_group("float-quantized", 8, "channel", _BY_TOKEN), nvfp4_group(targets=["re:.*down_proj"])),
+        _compressed(
+            _group("float-quantized", 8, "channel", _BY_TOKEN), nvfp4_group(targets=["re:.*down_proj"])
+        ),
         {"down_proj": packed_nvfp4, "": fp8(1, 0)},
         None,
     ),
@@ -127,7 +134,7 @@ def write(folder, name, kind="qwen3", **sizes):
     config, makers, input_scale = FORMATS[name]
     file = checkpoint(folder, kind, **SIZES | sizes) / "model.safetensors"
     values, tensors = {key: tensor.float() for key, tensor in load_file(file).items()}, {}
-    for key in [key for key in values if key.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
+    for key in [key for key in values if values[key].dim() == 2 and re.search(r"_proj|\.w\d", key)]:
         stored, values[key] = next(make for word, make in makers.items() if word in key)(values[key].shape)
         tensors |= {key: None} | {key + suffix: tensor for suffix, tensor in stored.items()}
         if input_scale:

@@ -165,7 +165,7 @@ def test_refusals_leave_d_alone(device):
     before, c = d.clone(), torch.ones_like(d)
     for message, changes in [
         (r"b\[1\] has shape \[2, 2\]: expected \[136, 2\]", {"recipe": (1, 1, 128)}),
-        ("recipe gives blocks of 1 x 32", {"recipe": (1, 1, 32)}),
+        ("recipe gives blocks of 1 x 16", {"recipe": (1, 1, 16)}),
         ("recipe_a is 'nk'", {"recipe_a": "nk"}),
         ("recipe_b is None", {"recipe_a": (1, 128)}),
         ("either recipe", {"recipe": (1, 128, 128), "recipe_a": (1, 128), "recipe_b": (128, 128)}),

@@ -93,6 +93,11 @@ def test_blockwise(device):
     assert compat.f8f8bf16_blockwise(xq[:0], wq, xs[:0], ws).shape == (0, 70, 136)
 
 
+def test_blocks_of_32(device):
+    (xq, xs, x), (wq, ws, w) = (operand(device, 40, 96, block=(rows, 32)) for rows in (1, 32))
+    assert error(compat.f8f8bf16_blockwise(xq, wq, xs, ws, 1, 32, 32), x @ w.T) < BF16_ROUNDING
+
+
 def test_matmul_fp8_block(device):
     (a, a_scale, x), (b, b_scale, w) = (operand(device, n, 512, block=(256, 256)) for n in (260, 8))
     out = compat.matmul_fp8_block(a, b, a_scale, b_scale, dot_out_dtype=torch.float32)
@@ -131,7 +136,7 @@ def test_refusals(device):
         ),
         ("x_scale has strides", lambda: compat.f8f8bf16_groupwise(xq, wq, xs.T, ws.T)),
         (r"x_scale has shape \[3, 2\]: expected \[1, 2\]", lambda: compat.f8f8bf16_blockwise(xq, wq, xs, ws)),
-        ("block_k gives blocks of 1 x 32", lambda: compat.f8f8bf16_blockwise(xq, wq, xs, ws, 1, 128, 32)),
+        ("block_k gives blocks of 1 x 16", lambda: compat.f8f8bf16_blockwise(xq, wq, xs, ws, 1, 128, 16)),
         ("WQ is torch.float8_e5m2", lambda: compat.f8f8bf16_tensorwise(xq, wq.view(E5M2), 1.0)),
         ("scale has shape", lambda: compat.f8f8bf16_tensorwise(xq, wq, xs)),
         ("x_scale has shape", lambda: compat.dequantize_fp8_block(xq, xs)),

@@ -6,13 +6,15 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import (
     QuantizationConfig,
     apply_quantization_config,
+    disable_quantization,
     preset_name_to_scheme,
 )
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers import AutoModelForCausalLM
 
 from kernjit.transformers import from_pretrained
 from models import ACTIVATIONS_IN_FP8, checkpoint, logits, twin
+from small_groups import ACTIVATIONS_IN_16_BITS
 from support import error
 
 
@@ -43,6 +45,11 @@ def calibrate(layer):
     scheme, (down, across) = layer.quantization_scheme, torch.atleast_2d(layer.weight_scale).shape
     tiles = layer.weight.data.unflatten(1, (across, -1)).unflatten(0, (down, -1))
     ranges = {"weight": (tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights)}
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data = generate_gparam(tiles.min().float(), tiles.max().float())
+        ranges["weight"] += (layer.weight_global_scale,)
+    if hasattr(layer, "input_global_scale"):
+        layer.input_global_scale.data.fill_(168)
     if hasattr(layer, "input_scale"):
         ranges["input"] = torch.tensor([-16.0]), torch.tensor([16.0]), scheme.input_activations
     for side, arguments in ranges.items():
@@ -72,6 +79,25 @@ def test_a_checkpoint_means_what_it_does_to_its_writer(device, tmp_path, name):
     model = from_pretrained(folder).to(device)
     assert list(model.kernjit_report.left) == ["lm_head"]
     assert error(logits(model), logits(AutoModelForCausalLM.from_pretrained(folder))) < ACTIVATIONS_IN_FP8
+
+
+WEIGHTS_ALONE = {
+    **{name: [scheme(name)] for name in ("NVFP4", "NVFP4A16", "MXFP4", "MXFP4A16", "MXFP8", "MXFP8A16")},
+    **{name: [scheme(name) | {"input_activations": None}] for name in ("FP8", "FP8_DYNAMIC", "FP8_BLOCK")},
+    "mixed": [scheme("FP8_DYNAMIC"), scheme("NVFP4", "re:.*mlp.*")],
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS_ALONE)
+def test_weights_mean_what_they_do_to_their_writer(device, tmp_path, name):
+    """kernjit does not round activations as these schemes do, so neither does the reference."""
+    folder = write(tmp_path, WEIGHTS_ALONE[name])
+    model, stock = from_pretrained(folder).to(device), AutoModelForCausalLM.from_pretrained(folder)
+    logits(stock)  # The first pass decompresses it.
+    stock.apply(disable_quantization)
+    assert list(model.kernjit_report.left) == ["lm_head"]
+    in_fp8 = name in ("MXFP4", "MXFP4A16", "mixed")
+    assert error(logits(model), logits(stock)) < (ACTIVATIONS_IN_FP8 if in_fp8 else ACTIVATIONS_IN_16_BITS)
 
 
 def test_an_uncompressed_checkpoint_is_refused(tmp_path):

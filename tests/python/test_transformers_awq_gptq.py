@@ -126,6 +126,15 @@ def test_compressed_tensors_in_activation_order(device, tmp_path):
     assert error(found.T, load_file(plain / "model.safetensors")[f"{DOWN_PROJ}.weight"][:, moved]) < 1e-6
 
 
+def test_generating_gathers_the_input_of_o_proj(device, tmp_path):
+    own = {"o_proj": {"desc_act": True}}
+    config = {**GPTQ, "dynamic": {".*o_proj": own["o_proj"]}}
+    plain = awq_or_gptq_checkpoint(tmp_path, config, "qwen2", own, head_dim=64)
+    keys = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    output = from_pretrained(tmp_path).to(device).generate(TOKENS.to(device), **keys)
+    assert error(output.logits[0], logits(plain)[:, -1]) < ACTIVATIONS_IN_FP8
+
+
 def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tmp_path):
     awq_or_gptq_checkpoint(tmp_path / "a", REORDERED, "qwen2")
     plain = awq_or_gptq_checkpoint(tmp_path / "b", REORDERED, "qwen2")

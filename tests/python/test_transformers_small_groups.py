@@ -1,6 +1,7 @@
 """NVFP4, MXFP4, MXFP8, blocks of 32 x 32, and FP8 with 16-bit tokens."""
 
 import shutil
+from unittest import mock
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 import kernjit
 from kernjit._checkpoint import declaration_of
 from kernjit.transformers import from_pretrained, manifest
+from kernjit.transformers._generation import Paging
 from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
 from small_groups import (
     ACTIVATIONS_IN_16_BITS,
@@ -85,7 +87,10 @@ def test_state_dicts_float32_compiling_and_gradients(device, tmp_path, name, kin
     model, other = (from_pretrained(tmp_path / each).to(device) for each in "ab")
     model.load_state_dict(other.state_dict())
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="eager")), logits(other))
-    assert error(logits(from_pretrained(tmp_path / "b", dtype=torch.float32).to(device)), logits(twin)) < ACTIVATIONS_IN_16_BITS
+    assert (
+        error(logits(from_pretrained(tmp_path / "b", dtype=torch.float32).to(device)), logits(twin))
+        < ACTIVATIONS_IN_16_BITS
+    )
 
     def gradients(base):
         torch.manual_seed(1)
@@ -95,6 +100,18 @@ def test_state_dicts_float32_compiling_and_gradients(device, tmp_path, name, kin
         return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
 
     assert error(gradients(model), gradients(twin)) < 1.5 * ACTIVATIONS_IN_16_BITS
+
+
+def test_generating_over_a_paged_cache_compiles_nothing_after_its_manifest(device, no_warm_up, tmp_path):
+    twin = write(tmp_path, "modelopt nvfp4")
+    kernjit.warmup(manifest(tmp_path, max_tokens=64), device)
+    before, model = kernels_loaded(device), from_pretrained(tmp_path, device_map=device)
+    keys = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with mock.patch.object(Paging, "new_cache", autospec=True, side_effect=Paging.new_cache) as paged:
+        output = model.generate(TOKENS.to(device), **keys)
+    assert paged.called and kernels_loaded(device) == before
+    expected = twin(output.sequences.cpu()).logits[:, -4:-1]
+    assert error(torch.stack(output.logits, 1), expected) < ACTIVATIONS_IN_16_BITS
 
 
 @pytest.mark.filterwarnings("ignore:the saved checkpoint")
@@ -116,9 +133,18 @@ def test_exponents_stay_bytes_that_kernels_read_in_place_and_are_saved(device, m
     assert all(torch.equal(saved[key].view(torch.uint8), stored[key].view(torch.uint8)) for key in stored)
 
 
+def test_fp8_rows_that_tma_cannot_read_are_dequantized(device, tmp_path):
+    twin = write(tmp_path, "fp8 rows alone", intermediate_size=72)
+    model = from_pretrained(tmp_path).to(device)
+    assert "no multiple of 16" in model.kernjit_report.left[f"{LAYER}.mlp.down_proj"]
+    assert error(logits(model), logits(twin)) < ACTIVATIONS_IN_16_BITS
+
+
 def test_a_config_may_list_every_expert():
-    names = (f"model.layers.{i}.mlp.experts.{e}.w{j}" for i in range(61) for e in range(384) for j in (1, 2, 3))
-    layers = dict.fromkeys(names, {"quant_algo": "NVFP4", "group_size": 16})
+    names = (
+        f"model.layers.{i}.mlp.experts.{e}.w{j}" for i in range(61) for e in range(384) for j in (1, 2, 3)
+    )
+    layers = {name: {"quant_algo": "NVFP4", "group_size": 16} for name in names}
     config = modelopt("MIXED_PRECISION", quantized_layers=layers)
     (group,) = declaration_of({"quantization_config": config}).groups
     assert (group.format.name, len(group.targets)) == ("NVFP4", 61 * 3)

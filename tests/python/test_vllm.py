@@ -371,8 +371,8 @@ def test_settings_are_refused(arguments, message, tmp_path):
 
 def test_narrow_blocks_are_refused(tmp_path):
     kind = KINDS["fp8_block"]
-    write(tmp_path, kind._replace(config=kind.config | {"weight_block_size": [32, 32]}, weights=(32, 32)))
-    with pytest.raises(ValueError, match="32 columns"), host.serve(host.configure(tmp_path)):
+    write(tmp_path, kind._replace(config=kind.config | {"weight_block_size": [16, 16]}, weights=(16, 16)))
+    with pytest.raises(ValueError, match="16 columns"), host.serve(host.configure(tmp_path)):
         pass
 
 

@@ -10,7 +10,7 @@ from transformers.integrations import flash_attention, sdpa_attention
 
 from ..ops import kv_write
 from ..ops._options import Fields
-from ._layers import Linear, Projected
+from ._layers import Projected, takes_codes
 from ._paged import Pass, angle_table
 from ._patches import has_own, is_own
 
@@ -130,9 +130,8 @@ class FusedAttention(torch.nn.Module):
         if cap and self.config._attn_implementation != "sdpa":  # That one ignores it.
             keys["score"] = f"{cap!r} * tanh(s / {cap!r})"
         out = self.o_proj
-        if isinstance(out, Linear):
-            keys.update(recipe=out.format.recipe, out_scale=out.static_scale, scale_ub=out.scale_ub)
-            y = out.multiply(step.attend(self.layer_idx, q, **keys), q.dtype)
+        if takes_codes(out) and out.format.quantizes_tokens:
+            y = out.multiply(step.attend(self.layer_idx, q, **keys, **out.output_keys(q.dtype)), q.dtype)
         else:
             y = out(step.attend(self.layer_idx, q, **keys).flatten(1))
         return y.view(projected.shape)

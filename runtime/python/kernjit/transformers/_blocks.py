@@ -22,7 +22,9 @@ _FAMILIES = (
 )
 
 
-def _normed(rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None) -> Quantized | Tensor:
+def _normed(
+    rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None
+) -> Quantized | Tensor:
     """The input of `readers`. `rows` are first added to `residual`, in place."""
     # One's scale needs every row of the norm's result, and the other has no quantize kernel.
     if readers[0].format.preset in ("te_current", "none"):

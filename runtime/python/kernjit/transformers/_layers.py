@@ -157,7 +157,7 @@ class Linear(Layer, torch.nn.Linear):
         return quantize(rows, self.format.recipe, scale=static_scale, scale_ub=self.scale_ub, **fused)
 
     def output_keys(self, dtype: torch.dtype) -> dict[str, Any]:
-        """Those with which another GEMM writes its tokens."""
+        """Those with which another kernel writes its tokens."""
         if not self.format.quantizes_tokens:
             return {"dtype": torch.bfloat16 if dtype == torch.float32 else dtype}
         return {"recipe": self.format.recipe, "out_scale": self.static_scale, "scale_ub": self.scale_ub}
@@ -177,7 +177,7 @@ class Linear(Layer, torch.nn.Linear):
 
 
 def takes_codes(module: object) -> TypeGuard[Linear]:
-    """Whether another kernel may quantize its input for it."""
+    """Whether another kernel may make its tokens for it."""
     return isinstance(module, Linear) and not module.format.reordered
 
 

@@ -1,5 +1,6 @@
 """From the parameters that vLLM has loaded to the weights that the kernels take."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -55,6 +56,21 @@ def _mark_unloaded(scale: Tensor) -> None:
     scale.data.fill_({torch.uint8: _NAN, torch.float8_e4m3fn: torch.nan}.get(scale.dtype, _UNLOADED))
 
 
+def _load_without_casting(scale: Any, name: str) -> None:
+    """vLLM copies a stored scale into its parameter by value, which confuses exponent bytes with numbers."""
+    load, dtype, e8m0 = scale.weight_loader, scale.dtype, torch.float8_e8m0fnu
+
+    @functools.wraps(load)
+    def loader(param: Tensor, loaded_weight: Tensor, *rest: Any, **keywords: Any) -> Any:
+        if loaded_weight.dtype in (torch.uint8, e8m0) and dtype != torch.float8_e4m3fn:
+            loaded_weight = loaded_weight.view(torch.uint8 if dtype == torch.uint8 else e8m0)
+        elif dtype in (torch.uint8, torch.float8_e4m3fn) and loaded_weight.dtype != dtype:
+            raise ValueError(f"the checkpoint has {name} in {loaded_weight.dtype}, where {dtype} is expected")
+        return load(param, loaded_weight, *rest, **keywords)
+
+    scale.weight_loader = loader
+
+
 def _check_scale(scale: Tensor, name: str) -> None:
     if scale.is_meta:
         return
@@ -106,6 +122,8 @@ class _Fp8:
         if place.arrange is not None:
             raise place.refusal("its FP8 rows of gate and up are interleaved")
         self.place, self.format, self.scale = place, format, name
+        if isinstance(format.block, tuple):
+            _load_without_casting(scale, f"{place.prefix}.{name}")
         if format.has_exponents:
             _mark_unloaded(scale)
 
@@ -181,6 +199,9 @@ class _FourBits:
         if format.codes != "int4" and format.layout != "gpt_oss":
             if place.arrange is not None:
                 raise place.refusal(f"its {format.name} rows of gate and up are interleaved")
+            _load_without_casting(
+                getattr(layer, self.names["scale"]), f"{place.prefix}.{self.names['scale']}"
+            )
             for role in self.names.keys() - {"codes"}:
                 _mark_unloaded(getattr(layer, self.names[role]))
         depth, scale_dtype = place.shape[-1], getattr(layer, self.names["scale"]).dtype
@@ -201,6 +222,8 @@ class _FourBits:
             tensors = {role: each.data for role, each in stored.items()}
             for role in tensors.keys() & {"scale", *_OF_SHARDS}:
                 _check_scale(tensors[role], f"{self.place.prefix}.{self.names[role]}")
+                if role == "divisor" and not scale.is_meta and tensors[role].eq(0).any():
+                    raise ValueError(f"the checkpoint has 0 in {self.place.prefix}.{self.names[role]}")
                 if role in _OF_SHARDS:
                     tensors[role] = _for_each_row(tensors[role], self.place)
             codes, scale = pack_stored(self.format, tensors, self.place.arrange)[:2]
@@ -222,7 +245,8 @@ def find_matrix(layer: Any, place: Place, formats: Sequence[Format]) -> Matrix:
         return (bool(format.static_scale) != has("input_scale")) + (format.zeros != has("weight_zero_point"))
 
     errors = []
-    for format in sorted(formats, key=differences):
+    # The parameters do not tell whether tokens are rounded. If both kinds fit, they are not.
+    for format in sorted(formats, key=lambda each: (differences(each), each.quantizes_tokens)):
         try:
             return (_Fp8 if format.is_fp8 else _FourBits)(layer, place, format)
         except ValueError as error:
