@@ -2,7 +2,7 @@
 #include "tests/kernels/gemm/four_bit_case.hpp"
 #include "tests/kernels/gemm/plans_fixture.hpp"
 
-// 16-bit tokens, and scales in blocks of 32. tests/python/test_wide_tokens.py has data whose sums round.
+// 16-bit tokens, and scales in blocks of 32. The Python tests have data whose sums round.
 namespace jit::test {
 namespace {
 

@@ -10,7 +10,7 @@ from kernjit.transformers import from_pretrained
 from models import ACTIVATIONS_IN_FP8, logits
 from support import all_same_bits, error, identity
 
-RELEASED = Path(__file__).parent / "stored/0.1.0"
+RELEASED = Path(__file__).parents[1] / "stored/0.1.0"
 # It saved the FP8 checkpoints. In the int4 ones' state dicts, Q, K and V are one matrix, and so are gate and up.
 WITH_STATE = ["qwen2_block", "mixtral_tensor", "gpt_oss_rowwise", "int4_qwen2", "int4_mixtral"]
 

@@ -24,7 +24,7 @@ class Model(torch.nn.Module):
 
 def run_page(page, device, monkeypatch, **names):
     monkeypatch.setattr(kernjit, "get_kernel", functools.partial(kernjit.get_kernel, target=device))
-    text = (Path(__file__).parents[2] / page).read_text()
+    text = (Path(__file__).parents[3] / page).read_text()
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(block.replace("4096", str(SIZE)).replace('"cuda"', f'"{device}"'), names)  # noqa: S102
     return SimpleNamespace(**names)

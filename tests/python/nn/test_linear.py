@@ -457,7 +457,7 @@ def test_bad_input():
     with pytest.raises(AttributeError):
         layer.recipe = nn.Rowwise()
     with pytest.raises(TypeError, match="expected BlockScaling"):
-        nn.convert(layer, "block")
+        nn.convert(layer, 128)
     with pytest.raises(ValueError, match=r"expected \[..., 8\]"):
         layer(torch.ones(2, 16))
     with pytest.raises(ValueError, match="saved history has 4 steps, and the recipe 1024"):

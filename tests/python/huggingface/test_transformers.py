@@ -250,7 +250,7 @@ def test_a_real_models_loss_is_within_one_percent(device, tmp_path):
 
 
 def test_the_example_prints_both_speeds(device):
-    example = Path(__file__).parents[2] / "examples/generate.py"
+    example = Path(__file__).parents[3] / "examples/generate.py"
     lines = run(sys.executable, example, "--tokens", "1", "--device", device).splitlines()
     assert [line.split()[0] for line in lines] == ["bf16", "kernjit"]
     assert all("tokens/s" in line and "France is Paris" in line for line in lines)

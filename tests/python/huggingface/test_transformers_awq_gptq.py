@@ -22,7 +22,7 @@ from packed_checkpoints import (
 from support import error
 
 # Matrices of [32, 64] with their values, from the packers of AutoAWQ 0.2.7, AutoGPTQ 0.7.1 and GPTQModel 7.7.0.
-PACKED_BY_TOOLS = Path(__file__).parent / "stored/awq_and_gptq.safetensors"
+PACKED_BY_TOOLS = Path(__file__).parents[1] / "stored/awq_and_gptq.safetensors"
 LAYER = "model.layers.0"
 Q_PROJ, DOWN_PROJ = f"{LAYER}.self_attn.q_proj", f"{LAYER}.mlp.down_proj"
 REORDERED = {**GPTQ, "desc_act": True, "sym": False}
