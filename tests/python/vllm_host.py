@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import operator
 import os
 import tempfile
@@ -103,6 +104,16 @@ def serve(config, rank=0, meeting=None, load=True):
         finally:
             distributed.destroy_model_parallel()
             distributed.destroy_distributed_environment()
+
+
+def on_two_ranks(work):
+    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
+    ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(120)
+    assert [rank.exitcode for rank in ranks] == [0, 0]
 
 
 def from_processed(config, tensors):

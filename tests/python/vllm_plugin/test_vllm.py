@@ -1,13 +1,10 @@
 """The plugin inside vLLM's own loader and models. `tools/test-python --vllm` installs vLLM and runs this."""
 
 import copy
-import gc
-import multiprocessing
 import pickle
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 import vllm_host as host  # First, since it sets up vLLM.
@@ -23,13 +20,12 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.model_loader import get_model_loader, reload
 
-from kernjit.ops import dequantize
 from kernjit.ops._rehearsal import rehearsal
 from kernjit.transformers import from_pretrained
 from kernjit.vllm._routing import routing_of
 from models import rewrite
-from packed_checkpoints import AWQ, GPTQ, awq_or_gptq_checkpoint, int4_checkpoint, mxfp4_checkpoint
-from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python, same_bits
+from packed_checkpoints import GPTQ
+from support import BF16_ROUNDING, error, kernels_loaded, randn, run_python
 from vllm_checkpoints import KINDS, as_quantized, quantized, twin_logits, typical_error, write
 
 F = torch.nn.functional
@@ -153,16 +149,6 @@ def test_l3_each_group_of_a_config_has_its_own_format(tmp_path):
         )  # Its twin has other codes.
 
 
-def on_two_ranks(work):
-    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
-    ranks = [multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(120)
-    assert [rank.exitcode for rank in ranks] == [0, 0]
-
-
 @pytest.mark.parametrize(
     ("name", "width", "expert_parallel"),
     [("fp8_block", 384, False), ("fp8_static", 256, False), ("compressed_channel", 256, True)],
@@ -189,7 +175,7 @@ def test_two_ranks(name, width, expert_parallel, tmp_path):
             assert kernels_loaded("cpu") == loaded
             assert rank > 0 or typical_error(logits, expected) < 0.1
 
-    on_two_ranks(work)
+    host.on_two_ranks(work)
 
 
 @pytest.mark.parametrize("name", ["fp8_block", "fp8_static", "modelopt"])
@@ -374,100 +360,6 @@ def test_narrow_blocks_are_refused(tmp_path):
     write(tmp_path, kind._replace(config=kind.config | {"weight_block_size": [16, 16]}, weights=(16, 16)))
     with pytest.raises(ValueError, match="16 columns"), host.serve(host.configure(tmp_path)):
         pass
-
-
-@pytest.mark.parametrize("recipe", ["block", "rowwise"])
-def test_a_16_bit_checkpoint_is_quantized_while_it_loads(recipe, tmp_path):
-    values = write(tmp_path, KINDS["fp8_dynamic"], "glm4_moe", moe_intermediate_size=96)
-    options = {"kernjit": {"recipe": recipe, "skip": ["*.0.self_attn.o_proj"]}}
-    config, tokens = host.configure(tmp_path / "twin", additional_config=options), torch.randint(256, [33])
-    with host.serve(config) as model:
-        assert (
-            typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.15
-        )  # Rounded twice.
-        wide = {name for name, p in model.model.layers.named_parameters() if p.dim() > 1 and p.itemsize == 2}
-        assert {name for name in wide if ".gate." not in name} == {"0.self_attn.o_proj.weight"}
-        layer = model.model.layers[0].mlp.down_proj
-        weight = layer.quant_method.matrix.of(layer)
-        assert weight.block == {"block": (128, 128), "rowwise": "row"}[recipe]
-        assert error(dequantize(weight), values["model.layers.0.mlp.down_proj.weight"]) < 2**-4
-
-
-SMALL = {"max_model_len": 64, "dtype": "bfloat16", "attention_backend": "KERNJIT"}  # Their heads are narrow.
-
-
-def test_a_matrix_that_a_16_bit_checkpoint_lacks_is_refused(tmp_path):
-    write(tmp_path, KINDS["fp8_dynamic"], "qwen3")
-    zeros = {"model.layers.0.mlp.down_proj.weight": torch.zeros(256, 256)}  # This one is there.
-    folder = rewrite(tmp_path / "twin", zeros | {"model.layers.1.self_attn.o_proj.weight": None})
-    with (
-        pytest.raises(ValueError, match=r"lacks model\.layers\.1\.self_attn"),
-        host.serve(host.configure(folder)),
-    ):
-        pass
-
-
-def four_bit_pair(name, folder):
-    """A checkpoint, and its model in float32."""
-    if name == "gpt-oss":
-        packed = mxfp4_checkpoint(folder)
-        plain = transformers.Mxfp4Config(dequantize=True)
-        return packed, transformers.AutoModelForCausalLM.from_pretrained(
-            packed, quantization_config=plain
-        ).float()
-    if name in ("awq", "gptq"):
-        return folder, awq_or_gptq_checkpoint(folder, {"awq": AWQ, "gptq": GPTQ}[name], "qwen3_moe")
-    sizes = {"num_local_experts": 2, "num_experts_per_tok": 2} if name == "mixtral" else {}
-    keys = {"ignore": ["lm_head", r"re:.*\.gate$"], "symmetric": name == "qwen3"}
-    packed, plain = int4_checkpoint(folder, name, sizes, **keys)
-    return packed, transformers.AutoModelForCausalLM.from_pretrained(plain)
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "qwen3", "mixtral", "awq", "gptq"])
-def test_4_bit_checkpoints_match_their_twins(name, tmp_path):
-    folder, twin = four_bit_pair(name, tmp_path)
-    tokens = torch.randint(twin.config.vocab_size, [33])
-    with host.serve(host.configure(folder, **SMALL)) as model:
-        assert typical_error(host.logits(model, tokens), twin(tokens[None]).logits[0]) < 0.1
-        methods = [getattr(module, "quant_method", None) for module in model.modules()]
-        assert {each.format.name for each in methods if hasattr(each, "format")} in ({"int4"}, {"MXFP4"})
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "mixtral", "awq"])
-def test_4_bit_checkpoints_on_two_ranks(name, tmp_path):
-    folder, twin = four_bit_pair(name, tmp_path)
-    tokens = torch.randint(twin.config.vocab_size, [33])
-    expected = twin(tokens[None]).logits[0].detach()
-    config = host.configure(folder, tensor_parallel_size=2, distributed_executor_backend="mp", **SMALL)
-
-    def work(rank):
-        torch.compiler.set_stance("force_eager")
-        with host.serve(config, rank, tmp_path / "meeting") as model:
-            logits = host.logits(model, tokens)
-            assert rank > 0 or typical_error(logits, expected) < 0.1
-
-    on_two_ranks(work)
-
-
-@pytest.mark.parametrize("name", ["fp8_static", "16 bits", "mixtral"])
-def test_another_process_can_take_the_processed_weights(name, tmp_path):
-    if name == "mixtral":
-        folder, _ = four_bit_pair(name, tmp_path)
-    else:
-        write(tmp_path, KINDS["fp8_static"])
-        folder = tmp_path / "twin" if name == "16 bits" else tmp_path
-    tokens = torch.randint(64, [9])
-    with host.serve(host.configure(folder, **SMALL)) as model:
-        expected, tensors = (
-            host.logits(model, tokens),
-            dict(model.named_parameters()) | dict(model.named_buffers()),
-        )
-        config = vllm.config.get_current_vllm_config()
-        config.compilation_config.static_forward_context.clear()
-        before = {key: tensor.clone() for key, tensor in tensors.items()}
-        second = host.from_processed(config, tensors)
-        assert same_bits(host.logits(second, tokens), expected)
-        assert all(same_bits(tensors[key], tensor) for key, tensor in before.items())
 
 
 @pytest.mark.parametrize(

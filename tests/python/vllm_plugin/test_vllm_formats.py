@@ -1,8 +1,6 @@
 """NVFP4, MXFP4, MXFP8, blocks of 32 x 32 and FP8 with 16-bit tokens, in vLLM's own loader and models."""
 
-import gc
 import json
-import multiprocessing
 import shutil
 
 import pytest
@@ -118,15 +116,7 @@ def test_two_ranks(name, expert_parallel, tmp_path):
         with host.serve(config, rank, tmp_path / "meeting") as model:
             check(model, expected, name) if rank == 0 else host.logits(model, TOKENS[0])
 
-    gc.collect()  # A rank that freed an earlier test's process group would wait for threads that it lacks.
-    workers = [
-        multiprocessing.get_context("fork").Process(target=work, args=[r], daemon=True) for r in (0, 1)
-    ]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join(120)
-    assert [worker.exitcode for worker in workers] == [0, 0]
+    host.on_two_ranks(work)
 
 
 @pytest.mark.parametrize("name", ["modelopt nvfp4", "mxfp8"])

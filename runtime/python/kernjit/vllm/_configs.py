@@ -42,8 +42,8 @@ from ._models import check_model
 from ._moe import KernjitMoEMethod
 from ._options import Options, options_of
 
-# Routers, gates of decay and encoders, as in published FP8 checkpoints. DeepSeek's first projection, if it is made in 16 bits,
-# goes to a kernel of vLLM's for good.
+# These stay in 16 bits: routers, gates of decay and encoders, as in published FP8 checkpoints. So does
+# DeepSeek's first projection, which vLLM hands to a 16-bit kernel for good if it is created in 16 bits.
 _SENSITIVE = re.compile(
     r"(^|[._])(gate|router|in_proj_(a|b|ba)|qkv_a_proj)$|(^|\.)(visual|vision|audio|encoder|vpm|apm|resampler)"
 )
