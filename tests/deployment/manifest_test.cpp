@@ -207,7 +207,7 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "hqq"})")), R"(quant_method is "hqq")"));
   EXPECT_TRUE(refused(run(compressed(R"("strategy": "channel")", "null")), "input_activations"));
   EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
-  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [48, 48]})")),
+  EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [16, 16]})")),
                       "a multiple of 32"));
   std::string groups = R"({"quant_method": "compressed-tensors", "config_groups": {"last": 0)";
   for (int i = 0; i < 256; ++i) groups += fmt::format(R"(, "{}": 0)", i);
