@@ -95,7 +95,7 @@ def test_soft_caps(tmp_path):
         KINDS["fp8_dynamic"],
         "gemma2",
         attn_logit_softcapping=1.0,
-        query_pre_attn_scalar=32,
+        query_pre_attn_scalar=4,
         tie_word_embeddings=True,
     )
     twin = twin_of(tmp_path / "twin")
