@@ -2,11 +2,12 @@
 
 import json
 
+import peft
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from support import E4M3
+from support import E4M3, error
 
 SIZES = {
     "vocab_size": 96, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 32,
@@ -46,6 +47,19 @@ def rewrite(folder, tensors=None, **config):
 def logits(model):
     with torch.no_grad():
         return model(TOKENS.to(model.device)).logits.cpu().double()
+
+
+def lora_error(model, reference, device):
+    """Of the gradients of one adapter, which is added to both models."""
+
+    def gradients(base):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        tuned = peft.get_peft_model(base, config).to(device)
+        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
+        return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
+
+    return error(gradients(model), gradients(reference))
 
 
 def twin(folder, model):

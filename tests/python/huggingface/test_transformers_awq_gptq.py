@@ -3,14 +3,13 @@
 import json
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from kernjit.transformers import from_pretrained, manifest
-from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, rewrite
+from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, lora_error, rewrite
 from packed_checkpoints import (
     AWQ,
     GPTQ,
@@ -144,15 +143,7 @@ def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tm
         model.load_state_dict({key: t for key, t in state.items() if "order" not in key}, strict=False)
     model.load_state_dict(state)
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="eager")), logits(other))
-
-    def gradients(base):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-        tuned = peft.get_peft_model(base, config).to(device)
-        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
-        return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
-
-    assert error(gradients(model), gradients(plain)) < 1.5 * ACTIVATIONS_IN_FP8
+    assert lora_error(model, plain, device) < 1.5 * ACTIVATIONS_IN_FP8
 
 
 @pytest.mark.parametrize(

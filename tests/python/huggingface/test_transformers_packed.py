@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
 import architectures
 import kernjit
 from kernjit.transformers import from_pretrained, manifest
-from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
+from models import ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
 from packed_checkpoints import KIMI, KIMI_IGNORES, in_words, int4_checkpoint, int4_config, mxfp4_checkpoint
 from support import error, kernels_loaded
 
@@ -92,15 +92,7 @@ def test_no_weight_is_ever_widened(device, monkeypatch, tmp_path, name):
 @pytest.mark.parametrize("name", ["gpt-oss", "dense"])
 def test_lora_gets_the_gradients_of_the_16_bit_twin(device, tmp_path, name):
     folder, plain = CHECKPOINTS[name](tmp_path)
-
-    def gradients(base):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-        tuned = peft.get_peft_model(base, config).to(device)
-        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
-        return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
-
-    assert error(gradients(from_pretrained(folder)), gradients(plain)) < 1.5 * ACTIVATIONS_IN_FP8
+    assert lora_error(from_pretrained(folder), plain, device) < 1.5 * ACTIVATIONS_IN_FP8
 
 
 def test_an_adapter_is_saved_and_loaded_apart(device, tmp_path):

@@ -3,7 +3,6 @@
 import shutil
 from unittest import mock
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -12,7 +11,7 @@ import kernjit
 from kernjit._checkpoint import declaration_of
 from kernjit.transformers import from_pretrained, manifest
 from kernjit.transformers._generation import Paging
-from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
+from models import ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
 from small_groups import (
     ACTIVATIONS_IN_16_BITS,
     BY_MODELOPT,
@@ -91,15 +90,7 @@ def test_state_dicts_float32_compiling_and_gradients(device, tmp_path, name, kin
         error(logits(from_pretrained(tmp_path / "b", dtype=torch.float32).to(device)), logits(twin))
         < ACTIVATIONS_IN_16_BITS
     )
-
-    def gradients(base):
-        torch.manual_seed(1)
-        config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-        tuned = peft.get_peft_model(base, config).to(device)
-        tuned(TOKENS.to(device), labels=TOKENS.to(device)).loss.backward()
-        return torch.cat([p.grad.flatten() for p in tuned.parameters() if p.requires_grad])
-
-    assert error(gradients(model), gradients(twin)) < 1.5 * ACTIVATIONS_IN_16_BITS
+    assert lora_error(model, twin, device) < 1.5 * ACTIVATIONS_IN_16_BITS
 
 
 def test_generating_over_a_paged_cache_compiles_nothing_after_its_manifest(device, no_warm_up, tmp_path):

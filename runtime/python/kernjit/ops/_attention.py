@@ -16,6 +16,7 @@ from ._recipes import describe_scalars, grid_of
 from ._shapes import ShapeQuery
 from ._spec import SpecBuilder, Tensors
 
+FAST_HEAD_SIZES = (64, 128, 192, 256)  # On sm_90a. The plain kernel is slower than PyTorch's attention.
 _READ = (
     "q",
     "k_cache",

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .._checkpoint import Format, Stored, in_whole_words
+from .._gate_order import gate_first
 from ..ops import Quantized, gemm, moe, quantize
 from ..ops._recipes import Block
 from ..ops._rehearsal import rehearsed
 from ._gradients import Matrix, ThroughExperts, ThroughLinear
-from ._stacking import Stacking, gate_first
+from ._stacking import Stacking
 from ._tensors import as_held, like
 
 FP8 = torch.float8_e4m3fn

@@ -9,10 +9,10 @@ from torch.nn import Parameter
 
 from .._checkpoint import Format
 from .._four_bits import column_order, pack_stored
+from .._gate_order import gate_first
 from ..ops import Packed4
 from ..ops._options import dtype_named
 from ._layers import Experts, Layer, Linear, Projected
-from ._stacking import gate_first
 from ._tensors import like
 
 

@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache, masking_utils
 
 from .. import _native
+from ..ops._attention import FAST_HEAD_SIZES
 from ._attention import FusedAttention
 from ._blocks import FusedBlock
 from ._cache_format import CacheFormat
@@ -15,7 +16,6 @@ from ._layers import Experts
 from ._paged import PagedCache
 from ._patches import first_changed, is_stock
 
-_FAST_HEADS = (64, 128, 192, 256)  # On sm_90a. The plain kernel is slower than PyTorch's attention.
 _MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 
@@ -69,7 +69,7 @@ class Paging:
         if device.type != "cuda" or self.format.is_fp8:
             return None
         target = _native.device_target(device.index)
-        if target == "sm_90a" and size in _FAST_HEADS:
+        if target == "sm_90a" and size in FAST_HEAD_SIZES:
             return None
         return f"attention has no fast kernel for heads of {size} on {target}"
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._gate_order import interleaved
 from ..nn._experts import matrices_of
 from ._activations import Activation, clamped_swiglu, recognize
 
@@ -17,16 +18,6 @@ _TOP_K_KEYS = (
     "moe_top_k",
     "moe_k",
 )
-
-
-def gate_first(tensor: Tensor) -> Tensor:
-    """From each expert's alternating gate and up rows."""
-    return torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1)
-
-
-def interleaved(tensor: Tensor) -> Tensor:
-    """Undoes `gate_first`."""
-    return torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)
 
 
 @dataclass(frozen=True)

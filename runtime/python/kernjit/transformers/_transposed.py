@@ -8,8 +8,8 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from .._gate_order import gate_first, interleaved
 from ._layers import Experts
-from ._stacking import gate_first, interleaved
 
 
 class TransposedExperts(Experts):

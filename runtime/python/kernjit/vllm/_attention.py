@@ -21,7 +21,6 @@ from ._warm_up import warm_up, warm_up_at_first_use
 
 # vLLM allocates these caches as bytes.
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-FAST_HEAD_SIZES = (64, 128, 192, 256)
 
 
 @dataclass

@@ -15,7 +15,8 @@ from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention import selector
 
-from ._attention import FAST_HEAD_SIZES, KernjitBackend
+from ..ops._attention import FAST_HEAD_SIZES
+from ._attention import KernjitBackend
 from ._fusion import fuse
 from ._fusion._store import split_at_stores
 from ._models import needs_vllms_attention

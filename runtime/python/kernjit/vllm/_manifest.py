@@ -24,6 +24,7 @@ from ..ops._custom_op import FUNCTIONS
 from ..ops._rehearsal import Specs, rehearsal
 from ._attention import KernjitAttention, KernjitBackend
 from ._fusion import fuse
+from ._fusion._graph import schema_of
 from ._methods import KernjitMethod
 from ._options import options_of
 
@@ -34,7 +35,7 @@ class _Rehearsing(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in FUNCTIONS:
             return FUNCTIONS[target](*args, **kwargs)
-        schema = getattr(getattr(target, "default", target), "_schema", None)
+        schema = schema_of(target)
         only_writes = schema is not None and not schema.returns  # Such an op has no meta kernel.
         return None if only_writes else target(*args, **kwargs)
 

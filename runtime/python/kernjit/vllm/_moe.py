@@ -11,6 +11,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, FusedMoeWeightScaleSupported
 
 from .._checkpoint import Format
+from .._gate_order import gate_first
 from ..compat._vllm_moe import EPILOGUES
 from ..ops import moe
 from ._matrices import Place, merge_static_scales
@@ -33,10 +34,6 @@ def _epilogue(config: Any) -> str | None:
         return _clamped_swiglu(7, 1.702, 1) if activation == "swigluoai" else EPILOGUES.get(activation)
     is_clamped = activation == "swigluoai_uninterleave" or (activation, alpha, beta) == ("silu", 1, 0)
     return _clamped_swiglu(limit, alpha, beta) if is_clamped and limit is not None else None
-
-
-def _gate_first(tensor: Tensor) -> Tensor:
-    return torch.cat([tensor[..., ::2, :], tensor[..., 1::2, :]], -2)
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -98,7 +95,7 @@ class KernjitMoEMethod(KernjitMethod, FusedMoEMethodBase):
             raise ValueError(f"kernjit cannot serve {self.prefix}: {obstacle}")
         self.create_stock_weights(layer, **keywords)
         self.epilogue = _epilogue(self.moe)
-        self.arrange = _gate_first if self.moe.activation.value == "swigluoai" else None
+        self.arrange = gate_first if self.moe.activation.value == "swigluoai" else None
         experts, hidden = keywords["num_experts"], keywords["hidden_size"]
         halves = [keywords["intermediate_size_per_partition"]] * self.moe.w13_num_shards
         first = Place(self.prefix, "w13_weight", (experts, sum(halves), hidden), halves, self.arrange)
@@ -118,7 +115,7 @@ class KernjitMoEMethod(KernjitMethod, FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.w1.finish(layer) and self.arrange is not None and self.moe.has_bias:
-            layer.w13_bias.data.copy_(self.arrange(layer.w13_bias.data[..., None])[..., 0])
+            layer.w13_bias.data.copy_(self.arrange(layer.w13_bias.data))
         self.w2.finish(layer)
         if self.format.static_scale:
             merge_static_scales(layer, "w13_input_scale", self.prefix)

@@ -29,13 +29,13 @@ def calls(node: object, *targets: Any) -> bool:
     return getattr(node.target, "overloadpacket", node.target) in targets
 
 
-def _schema(target: Any) -> Any:
+def schema_of(target: Any) -> Any:
     return getattr(getattr(target, "default", target), "_schema", None)
 
 
 def arguments(node: Node) -> dict[str, Any]:
     """Those of an op's call, by name."""
-    defaults = {each.name: each.default_value for each in _schema(node.target).arguments}
+    defaults = {each.name: each.default_value for each in schema_of(node.target).arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
@@ -81,7 +81,7 @@ def item(node: Node, index: int) -> Node | None:
 
 
 def _writes(node: Node) -> bool:
-    if (schema := _schema(node.target)) is not None:
+    if (schema := schema_of(node.target)) is not None:
         return bool(schema.is_mutable)
     name = getattr(node.target, "__name__", node.target)
     return (
