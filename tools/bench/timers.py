@@ -37,6 +37,14 @@ def gpu_seconds(work: Work, calls: int = 4) -> float:
     return float(start.elapsed_time(end)) / 1e3 / calls
 
 
+def sustained_seconds(work: Work, duration: float) -> float:
+    """At the power limit: the mean over the second half of a long run."""
+    samples, end = [], time.perf_counter() + duration
+    while len(samples) < 2 or time.perf_counter() < end:
+        samples.append(gpu_seconds(work, calls=1))
+    return statistics.mean(samples[len(samples) // 2 :])
+
+
 def medians(works: Mapping[str, Work], timer: Callable[[Work], float], rounds: int) -> dict[str, float]:
     """The rivals take turns, so that they meet the same clocks and temperatures."""
     for work in works.values():
