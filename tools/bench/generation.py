@@ -22,10 +22,13 @@ QWEN3_8B = {
 }  # fmt: skip
 TINY = {**QWEN3_8B, "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 CASES = (1, 1024, None), (16, 4096, "fp8")  # The batch, the context and `kv_cache`.
+RIVAL_TOKENS = 32  # The others have no capture to share out.
 Generate = Callable[[int], object]  # So many tokens.
 
 
 def seconds(work: Callable[[], object], device: str, rounds: int = 3) -> float:
+    """The median of so many calls, or of those that begin within a second."""
+
     def once() -> float:
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
@@ -33,7 +36,10 @@ def seconds(work: Callable[[], object], device: str, rounds: int = 3) -> float:
         torch.get_device_module(device).synchronize()
         return time.perf_counter() - start
 
-    return statistics.median(once() for _ in range(rounds))
+    samples = [once()]
+    while len(samples) < rounds and sum(samples) < 1:
+        samples.append(once())
+    return statistics.median(samples)
 
 
 def streaming_seconds(model: Any, tokens: int, code_bytes: int) -> float:
@@ -59,14 +65,14 @@ def generator(model: Any, prompts: torch.Tensor, own_cache: bool = False, **keys
     return generate
 
 
-def report(label: str, generate: Generate, bound: float, arguments: argparse.Namespace) -> None:
+def report(label: str, generate: Generate, tokens: int, bound: float, device: str) -> None:
     """A token's time has its share of the capture, and none of the prefill."""
 
     def timed(tokens: int, rounds: int = 3) -> float:
-        return seconds(functools.partial(generate, tokens), arguments.device, rounds)
+        return seconds(functools.partial(generate, tokens), device, rounds)
 
     first, later = timed(8, rounds=1), timed(8)
-    token = (timed(1 + arguments.tokens) - timed(1)) / arguments.tokens
+    token = (timed(1 + tokens) - timed(1)) / tokens
     print(f"  {label:30}{token * 1e3:11.2f}{token / bound:11.2f}{first:21.3f}{later:9.3f}", flush=True)
 
 
@@ -96,7 +102,8 @@ def compare(
             plain, prompts, cache_implementation="static", max_cache_len=room
         )
     for label, generate in rivals.items():
-        report(label, generate, bound, arguments)
+        tokens = arguments.tokens if label == "kernjit" else min(arguments.tokens, RIVAL_TOKENS)
+        report(label, generate, tokens, bound, arguments.device)
 
 
 def main() -> None:
