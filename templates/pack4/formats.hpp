@@ -6,10 +6,11 @@
 // bits that makes widening cheapest, so the way into a word of eight codes stands beside the way out:
 //
 //   place(code, i)            The bits of a word that hold its element i.
-//   factor(scale)             A group's scale as a number.
+//   factor(scale)             A group's scale as a number, unless it always folds into the weights.
 //   kExponents                Whether scales are powers of two, a part of which moves to the row's scale.
 //   kRowScale                 Otherwise the row's scale, unless the format has one for the tensor.
 //   kInPairs                  Whether a word has one thread's Pairs, in place of what FP8 tokens need.
+//   kRecodes                  Whether packing stores recode(code, scale) and recode(scale) in their place.
 // For FP8 tokens:
 //   widen(word, term)         A word's elements as e4m3, exactly, given the group's exponent or its zero.
 // For tokens of the 16-bit type T:
@@ -35,31 +36,11 @@ struct PairWords {
   u32 half;
 };
 
-// Nibble i of `magnitudes` has three bits of an e2m1 code. Its sign is bit 7 of byte i of `signs`, or bit 3
-// of byte i - 4.
-template <class T>
-KJ_FN Pairs e2m1_pairs(u32 magnitudes, u32 signs) {
-  magnitudes &= 0x77 * kEachByte;
-  Pairs pairs;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    // The two bytes of 0, 0.5, 1, 1.5 and 2, 3, 4, 6.
-    const u32 choices = magnitudes >> 16 * i;
-    const u32 low = kSame<T, f16> ? 0 : look_up_bytes(0xc0800000, 0xc0804000, choices);
-    u32 high = kSame<T, f16> ? look_up_bytes(0x3e3c3800, 0x46444240, choices)
-                             : look_up_bytes(0x3f3f3f00, 0x40404040, choices);
-    high |= signs << 4 * i & kSignBits;
-    pairs.of[2 * i] = look_up_bytes(low, high, 0x5140);
-    pairs.of[2 * i + 1] = look_up_bytes(low, high, 0x7362);
-  }
-  return pairs;
-}
-
 // Scales are exponents with a bias of 127. Those from kLeastFolded to kMostFolded fold into the e4m3 code,
 // and packing moves each row's largest to kMostFolded. So nearly all of a checkpoint's fold.
 template <>
 struct PackedFormat<Packing::mxfp4> {
-  static constexpr bool kExponents = true, kInPairs = false;
+  static constexpr bool kExponents = true, kInPairs = false, kRecodes = false;
   static constexpr float kPairScale = 1;
   static constexpr u32 kOne = 127, kNan = 255;
   static constexpr u32 kLeastFolded = 122,
@@ -88,8 +69,22 @@ struct PackedFormat<Packing::mxfp4> {
 
   template <class T>
   KJ_FN static Pairs pairs(PairWords words, u32 /*zero*/) {
-    return e2m1_pairs<T>(look_up_bytes(words.first, words.second, 0x6240 + 0x1111 * words.half),
-                         look_up_bytes(words.first, words.second, 0x5410 + 0x2222 * words.half));
+    const u32 magnitudes =
+        look_up_bytes(words.first, words.second, 0x6240 + 0x1111 * words.half) & 0x77 * kEachByte;
+    const u32 signs = look_up_bytes(words.first, words.second, 0x5410 + 0x2222 * words.half);
+    Pairs pairs;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      // The two bytes of 0, 0.5, 1, 1.5 and 2, 3, 4, 6.
+      const u32 choices = magnitudes >> 16 * i;
+      const u32 low = kSame<T, f16> ? 0 : look_up_bytes(0xc0800000, 0xc0804000, choices);
+      u32 high = kSame<T, f16> ? look_up_bytes(0x3e3c3800, 0x46444240, choices)
+                               : look_up_bytes(0x3f3f3f00, 0x40404040, choices);
+      high |= signs << 4 * i & kSignBits;
+      pairs.of[2 * i] = look_up_bytes(low, high, 0x5140);
+      pairs.of[2 * i + 1] = look_up_bytes(low, high, 0x7362);
+    }
+    return pairs;
   }
 
   template <class T>
@@ -105,7 +100,7 @@ struct PackedFormat<Packing::mxfp4> {
 // The e4m3 byte n is n / 512 for any n up to 16, so a distance from the zero needs no table.
 template <>
 struct PackedFormat<Packing::int4> {
-  static constexpr bool kExponents = false, kInPairs = false;
+  static constexpr bool kExponents = false, kInPairs = false, kRecodes = false;
   static constexpr float kRowScale = 512, kPairScale = 1 / kRowScale;
 
   KJ_FN static u32 place(u32 code, int i) { return code << (i % 4 * 8 + i / 4 * 4); }
@@ -141,23 +136,47 @@ struct PackedFormat<Packing::int4> {
 };
 
 // e2m1 codes with e4m3 scales. Their products are exact in both 16-bit types, and not in FP8.
+//
+// A code's three bits become the last two of an exponent and the first of a mantissa. That is the code's
+// value times the type's least normal number, and the scale is large enough to undo all but kPairScale of it.
 template <>
 struct PackedFormat<Packing::nvfp4> {
-  static constexpr bool kExponents = false, kInPairs = true;
-  static constexpr float kPairScale = 1;
+  static constexpr bool kExponents = false, kInPairs = true, kRecodes = true;
+  static constexpr float kPairScale = 128;
 
-  KJ_FN static u32 place(u32 code, int i) { return PackedFormat<Packing::mxfp4>::place(code, i); }
+  // Three pairs are a shift away from their place in bf16. The fourth has the bits that are left.
+  KJ_FN static u32 place(u32 code, int i) {
+    const u32 sign = code >> 3, whole = sign << 15 | (code & 7) << 6;
+    const u32 scattered = (code & 1) << 14 | sign << 13 | (code & 6) << 9;
+    return (i < 6 ? whole >> i / 2 * 3 : scattered) << i % 2 * 16;
+  }
+
+  // A stored scale has no sign and no zero, so its codes take those over.
+  KJ_FN static u32 recode(u32 code, e4m3 scale) {
+    return widen(scale) == 0 ? 0 : code ^ (scale.bits >> 7 << 3);
+  }
+  // The five bits of exponent and three of mantissa that the scale times kPairScale has in f16.
+  KJ_FN static e4m3 recode(e4m3 scale) { return {u8(narrow<f16>(widen(scale) * kPairScale).bits >> 7)}; }
 
   template <class T>
   KJ_FN static Pairs pairs(PairWords words, u32 /*zero*/) {
-    return e2m1_pairs<T>(words.first, words.first);
+    const u32 word = words.first, gathered = (word >> 8 & 0x6c * kEachHalf) * 0x421;
+    Pairs pairs{{word, word << 3, word << 6, gathered}};
+#pragma unroll
+    for (u32& pair : pairs.of) {
+      pair &= 0x81c0 * kEachHalf;
+      if constexpr (kSame<T, f16>) pair = pair * 9 & 0x8e00 * kEachHalf;
+    }
+    return pairs;
   }
 
-  // A chunk's two scales are converted together.
+  // Two scales of a word are moved together. bf16 has three more bits of exponent, which are set.
   template <class T>
   KJ_FN static u32 scale_pair(const e4m3* scales, int i) {
-    return half_twice(pair_from_fp8<T, e4m3>(two_bytes_at(&scales[i & ~1])), i % 2);
+    constexpr int kShift = T::kMantissa - 3;
+    const u32 word = two_bytes_at(&scales[i & ~3]) | u32(two_bytes_at(&scales[(i & ~3) + 2])) << 16;
+    const u32 two = and_or(i % 2 == 0 ? word << kShift : word >> (8 - kShift), (0xff << kShift) * kEachHalf,
+                           kSame<T, bf16> ? 0x7000 * kEachHalf : 0);
+    return half_twice(two, i / 2 % 2);
   }
-
-  KJ_FN static float factor(e4m3 scale) { return widen(scale); }
 };

@@ -55,7 +55,10 @@ class RowPacker {
     u32 word = 0;
     for (int i = 0; i < 8 && chunk * kChunkRuns + i / 4 % kChunkRuns < runs(); ++i) {
       const int element = Format::kInPairs ? i / 2 * 8 + thread * 2 + i % 2 : i / 4 * 16 + thread * 4 + i % 4;
-      const u32 code = *k.codes().at(batch, row, (chunk * kChunk + element) / 2) >> element % 2 * 4 & 15;
+      const i64 column = chunk * kChunk + element;
+      u32 code = *k.codes().at(batch, row, column / 2) >> element % 2 * 4 & 15;
+      if constexpr (Format::kRecodes)
+        code = Format::recode(code, *k.scales().at(batch, row, column / K::kGroup));
       word |= Format::place(code, i);
     }
     return word;
@@ -85,7 +88,8 @@ class RowPacker {
     }
   }
 
-  // The scale and zero of the slice that begins with `run`, in chunk `c`. False if the zero is too large.
+  // The scale and zero of the slice that begins with `run`, in chunk `c`. False if the zero is too large, or
+  // the stored scale cannot be NaN as it should.
   KJ_FN bool pack_terms(u8* unit, int c, i64 run, int shift) const {
     const Row to(row % kUnitRows);
     const int slice = c * K::kStepScales / kChunks + run % kChunkRuns;
@@ -96,7 +100,11 @@ class RowPacker {
     } else {
       scale = run < runs() ? *k.scales().at(batch, row, group) : typename K::GroupScale{};
     }
-    if constexpr (K::kHasZeros) {
+    if constexpr (Format::kRecodes) {
+      const float value = widen(scale);
+      scale = Format::recode(value == value ? scale : typename K::GroupScale{});
+      return value == value;
+    } else if constexpr (K::kHasZeros) {
       const u32 zero = run < runs() ? *k.zeros().at(batch, row, group) : 0;
       to.zeros(unit).of[slice] = lesser(zero, kLargestZero);
       return zero <= kLargestZero;

@@ -84,7 +84,13 @@ class PackedPairs {
     return pairs;
   }
 
-  KJ_FN float factor(int chunk) const { return Format::factor(scales.of[chunk * kSlices / kChunks]); }
+  KJ_FN float factor([[maybe_unused]] int chunk) const {
+    if constexpr (K::kFastAccum) {
+      return 1;
+    } else {
+      return Format::factor(scales.of[chunk * kSlices / kChunks]);
+    }
+  }
 
  private:
   typename Row::Words first, second;

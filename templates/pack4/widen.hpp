@@ -124,8 +124,3 @@ KJ_FN u32 pair_from_fp8(u16 codes) {
 }
 
 #endif
-
-template <class T>
-KJ_FN u32 twice(float value) {
-  return pair_of<T>(value, value);
-}

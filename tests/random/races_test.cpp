@@ -109,6 +109,11 @@ Sample draw_busy_gemm() {
     spec["fast_accum"] = chance(50);
   } else if (chance(55)) {
     draw_other_formats(spec, n, k);
+    if (chance(30)) {
+      for (const char* key : {"out", "accumulate"}) spec.erase(key);
+      spec.update({{"activation", "swiglu"}, {"recipe", "vllm_group"}});
+      return {spec.dump()};
+    }
   }
   if (chance(30)) spec["bias"] = {{"dtype", "bf16"}};
   if (spec["accumulate"] == false || chance(30)) {

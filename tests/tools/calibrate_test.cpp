@@ -55,7 +55,7 @@ tools::Fit fit_to(const GemmCosts& other, const std::vector<tools::Product>& pro
 TEST(Calibrate, FindsTheCostOfEachWidening) {
   GemmCosts other;
   other.int4_to_fp8 *= 1.3;
-  other.e2m1_to_16_bits *= 0.8;
+  other.nvfp4_to_16_bits *= 0.8;
   other.fp8_to_16_bits *= 1.4;
   std::vector<tools::Product> products;
   for (const auto& [format, wide] :
@@ -64,7 +64,7 @@ TEST(Calibrate, FindsTheCostOfEachWidening) {
     std::ranges::copy(tools::LayerDraw(5).products(kind, 6, 1, 2048), std::back_inserter(products));
   }
   const tools::Fit fit = fit_to(other, products);
-  for (const auto cost : {&GemmCosts::e2m1_to_fp8, &GemmCosts::int4_to_fp8, &GemmCosts::e2m1_to_16_bits,
+  for (const auto cost : {&GemmCosts::mxfp4_to_fp8, &GemmCosts::int4_to_fp8, &GemmCosts::nvfp4_to_16_bits,
                           &GemmCosts::int4_to_16_bits, &GemmCosts::fp8_to_16_bits})
     EXPECT_NEAR(fit.costs.*cost / other.*cost, 1, 0.02);
 }

@@ -60,7 +60,8 @@ double inputs_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
 
 double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (tile.casts(op)) {
-    return c.epilogue + sum_columns(tile) * c.direct_store_per_column * (tile.swap ? 2 : 0.5) +
+    const double stores = tile.swap && !tile.transposes ? 2 : 0.5;
+    return c.epilogue + sum_columns(tile) * c.direct_store_per_column * stores +
            (tile.shares_runs(op) ? 2 * c.multicast_latency : 0) + c.inbox_per_byte * tile.inbox_bytes();
   }
   const double through_panels = tile.swap ? 0 : c.store_per_column * 16 / tile.panel_columns(op);
@@ -105,12 +106,11 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       stall_(stall_of(op, tile, costs) * tile.mma_tiles),
       widening_(costs.widening_load * widening_of(op, costs) * tile.mma_tiles * tile.warpgroups),
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
-      small_boxes_(op.paired() && tile.swap && !op.b.packed
-                       ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes()
-                       : 0),
+      small_boxes_(tile.has_small_boxes(op) ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes() : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
-      out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)) {
+      out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)),
+      cast_bytes_(op.cast && !tile.casts(op) ? 1.5 * out_bytes_ : 0) {
   const double waits = tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1);
   between_tiles_ = epilogue_ + waits;
 }
@@ -170,7 +170,7 @@ double TileModel::microseconds(const GemmProblem& problem) const {
   const Work work(tile_, problem);
   const double energy = problem.is_long() ? in_energy(work) : 0;
   // Nothing hides the last wave's stores.
-  const double drain = problem.tokens() * real(problem.n) * out_bytes_ * work.last_share;
+  const double drain = problem.tokens() * real(problem.n) * (out_bytes_ * work.last_share + cast_bytes_);
   return launch_ + slowest(on_sm(work) + to_start(work), in_dram(problem, work), energy) +
          costs_->dram_per_byte * drain;
 }

@@ -36,7 +36,7 @@ class TileModel {
   double launch_, epilogue_, between_tiles_;
   double tensor_, reads_, stall_, widening_, gather_, small_boxes_, least_step_;  // Of one step on an SM.
   double steps_;                                                                  // Of one block.
-  double out_bytes_;                                                              // For each sum.
+  double out_bytes_, cast_bytes_;  // For each sum: of the output, and of a quantize that follows.
 };
 
 }  // namespace jit

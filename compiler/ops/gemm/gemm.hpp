@@ -97,8 +97,7 @@ struct Gemm final : Op, GemmFlags {
   // Whether a tile can hold all that one of the recipe's scales depends on.
   static bool tile_may_cast(const Recipe& recipe);
   bool seams_allow_cast() const { return seam_divisor() % kScaledColumns == 0; }
-  // Whether all wgmma tiles cast. Widened weights need swapped tiles for any number of rows, and only narrow
-  // ones can.
+  // Whether all wgmma tiles cast. Widened weights need swapped tiles, and a wide one that splits K cannot.
   bool casts_itself(const Recipe& recipe) const {
     return tile_may_cast(recipe) && seams_allow_cast() && !widens();
   }

@@ -63,6 +63,7 @@ bool fill_with_stages(const Gemm& op, GemmTile& tile) {
 
 std::vector<std::string> tma_obstacles(const Gemm& op) {
   std::vector<std::string> obstacles;
+  if (op.k() == 0) return obstacles;  // Nothing is read.
   std::vector<const Operand*> operands = {&op.a.codes};
   if (!op.b.packed) {  // Plain bulk copies load those.
     if (op.weight_parts.empty()) operands.push_back(&op.b.codes);
@@ -114,11 +115,12 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
       for (tile.right = grain; tile.right <= 256; tile.right += grain) {
         result.push_back(tile);
         if (!op.fast_accum && tile.right % 16 == 0 && tile.right >= 64) result.emplace_back(tile).pieces = 2;
+        if (op.widens() && tile.right > 32) result.emplace_back(tile).transposes = true;
       }
     }
   }
   std::erase_if(result, [&](const GemmTile& tile) {
-    const bool cannot_cast = op.casts_itself() && !tile.casts(op);
+    const bool cannot_cast = (op.casts_itself() || tile.transposes) && !tile.casts(op);
     // Widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.widens() && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
@@ -131,7 +133,8 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
 
 std::vector<GemmTile> in_clusters(const Gemm& op, GemmTile tile) {
   // The order of a split sum depends on the plan, and so on M.
-  const int most_parts = op.batch_invariant || op.k_ends || tile.teams > 1 ? 1 : kLargestCluster;
+  const int most_parts =
+      op.batch_invariant || op.k_ends || tile.teams > 1 || tile.transposes ? 1 : kLargestCluster;
   std::vector<GemmTile> result;
   if (tile.shares_runs(op)) tile.cluster_n = Gemm::kScaledColumns / tile.columns(op);
   for (tile.split = 1; tile.split <= most_parts && tile.cluster() <= kLargestCluster; ++tile.split) {

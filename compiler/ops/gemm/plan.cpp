@@ -215,7 +215,8 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   // A group of K may have no steps, and only steps keep the scheduler from running too far ahead.
   launch.has_counter = tile.schedules_dynamically() && !op.k_ends;
   // Only a whole warpgroup can give up its registers.
-  const bool fourth_warp = tile.moves_registers(op) || tile.gather_warps(op) == 2;
+  const bool fourth_warp =
+      tile.moves_registers(op) || tile.gather_warps(op) == 2 || tile.weight_warps(op) == 2;
   const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
@@ -240,7 +241,9 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kDynamicSchedule", launch.has_counter);
   launch.constant("kEarlyCounts", op.early_counts);
   launch.constant("kGatherWarps", tile.gather_warps(op));
+  launch.constant("kWeightWarps", tile.weight_warps(op));
   launch.constant("kSharesRuns", tile.shares_runs(op));
+  launch.constant("kTransposes", tile.transposes);
   launch.constant("kLeftBytes", tile.left_bytes(op));
   launch.constant("kHeldInput", tile.held_input(op));
   launch.constant("kHoldsEarly", tile.holds_early(op));

@@ -46,14 +46,18 @@ int GemmTile::stagger_steps(const Gemm& op) const {
   return static_cast<int>(std::min<i64>({3, stages, (steps - 1) / 2}));
 }
 
-// A swapped tile stores single bytes, and has a run spread over its warps, which only a cluster can gather.
+// Unless it transposes, a swapped tile stores single bytes, and has a run spread over its warps, which only
+// a cluster can gather.
 bool GemmTile::casts(const Gemm& op) const {
-  if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || !op.seams_allow_cast() || (swap && right > 32))
-    return false;
-  const bool in_runs = op.cast_columns() == Gemm::kScaledColumns;
+  if (!op.cast || !Gemm::tile_may_cast(op.cast->recipe) || !op.seams_allow_cast()) return false;
+  const bool in_runs = op.cast_columns() == Gemm::kScaledColumns, by_columns = swap && !transposes;
   const int width = columns(op);
+  if (by_columns && right > 32) return false;
+  // Four lanes work out the scales of the runs that they hold.
+  const i64 held_runs = ceil_div(right, 32 * warpgroups) * ceil_div(width, Gemm::kScaledColumns);
+  if (transposes && (size_of(op.cast->x.dtype) != 2 || held_runs > 4)) return false;
   if (in_runs && width < Gemm::kScaledColumns) return teams == 1 && (width == 32 || width == 64);
-  return width % op.cast_columns() == 0 && !(swap && in_runs);
+  return width % op.cast_columns() == 0 && !(by_columns && in_runs);
 }
 
 bool GemmTile::shares_runs(const Gemm& op) const {
@@ -145,9 +149,10 @@ int GemmTile::shared_bytes(const Gemm& op) const {
     return (of_b && op.b.has_exponents() ? 1 : op.parts()) *
            round_up(i64{4} * (scales(op, of_b) + shift), 16);
   };
-  const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap ? 4 * warpgroups : 1);
+  const i64 maxima = 16 + i64{8} * m() * cluster_n * (swap && !transposes ? 4 * warpgroups : 1);
   const bool exchanges = cluster_n > 1 && shares_runs(op);  // The mma kernel has no cluster, and never casts.
-  const i64 staging = exchanges ? maxima : i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
+  i64 staging = exchanges ? maxima : i64{4} * consumers() / panel_warps() * panels * panel_bytes(op);
+  if (transposes) staging += 16 + i64{2} * m() * (columns(op) + 8);
   const bool scale_by_column = (swap ? op.a : op.b).grid.block == ScaleGrid::Block::row;
   const int exchange = 4 * ((scale_by_column ? right : 2) + (op.bias && !swap ? right : 2));
   const i64 stage =
@@ -170,7 +175,7 @@ std::string GemmTile::name() const {
     if (value > 1) text += fmt::format(" {}={}", what, value);
   }
   if (panels > 0) text += fmt::format(" panels={}{}", panels, defer ? " deferred" : "");
-  return text;
+  return transposes ? text + " transposing" : text;
 }
 
 GemmProblem::GemmProblem(const Gemm& op, i64 rows)
@@ -196,9 +201,7 @@ double GemmProblem::tokens() const {
   return static_cast<double>(batches) * (mean_group != 0 ? mean_group : static_cast<double>(m));
 }
 
-bool GemmProblem::is_long() const {
-  return 2 * tokens() * static_cast<double>(n) * static_cast<double>(k) > kFlopsOfLongProduct;
-}
+bool GemmProblem::is_long(double flops) { return flops > kFlopsOfLongProduct; }
 
 i64 GemmProblem::covered_n(int tile_n) const {
   i64 covered = parts_n.empty() ? n : 0;

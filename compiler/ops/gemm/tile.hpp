@@ -17,13 +17,14 @@ struct GemmTile {
   int mma_tiles = 1;   // Of 64 left rows, in each warpgroup.
   int warpgroups = 1;  // In a team.
   int teams = 1;
-  int pieces = 1;      // Of the right operand, promoted one after the other.
-  int cluster_m = 1;   // Blocks that share the weights by multicast.
-  int cluster_n = 1;   // Blocks that share the tokens.
-  int split = 1;       // Blocks that share K.
-  int resident = 1;    // Blocks that fit on an SM. With two, the next kernel can start beside this one.
-  int panels = 0;      // Buffers for stores by TMA; with none, stores go straight from registers.
-  bool defer = false;  // The last round of panels waits in registers.
+  int pieces = 1;           // Of the right operand, promoted one after the other.
+  int cluster_m = 1;        // Blocks that share the weights by multicast.
+  int cluster_n = 1;        // Blocks that share the tokens.
+  int split = 1;            // Blocks that share K.
+  int resident = 1;         // Blocks that fit on an SM. With two, the next kernel can start beside this one.
+  int panels = 0;           // Buffers for stores by TMA; with none, stores go straight from registers.
+  bool defer = false;       // The last round of panels waits in registers.
+  bool transposes = false;  // It is swapped, and casts to FP8 by way of shared memory.
   int stages = 0;
 
   int left() const { return 64 * mma_tiles * warpgroups; }
@@ -37,6 +38,8 @@ struct GemmTile {
 
   // Where gate and up are a part each, the rows of one that a TMA box holds. See gemm_wgmma_load.cuh.
   int paired_box_rows() const { return swap ? 8 : n() / 2; }
+  bool has_small_boxes(const Gemm& op) const { return op.paired() && swap && !op.b.packed; }
+  int weight_warps(const Gemm& op) const { return has_small_boxes(op) && resident == 1 ? 2 : 1; }
   int gather_warps(const Gemm& op) const;
   // The last steps of a tile, which its first warpgroup takes ahead of its second.
   int stagger_steps(const Gemm& op) const;
@@ -87,7 +90,8 @@ struct GemmProblem {
   i64 steps() const { return ceil_div(k, Gemm::kDepth); }
   double tokens() const;  // Rows, in all batches or groups.
   // Over about 100 µs, and so bound by the GPU's power.
-  bool is_long() const;
+  static bool is_long(double flops);
+  bool is_long() const { return is_long(2 * tokens() * static_cast<double>(n) * static_cast<double>(k)); }
   // n, with each part of b padded to whole tiles.
   i64 covered_n(int tile_n) const;
   // Of work, on average.

@@ -16,7 +16,7 @@ int Gemm::parts() const {
 }
 
 Widening Gemm::widening() const {
-  constexpr Widening kFp8To16Bits = {30, 6, &GemmCosts::fp8_to_16_bits};
+  constexpr Widening kFp8To16Bits = {36, 2, &GemmCosts::fp8_to_16_bits};
   if (!b.packed) return widens() ? kFp8To16Bits : Widening();
   const PackedFormat& format = *b.packed->packing.format;
   return a.scaled() ? format.to_fp8.value() : format.to_16_bits;

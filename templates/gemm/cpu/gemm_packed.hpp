@@ -30,7 +30,7 @@ template <class K>
 KJ_FN void unpack_pairs(const u8* unit, u32 row, int chunk, int thread, float (&weights)[kChunk]) {
   const PackedPairs<K> packed(unit, row, thread);
   const Pairs pairs = packed.pairs(chunk);
-  const float factor = K::kFastAccum ? 1 : packed.factor(chunk);
+  const float factor = packed.factor(chunk);
   for (int i = 0; i < 8; ++i)
     weights[i / 2 * 8 + 2 * thread + i % 2] = half_of<typename K::A>(pairs.of[i / 2], i % 2) * factor;
 }

@@ -21,11 +21,10 @@ class PackedProduct {
 
   KJ_FN explicit PackedProduct(const Tile& tile) : tile(tile) {
 #pragma unroll
-    for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
+    for (int i = 0; i < 2; ++i) {
+      own[i] = Row(PackedRuns<K>::own_row(tile, i), threadIdx.x % 4);
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        own[mma_tile][i] =
-            Row(PackedRuns<K>::row_in_stage(tile, Sums<K>::left(mma_tile, 2 * i)), threadIdx.x % 4);
+      for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
         const u32 top = Sums<K>::left(mma_tile, 0) / 64 * 64;
         watched[mma_tile][i] = Row(PackedRuns<K>::row_in_stage(tile, top + 32 * i + threadIdx.x % 32));
       }
@@ -33,16 +32,17 @@ class PackedProduct {
   }
 
   // Asks for a step's codes from its stage, which must be full. Nothing here waits for them.
-  KJ_FN void read(const u8* units) {
+  KJ_FN void read(const u8* stage) {
 #pragma unroll
     for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const Row& row = own[mma_tile][i];
+        const Row& row = own[i];
+        const u8* units = stage + mma_tile * PackedRuns<K>::kMmaTileBytes;
         Held& to = held[mma_tile][i];
         to.codes = row.words(units);
         if constexpr (Format::kExponents)
-          to.exponents = row.exponents(units), to.watched = watched[mma_tile][i].exponents(units);
+          to.exponents = row.exponents(units), to.watched = watched[mma_tile][i].exponents(stage);
         if constexpr (!Format::kExponents) to.factors = row.scales(units);
         if constexpr (K::kHasZeros) to.zeros = row.zeros(units);
       }
@@ -75,7 +75,8 @@ class PackedProduct {
               scales.promote(sums, mma_tile, partial);
             }
           } else {
-            add_unfolded(sums, scales, mma_tile, first, stage.of(shared.stages).left);
+            add_unfolded(sums, scales, mma_tile, first,
+                         stage.of(shared.stages).left + mma_tile * PackedRuns<K>::kMmaTileBytes);
             meanwhile();
           }
         } else {
@@ -176,21 +177,22 @@ class PackedProduct {
       Operand<1> left;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scales.left[mma_tile][i] = Format::factor(own[mma_tile][i].scales(weights).of[chunk]);
+        scales.left[mma_tile][i] = Format::factor(own[i].scales(weights).of[chunk]);
         receipt.add(scales.left[mma_tile][i]);
-        left.set(0, i, Format::widen(own[mma_tile][i].words(weights).of[chunk], Format::kOne));
+        left.set(0, i, Format::widen(own[i].words(weights).of[chunk], Format::kOne));
       }
       pin(left.of[0]);
 #pragma unroll
       for (int token = 0; token < K::kTileM; token += K::kPartialTokens) {
-        multiply(partial, left, chunk, false, [] {}, token);
+        multiply(
+            partial, left, chunk, false, [] {}, token);
         scales.promote(sums, mma_tile, partial, token / 2);
       }
     }
   }
 
   const Tile& tile;
-  Row own[K::kMmaTiles][2], watched[K::kMmaTiles][2];
+  Row own[2], watched[K::kMmaTiles][2];
   Held held[K::kMmaTiles][2];
   u32 tokens;  // The descriptor of this step's.
   // With K::kFastAccum only add_unfolded needs these, and the tile leaves room for a few tokens' at a time.

@@ -10,7 +10,8 @@
 // the sums, which they do in float32 for these types. Otherwise each slice of a step has its own sums, which
 // are scaled and added.
 
-// As PackedPairs, for FP8 weights. They lie in the stage as TMA left them.
+// As PackedPairs, for FP8 weights, which lie in the stage as TMA left them. It asks for the whole step at
+// once: under wgmma, each read of shared memory is slow to return.
 template <class K>
 class Fp8Pairs {
   using T = typename K::A;
@@ -20,31 +21,49 @@ class Fp8Pairs {
   static constexpr int kSlices = K::kParts;
 
   Fp8Pairs() = default;
-  KJ_FN Fp8Pairs(const u8* codes, const Scales* scales, u32 row) : codes(codes), scales(scales), row(row) {}
+  KJ_FN Fp8Pairs(const u8* stage, const Scales* staged, u32 row) {
+#pragma unroll
+    for (int i = 0; i < Scales::kInStage && Left<K>::kBlockScaled; ++i)
+      scales[i] = staged[i].value[Scales::index_of(row)];
+    if constexpr (K::kFastAccum && Left<K>::kBlockScaled)
+      powers[0] = powers_of_two(bits_of(scales[0])), powers[1] = powers_of_two(bits_of(scales[0]) >> 8);
+    const u32 first = swizzled<kDepth>(row * kDepth + threadIdx.x % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 4 * kChunks; ++i)  // The swizzle moves 16 bytes as one.
+      codes[i] = two_bytes_at(stage + (first ^ i / 2 * 16) + i % 2 * 8);
+  }
 
   KJ_FN Pairs pairs(int chunk) const {
-    const u32 first = swizzled<kDepth>(row * kDepth + threadIdx.x % 4 * 2);
     Pairs pairs;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const u32 at =
-          (first ^ (chunk * kChunk + j / 2 * 16)) + j % 2 * 8;  // The swizzle moves 16 bytes as one.
-      pairs.of[j] = pair_from_fp8<T, typename K::B>(two_bytes_at(codes + at));
-      if (K::kFastAccum && Left<K>::kBlockScaled)
-        pairs.of[j] = pair_product<T>(pairs.of[j], twice<T>(factor(chunk)));
+      pairs.of[j] = pair_from_fp8<T, typename K::B>(codes[4 * chunk + j]);
+      if constexpr (K::kFastAccum && Left<K>::kBlockScaled) {
+        static_assert(Left<K>::kExponents && kSame<T, bf16>, "no other scales fold");
+        pairs.of[j] =
+            pair_product<T>(pairs.of[j], half_twice(powers[part_of(chunk) % 2], part_of(chunk) / 2));
+      }
     }
     return pairs;
   }
 
   KJ_FN float factor(int chunk) const {
-    const int part = chunk * kSlices / kChunks;
-    return Scales::scale(scales[Scales::slot(part)].value[Scales::index_of(row)], part);
+    return Scales::scale(scales[Scales::slot(part_of(chunk))], part_of(chunk));
   }
 
  private:
-  const u8* codes;
-  const Scales* scales;
-  u32 row;
+  KJ_FN static int part_of(int chunk) { return chunk * kSlices / kChunks; }
+
+  // As scale_value, from the low byte of each half of a word to bf16.
+  KJ_FN static u32 powers_of_two(u32 exponents) {
+    u32 pair = (exponents & 0xff * kEachHalf) << 7;
+    asm("max.u16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %0;" : "+r"(pair) : "r"(0x40 * kEachHalf), "r"(0));
+    return pair;
+  }
+
+  u16 codes[4 * kChunks];
+  float scales[Scales::kInStage];
+  u32 powers[2];  // Of the even parts, and of the odd ones.
 };
 
 template <class K>
@@ -62,34 +81,29 @@ class WideMainloop : public Mainloop<K> {
 
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
-    Receipt receipt;              // Of the factors. All else that is loaded goes into wgmma.
-    u32 places[K::kMmaTiles][2];  // Of the thread's rows, among those of a stage.
-#pragma unroll
-    for (int i = 0; i < 2 * K::kMmaTiles; ++i) {
-      u32& place = places[i / 2][i % 2] = Sums<K>::left(i / 2, i % 2 * 2);
-      if constexpr (Left<K>::kPacked) place = PackedRuns<K>::row_in_stage(tile, place);
-    }
+    Receipt receipt;  // Of the factors. All else that is loaded goes into wgmma.
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait();
-      add_step(sums, places, receipt);
+      add_step(tile, sums, receipt);
       ring.release(ring.finish(ring.stage(), receipt));
     }
     hooks.issued();
   }
 
  private:
-  KJ_FN Row row_at(u32 place) const {
+  KJ_FN Row own_row(const Tile& tile, int mma_tile, int i) const {
     const u8* weights = ring.stage().of(shared.stages).left;
     if constexpr (Left<K>::kPacked) {
-      return {weights, place, threadIdx.x % 4};
+      return {weights + mma_tile * PackedRuns<K>::kMmaTileBytes, PackedRuns<K>::own_row(tile, i),
+              threadIdx.x % 4};
     } else {
-      return {weights, ring.stage().of(shared.left_scales), place};
+      return {weights, ring.stage().of(shared.left_scales), u32(Sums<K>::left(mma_tile, 2 * i))};
     }
   }
 
   // No wgmma stays in flight round the loop, where ptxas would reuse the registers that it reads.
-  KJ_FN void add_step(Sums<K>& sums, const u32 (&places)[K::kMmaTiles][2], Receipt& receipt) {
+  KJ_FN void add_step(const Tile& tile, Sums<K>& sums, Receipt& receipt) {
     const u32 tokens = ring.stage().descriptor(shared.stages) + K::kLeftBytes / 16;
     Row rows[2];
     StepScales<K> scales;
@@ -110,7 +124,7 @@ class WideMainloop : public Mainloop<K> {
       u32 left[8];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (chunk == 0) rows[i] = row_at(places[mma_tile][i]);
+        if (chunk == 0) rows[i] = own_row(tile, mma_tile, i);
         const Pairs pairs = rows[i].pairs(chunk);
 #pragma unroll
         for (int j = 0; j < 4; ++j) left[2 * j + i] = pairs.of[j];

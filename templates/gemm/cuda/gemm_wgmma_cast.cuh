@@ -25,10 +25,11 @@ struct RunPlace {
 };
 
 // What a thread holds of its i-th run. The values are rounded to K::In, and are zeros past the edge.
-template <class K, bool kSwapped = K::kSwap>
+template <class K, bool = kCastsColumns<K>>
 struct HeldRun {
   static constexpr int kColumns = K::kPerTensor ? 32 : lesser(kTileColumns<K>, kScaledColumns);
-  static constexpr int kInRow = kTileColumns<K> / kColumns, kCount = 2 * K::kMmaTiles * kInRow;
+  static constexpr int kQuads = 32 * K::kTeamWarpgroups;  // Of lanes, with a row each.
+  static constexpr int kInRow = kTileColumns<K> / kColumns, kCount = ceil_div(K::kTileM, kQuads) * kInRow;
   static_assert(kTileColumns<K> % kColumns == 0);
   Pack<typename K::In> values[kColumns / 32];
   RunPlace place;
@@ -52,18 +53,32 @@ struct HeldRun {
     amax = place.columns > 0 ? pack_amax(largest) : 0;
   }
 
+  KJ_FN void take(const K&, const Tile& tile, const typename WgmmaShared<K>::Transposed& results, int i) {
+    const int row = i / kInRow * kQuads + threadIdx.x / 4, first = i % kInRow * kColumns;
+    place = {row, first, row < K::kTileM && tile.m + row < tile.m_end ? tile.n_end - tile.n - first : 0};
+    const u16* own = &results.rows[min(row, K::kTileM - 1)][first + threadIdx.x % 4 * 8];
+    Pack<typename K::In> largest{};
+#pragma unroll
+    for (int p = 0; p < kColumns / 32; ++p) {
+      const uint4 words = *reinterpret_cast<const uint4*>(own + p * 32);
+      keep_larger(largest, values[p] = {words.x, words.y, words.z, words.w});
+    }
+    amax = place.columns > 0 ? pack_amax(largest) : 0;
+  }
+
   KJ_FN void store(const K& k, const Tile& tile, const Caster<K>& cast) const {
 #pragma unroll
     for (int p = 0; p < kColumns / 32; ++p) {
       const int column = p * 32 + threadIdx.x % 4 * 8;
+      const auto codes = cast([&](int j) { return values[p][j]; });
       store_pack<lesser(K::kOutWidth, kPack)>(
           k.out().at(tile.batch, tile.m + place.row, tile.n + place.first + column), k.out().stride[2],
-          place.columns - column, gather_eight(cast([&](int j) { return values[p][j]; })));
+          place.columns - column, K::kTransposes ? codes : gather_eight(codes));
     }
   }
 };
 
-// A swapped tile has few rows, and a thread at most four columns of each. So it stores single bytes.
+// The tile has few rows, and a thread at most four columns of each. So it stores single bytes.
 template <class K>
 struct HeldRun<K, true> {
   static constexpr int kCount = K::kTileM / 4, kInMmaTile = K::kGated ? 1 : 2,
@@ -101,13 +116,13 @@ struct HeldRun<K, true> {
 };
 
 template <class K>
-KJ_FN void store_with_one_scale(const K& k, const Tile& tile, const Sums<K>& sums) {
+KJ_FN void store_with_one_scale(const K& k, const Tile& tile, const auto& results) {
   const Caster<K> cast(scaling_for(k, 0).factor);
   [[maybe_unused]] float amax = 0;
 #pragma unroll
   for (int i = 0; i < HeldRun<K>::kCount; ++i) {
     HeldRun<K> run;
-    run.take(k, tile, sums, i);
+    run.take(k, tile, results, i);
     run.store(k, tile, cast);
     amax = fmaxf(amax, run.amax);
   }
@@ -120,7 +135,7 @@ KJ_FN void store_with_one_scale(const K& k, const Tile& tile, const Sums<K>& sum
 // A scale takes a long chain of divisions and branches. So the lanes that hold the same runs work out one
 // each, all at once, and pass them round.
 template <class K>
-KJ_FN void store_with_run_scales(const K& k, const Tile& tile, const Sums<K>& sums, RunMaxima<K>& maxima) {
+KJ_FN void store_with_run_scales(const K& k, const Tile& tile, const auto& results, RunMaxima<K>& maxima) {
   using Lanes = RowLanes<K>;
   constexpr int kRuns = HeldRun<K>::kCount;
   static_assert(kRuns <= Lanes::kCount);
@@ -129,12 +144,12 @@ KJ_FN void store_with_run_scales(const K& k, const Tile& tile, const Sums<K>& su
   float amax = 0;
 #pragma unroll
   for (int i = 0; i < kRuns; ++i) {
-    runs[i].take(k, tile, sums, i);
+    runs[i].take(k, tile, results, i);
     const float largest = Lanes::largest(runs[i].amax);
     if (i == 0 || Lanes::place() == i) own = runs[i].place, amax = largest;
   }
-  const bool owns = Lanes::place() < kRuns;
-  if constexpr (K::kSharesRuns) amax = maxima.exchange(own.row, amax, owns);
+  const bool exists = !K::kTransposes || own.row < K::kTileM, owns = Lanes::place() < kRuns && exists;
+  if constexpr (K::kSharesRuns) amax = maxima.exchange(exists ? own.row : 0, amax, owns);
   const Scaling scaling = scaling_for(k, amax);
   const Caster<K> cast(scaling.factor);
 #pragma unroll
@@ -143,11 +158,48 @@ KJ_FN void store_with_run_scales(const K& k, const Tile& tile, const Sums<K>& su
     store_run_scale(k, tile.batch, tile.m + own.row, tile.n + own.first, scaling.scale);
 }
 
+// For the whole team. Columns past the edge become zeros.
 template <class K>
-KJ_FN void store_quantized(const K& k, const Tile& tile, const Sums<K>& sums, RunMaxima<K>& maxima) {
-  if constexpr (K::kPerTensor) {
-    store_with_one_scale(k, tile, sums);
+KJ_FN void transpose(const K& k, const Tile& tile, const Sums<K>& sums, WgmmaShared<K>& shared) {
+  static_assert(K::kSwap && K::kTeams == 1 && K::kSplit == 1 && sizeof(typename K::In) == 2);
+  constexpr int kAcross = K::kGated ? 1 : 2;  // Matrices of 8 by 8 in a warp's columns.
+  const u32 lane = threadIdx.x % 32;
+  sync_threads(kTransposeBarrier, 128 * K::kTeamWarpgroups);  // The last tile's have been read.
+#pragma unroll
+  for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
+    const u32 first = sums.left(mma_tile, 0) / 16 * 8 * kAcross;
+#pragma unroll
+    for (int row = 0; row < K::kTileM; row += 8) {
+      u32 words[kAcross];
+#pragma unroll
+      for (int i = 0; i < kAcross; ++i) {
+        const int at = (row / 8 * kAcross + i) * 2;
+        words[i] = narrow_pair<typename K::In>(result(k, tile, sums, mma_tile, at),
+                                               result(k, tile, sums, mma_tile, at + 1));
+        const bool ragged = k.out().shape[2] % kScaledColumns != 0;
+        if (ragged && tile.n + int(first + 8 * i + lane / 4) >= tile.n_end) words[i] = 0;
+      }
+      store_transposed<kAcross>(
+          shared_address(&shared.transposed.rows[row + lane % 8][first + lane / 8 % kAcross * 8]), words);
+    }
+  }
+  sync_threads(kTransposeBarrier, 128 * K::kTeamWarpgroups);
+}
+
+template <class K>
+KJ_FN void store_quantized(const K& k, const Tile& tile, const Sums<K>& sums, WgmmaShared<K>& shared,
+                           RunMaxima<K>& maxima) {
+  const auto store = [&](const auto& results) {
+    if constexpr (K::kPerTensor) {
+      store_with_one_scale(k, tile, results);
+    } else {
+      store_with_run_scales(k, tile, results, maxima);
+    }
+  };
+  if constexpr (K::kTransposes) {
+    transpose(k, tile, sums, shared);
+    store(shared.transposed);
   } else {
-    store_with_run_scales(k, tile, sums, maxima);
+    store(sums);
   }
 }

@@ -28,7 +28,8 @@ KJ_FN u32 scale_lanes(const K& k) {
 // At a stage's `full` barrier.
 template <class K, class Side>
 KJ_FN u32 arrivals(const K& k) {
-  return Side::kGathered ? 32 * K::kGatherWarps : 1 + scale_lanes<K, Side>(k);
+  return Side::kGathered ? 32 * K::kGatherWarps
+                         : (Side::kIsB ? K::kWeightWarps : 1) + scale_lanes<K, Side>(k);
 }
 
 // An operand's last tile may have fewer rows than the others, and then a map whose box has just those. The
@@ -49,13 +50,10 @@ KJ_FN const TensorMap& map_of(const K& k, bool at_edge, [[maybe_unused]] u32 b_p
 }
 
 template <class K, class Side>
-KJ_FN void prefetch_maps(const K& k) {
+KJ_FN void prefetch_maps(const K& k, u32 b_part = 0) {
   if constexpr (!Side::kPacked && !Side::kGathered) {
-#pragma unroll
-    for (u32 b_part = 0; b_part < Side::kWeightParts; ++b_part) {
-      prefetch_map(map_of<K, Side>(k, false, b_part));
-      if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true, b_part));
-    }
+    prefetch_map(map_of<K, Side>(k, false, b_part));
+    if constexpr (kHasEdge<K, Side>) prefetch_map(map_of<K, Side>(k, true, b_part));
   }
 }
 
@@ -81,6 +79,8 @@ class Producer {
         load_packed(tile);
       } else if constexpr (Side::kGathered) {
         gather(tile);
+      } else if (kWarps == 2 && share == 1) {
+        load_up(tile);
       } else {
         load(tile);
       }
@@ -96,6 +96,9 @@ class Producer {
   using Place = Cluster<K>;
   using Scales = StagedScales<K, Side>;
   static constexpr int kMapRank = Side::kGated ? 5 : 3;
+  // A warp cannot issue boxes of eight rows as fast as memory serves them. A second one then takes up's.
+  static constexpr int kWarps = Side::kIsB ? K::kWeightWarps : 1;
+  static_assert(kWarps == 1 || (Side::kPaired && K::kSwap && !Side::kPacked));
   // The tokens' producer always waits for the predecessor, and the successor must not start before that.
   static constexpr bool kSignals = !Side::kIsB;
   // The blocks that need the same tile of this operand take turns to load a step of it for all.
@@ -137,10 +140,10 @@ class Producer {
 
   // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
   // operand, so there one box of each will do. Of a left one it holds two rows that lie eight apart.
-  KJ_FN void load_paired(const Tile& tile, int step, int strip, u32 full) const {
+  KJ_FN void load_paired(const Tile& tile, int step, int strip, u32 full, int first) const {
     constexpr int kRows = K::kGateBeforeUp ? Side::kTile / 2 : 8;
 #pragma unroll
-    for (int i = 0; i < Side::kTile / kRows; ++i) {
+    for (int i = first; i < Side::kTile / kRows; i += kWarps) {
       const Box rows{map_of<K, Side>(k, false, i % 2), column_of(step, strip), tile.n + i / 2 * kRows,
                      batch_in(tile, i % 2)};
       load_box<3, (kSharers > 1)>(stage_address(strip) + i * kRows * kDepth, rows, full, sharers(),
@@ -149,11 +152,12 @@ class Producer {
   }
 
   // A strip that lies past the end of K is zeros, and its bytes count like any others.
-  KJ_FN void load_strips(const Tile& tile, int step, u32 full) const {
+  KJ_FN void load_strips(const Tile& tile, int step, u32 full, int first_box = 0) const {
+    if (step % kSharers != (Side::kIsB ? Place::row() : Place::column())) return;
 #pragma unroll
     for (int strip = 0; strip < Side::kStrips; ++strip) {
       if constexpr (Side::kPaired) {
-        load_paired(tile, step, strip, full);
+        load_paired(tile, step, strip, full, first_box);
       } else {
         load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, step, strip), full, sharers(),
                                            policy(tile));
@@ -176,6 +180,18 @@ class Producer {
       if (!elected()) continue;
       arrive_expecting(full, PackedRuns<K>::bytes(tile));
       PackedRuns<K>::load(k, tile, step, stage_address(), full, policy(tile));
+    }
+  }
+
+  KJ_FN void load_up(const Tile& tile) {
+    const int rows = rows_of(tile);
+    const auto [first, end] = Place::steps_of(k, tile.batch);
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ring.advance()) {
+      ring.acquire();
+      if (!elected()) continue;
+      arrive_expecting(ring.full(), rows * kDepth * Side::kStrips / kWarps);
+      if (rows > 0) load_strips(tile, step, ring.full(), 1);
     }
   }
 
@@ -205,9 +221,8 @@ class Producer {
       auto& scales = ring.stage_of(shared.template scales<Side>());
       ring.acquire();
       if (elected()) {
-        arrive_expecting(full, rows * kDepth * Side::kStrips + K::kParts * bulk_bytes);
-        if (rows > 0 && step % kSharers == (Side::kIsB ? Place::row() : Place::column()))
-          load_strips(tile, step, full);
+        arrive_expecting(full, rows * kDepth * Side::kStrips / kWarps + K::kParts * bulk_bytes);
+        if (rows > 0) load_strips(tile, step, full);
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
           load_bytes(
@@ -226,7 +241,7 @@ class Producer {
 
   const K& k;
   WgmmaShared<K>& shared;
-  const u32 share;  // 1 in the second warp of a gather.
+  const u32 share;  // 1 in an operand's second warp.
   TileQueue<K> queue;
   RingProducer<K::kStages> ring;
 };

@@ -3,20 +3,20 @@
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
 #include "gemm/gemm_cast.hpp"
 
-// The lanes of a warp that hold one row of the output: four neighbours, or swapped every fourth lane.
+// The lanes of a warp that hold one row of the output: four neighbours, or every fourth lane.
 template <class K>
 struct RowLanes {
-  static constexpr u32 kCount = K::kSwap ? 8 : 4;
+  static constexpr u32 kCount = kCastsColumns<K> ? 8 : 4;
 
-  KJ_FN static u32 place() { return K::kSwap ? threadIdx.x % 32 / 4 : threadIdx.x % 4; }
+  KJ_FN static u32 place() { return kCastsColumns<K> ? threadIdx.x % 32 / 4 : threadIdx.x % 4; }
   KJ_FN static u32 lane_at(u32 place) {
-    return K::kSwap ? 4 * place + threadIdx.x % 4 : threadIdx.x % 32 / 4 * 4 + place;
+    return kCastsColumns<K> ? 4 * place + threadIdx.x % 4 : threadIdx.x % 32 / 4 * 4 + place;
   }
 
   KJ_FN static float largest(float value) {
 #pragma unroll
     for (u32 mask = 1; mask < kCount; mask *= 2)
-      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, K::kSwap ? 4 * mask : mask));
+      value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, kCastsColumns<K> ? 4 * mask : mask));
     return value;
   }
 };

@@ -2,8 +2,7 @@
 
 #include "gemm/cuda/gemm_wgmma_shared.cuh"
 
-// Where a tile's units of 4-bit weights lie in a matrix and in a stage. Gate and up are a run each. Rows past
-// the end stand for the last one that exists, so no thread reads what was not loaded.
+// Where a tile's units of 4-bit weights lie in a matrix and in a stage. Gate and up are a run each.
 template <class K>
 class PackedRuns {
   using B = Factor<K, true>;
@@ -33,9 +32,20 @@ class PackedRuns {
     }
   }
 
-  // A row of the tile, counted from the first one of the stage.
+  // A row of the tile, counted from the first one of the stage. One past the end stands for the last that
+  // exists.
   KJ_FN static u32 row_in_stage(const Tile& tile, u32 offset) {
     const u32 run = offset / 8 % kRuns;
     return tile.row<B>(offset) + (run * kRunUnits - first_unit(tile, run)) * kUnitRows;
   }
+
+  // One of a thread's two rows in the first MMA tile. Past the end a stage has old data, whose sums are never
+  // stored. Without a clamp the other MMA tile's rows are a constant away, which saves registers.
+  KJ_FN static u32 own_row(const Tile& tile, int i) {
+    const u32 offset = Sums<K>::left(0, 2 * i);
+    if (!B::kGated) return offset;
+    return offset / 16 * 8 + offset % 8 +
+           i * (kRunUnits * kUnitRows + (B::kPaired ? 0 : tile.n_end % kUnitRows));
+  }
+  static constexpr u32 kMmaTileBytes = 64 / kRuns / kUnitRows * kUnitBytes;
 };

@@ -5,6 +5,11 @@
 
 constexpr u32 kTickets = 8;  // See gemm_wgmma_queue.cuh.
 
+// A swapped tile with few tokens casts to FP8 what each warp holds: some columns of all rows. With
+// K::kTransposes, a wide one first deals out whole rows through shared memory.
+template <class K>
+constexpr bool kCastsColumns = K::kSwap && !K::kTransposes;
+
 // The shared memory of gemm_wgmma. GemmTile::shared_bytes (compiler/ops/gemm/tile.cpp) mirrors its size.
 template <class K>
 struct WgmmaShared {
@@ -13,11 +18,17 @@ struct WgmmaShared {
   // A warp's sums from each of the other blocks that split K; see gemm_wgmma_split.cuh.
   static constexpr int kQuads = K::kMmaTiles * Sums<K>::kCount / 4;
   using Inbox = float4[greater(K::kSplit - 1, 1)][K::kSplit > 1 ? kQuads : 1][K::kSplit > 1 ? 32 : 1];
-  // A row's maxima from each block of the cluster, or swapped from each warp; see gemm_wgmma_maxima.cuh.
+  // A row's maxima from each block of the cluster, or from each warp; see gemm_wgmma_maxima.cuh.
   struct Maxima {
-    static constexpr u32 kSources = K::kSharesRuns ? K::kClusterN * (K::kSwap ? 4 * kWarpgroups : 1) : 1;
+    static constexpr u32 kSources =
+        K::kSharesRuns ? K::kClusterN * (kCastsColumns<K> ? 4 * kWarpgroups : 1) : 1;
     u64 full[K::kSharesRuns ? 2 : 1];
     float of[2][K::kSharesRuns ? K::kTileM : 1][kSources];
+  };
+  // The results as they lie in the output. The padding spreads a column over the banks.
+  struct Transposed {
+    Maxima maxima;
+    alignas(16) u16 rows[K::kTileM][kTileColumns<K> + 8];
   };
 
   struct {
@@ -26,6 +37,7 @@ struct WgmmaShared {
   union {
     u8 panels[greater(kWarpgroups * 4 / K::kPanelWarps * K::kPanels * kPanelBytes, 16)];
     Maxima maxima;
+    Select<K::kTransposes, Transposed, u8> transposed;
   };
   Inbox inbox[K::kSplit > 1 ? ceil_div(4 * kWarpgroups, K::kSplit) : 1];
   StageOfScales<K, Left<K>> left_scales[K::kStages];
@@ -55,4 +67,4 @@ KJ_FN void wait_for_groups() {
 }
 
 // Named barriers, after those of sync_warpgroup.
-constexpr u32 kSchedulerBarrier = 4, kTurnBarrier = 5;
+constexpr u32 kSchedulerBarrier = 4, kTurnBarrier = 5, kTransposeBarrier = 7;

@@ -118,7 +118,11 @@ class PanelStore {
       }
       __syncwarp();
     }
-    if (warp % kWarps != 0 || !elected()) return;
+    if (warp % kWarps == 0 && elected()) issue(first, count, panels);
+    __syncwarp();  // Or ptxas may take the next tile's loop for divergent, and keep no descriptor uniform.
+  }
+
+  KJ_FN void issue(int first, int count, u32 panels) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       if (!by_tma(first + i)) continue;

@@ -210,29 +210,39 @@ TEST_P(Packed, PlansOverMaskedGroups) {
   check_plans(spec, kInt4WithZeros, {.counts = {130, 0, 17}});
 }
 
-// Narrow tiles cast their own result, and wide ones leave that to a second launch.
+// Narrow tiles cast their own result. Wide ones transpose it first, or leave the cast to a second launch.
 TEST_P(Packed, Fp8OutputIsTheQuantizedResult) {
-  GemmSpec spec = gemm_of({45, 512}, {2 * 160, 512}, per_row(), per_tensor());
-  spec.activation = "swiglu";
-  const FourBit weights(kMxfp4, spec.b.shape);
-  HostTensors inputs = make_inputs(spec);
-  const HostTensor plain = result(spec, weights, inputs);
-  const HostTensors wanted =
-      tools::run_spec(runtime(), QuantizeSpec{{bf16, {45, 160}}, {"vllm_group"}}, {{"x", plain}});
+  const Features features = {WITH(tile.right == 8 && tile.n() == 64),
+                             WITH(tile.right == 24 && tile.n() == 128),
+                             WITH(tile.right == 16 && tile.n() == 128 && tile.split > 1),
+                             WITH(tile.right == 48 && !tile.transposes),
+                             WITH(tile.transposes && tile.right == 40 && tile.n() == 64),
+                             WITH(tile.transposes && tile.right > 128 && tile.n() == 128),
+                             WITH(tile.transposes && tile.right == 72 && tile.n() == 256)};
+  for (const auto& [gated, preset] :
+       {std::pair{true, "vllm_group"}, {false, "te_1x128"}, {true, "te_delayed"}}) {
+    GemmSpec spec = gemm_of({301, 512}, {gated ? 2 * 300 : 300, 512}, per_row(), per_tensor());
+    if (gated) spec.activation = "swiglu";
+    spec.fast_accum = true;
+    const FourBit weights(kMxfp4, spec.b.shape);
+    HostTensors inputs = make_inputs(spec), terms;
+    if (preset == std::string_view("te_delayed")) terms["multiplier"] = tensor_of(f32, {1}, {0x1p-12});
+    HostTensors plain = terms;
+    plain["x"] = result(spec, weights, inputs);
+    const HostTensors wanted = tools::run_spec(runtime(), QuantizeSpec{{bf16, {301, 300}}, {preset}}, plain);
 
-  spec.out = {};
-  spec.recipe = {"vllm_group"};
-  inputs.erase("out");
-  const Features features = {
-      WITH(tile.right == 8 && tile.n() == 64), WITH(tile.right == 24 && tile.n() == 128),
-      WITH(tile.right == 16 && tile.n() == 128 && tile.split > 1), WITH(tile.right == 48)};
-  for (const std::string& plan : plans_with(packed(spec, weights), features)) {
-    SCOPED_TRACE(plan);
-    Runtime tuned = runtime_with(packed(spec, weights), plan);
-    const HostTensors got =
-        tools::run_spec(tuned, packed(spec, weights), weights.packed_in(inputs, "b", runtime()));
-    EXPECT_TRUE(got.at("out") == wanted.at("q"));
-    EXPECT_TRUE(got.at("out_scale") == wanted.at("scale"));
+    spec.out = {};
+    spec.recipe = {preset};
+    inputs.erase("out");
+    inputs.merge(terms);
+    for (const std::string& plan : plans_with(packed(spec, weights), features)) {
+      SCOPED_TRACE(preset + plan);
+      Runtime tuned = runtime_with(packed(spec, weights), plan);
+      const HostTensors got =
+          tools::run_spec(tuned, packed(spec, weights), weights.packed_in(inputs, "b", runtime()));
+      for (const auto& [name, tensor] : wanted)
+        EXPECT_TRUE(got.at(name == "q" ? "out" : name == "scale" ? "out_scale" : name) == tensor) << name;
+    }
   }
 }
 

@@ -104,7 +104,7 @@ TEST_P(Wide, AnEmptyK) { check(wide(bf16, {3, 0}, e4m3, {8, 0}, per_row())); }
 TEST_P(Wide, TheLayoutOfNvfp4IsThatOfItsVersion) {
   const HostTensors outputs = FourBit(kNvfp4, {2, 11, 144}).pack(runtime());
   EXPECT_EQ(hash_of({outputs.at("packed").bytes + outputs.at("packed_scale").bytes}),
-            "c0b885a9a036d405122d2f8094366343");
+            "83cd7454eee2edb2a50381d6a7562ff2");
 }
 
 KJ_TEST_ON_EACH_TARGET(Wide);

@@ -54,14 +54,6 @@ std::string manifest_of(const std::vector<Suite>& suites) {
   return manifest_text(specs);
 }
 
-double copy_tb_per_s(Gpu& gpu) {
-  constexpr i64 kHalf = i64{1} << 29;
-  const Buffer memory(2 * kHalf, true);
-  gpu.fill(memory, DType::bf16, 0, 1);
-  const Graph graph(gpu, 1, [&](size_t) { gpu.copy(memory.data() + kHalf, memory.data(), kHalf, true); });
-  return 2 * kHalf / time_in_turn({graph}, 7)[0].us / 1e6;
-}
-
 }  // namespace
 
 double recorded_us(const Suite& suite, const Case& which, std::string_view device) {

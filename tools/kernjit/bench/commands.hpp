@@ -28,7 +28,7 @@ struct TuneCommand {
 struct CalibrateCommand {
   std::filesystem::path timings, costs;
   std::uint64_t seed = 0;
-  bool refit = false;
+  bool refit = false, missing = false;
   int operator()(const Options& options) const;
 };
 

@@ -42,6 +42,7 @@ struct Product {
   std::string format = {};       // Of the weights, if they are not the recipe's.
   bool wide_tokens = false;      // They are bf16, with no scale.
 
+  bool operator==(const Product&) const = default;
   double flops() const;
   // With M named, as a user's would be, and bounded to the one value.
   GemmSpec spec() const;

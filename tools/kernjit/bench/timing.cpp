@@ -87,6 +87,14 @@ std::vector<Timing> time_sustained(const std::vector<Graph>& graphs) {
   return timings;
 }
 
+double copy_tb_per_s(Gpu& gpu) {
+  constexpr i64 kHalf = i64{1} << 29;
+  const Buffer memory(2 * kHalf, true);
+  gpu.fill(memory, DType::bf16, 0, 1);
+  const Graph graph(gpu, 1, [&](size_t) { gpu.copy(memory.data() + kHalf, memory.data(), kHalf, true); });
+  return 2 * kHalf / time_in_turn({graph}, 7)[0].us / 1e6;
+}
+
 Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps) {
   std::vector<Graph> graphs;
   for (const Step& step : steps) {

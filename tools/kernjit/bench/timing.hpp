@@ -44,4 +44,7 @@ std::vector<Timing> time_sustained(const std::vector<Graph>& graphs);
 
 Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps);
 
+// Of the copy kernel on a gigabyte.
+double copy_tb_per_s(Gpu& gpu);
+
 }  // namespace jit::tools

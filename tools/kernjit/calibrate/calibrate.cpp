@@ -13,7 +13,7 @@ namespace jit::tools {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Product, recipe, m, n, k, batches, stacked, constant_weights,
                                                 plain_scales, weight_gradient, format, wide_tokens)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TimedProduct, product, us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TimedProduct, product, us, copy_speed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timings, device, products)
 
 namespace {
@@ -57,7 +57,12 @@ int CalibrateCommand::operator()(const Options& options) const {
   int status = 0;
   if (!refit) {
     check_writable(timings);
-    const Timings fresh = time_products(options, seed);
+    const Timings known = missing ? read_timings(timings) : Timings();
+    Timings fresh = time_products(options, seed, known);
+    fresh.products.insert(fresh.products.begin(), known.products.begin(), known.products.end());
+    if (missing)
+      fresh.device =
+          known.device.ends_with(fresh.device) ? known.device : known.device + " and " + fresh.device;
     write_text(timings, nlohmann::json(fresh).dump(0) + '\n');
     for (const std::string& failure : fresh.failures) fmt::print(stderr, "kernjit: {}\n", failure);
     if (!fresh.failures.empty()) status = kFailed;

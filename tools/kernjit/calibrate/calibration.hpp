@@ -11,9 +11,13 @@
 
 namespace jit::tools {
 
+// The costs are those of an H100, whose copy kernel moves this many TB/s.
+constexpr double kPlannedCopySpeed = 3.02;
+
 struct TimedProduct {
   Product product;
-  std::map<std::string, double> us;  // By plan.
+  std::map<std::string, double> us;       // By plan.
+  double copy_speed = kPlannedCopySpeed;  // Of the card that timed it.
 };
 
 struct Timings {
@@ -23,7 +27,8 @@ struct Timings {
 };
 
 // Products of every kind, each with the plans that the present costs rank well and some unlike those.
-Timings time_products(const Options& options, std::uint64_t seed);
+// It leaves out the `known` ones.
+Timings time_products(const Options& options, std::uint64_t seed, const Timings& known);
 
 struct Fit {
   GemmCosts costs;

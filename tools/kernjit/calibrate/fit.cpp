@@ -26,11 +26,13 @@ using Errors = std::vector<double>;
 struct Sample {
   Spec spec;
   i64 rows;
+  double copy_speed;
   std::vector<GemmTile> tiles;
   std::vector<double> us;
 
   const Gemm& op() const { return dynamic_cast<const Gemm&>(*spec.parsed().op); }
-  std::vector<double> predicted(const GemmCosts& costs) const {
+  std::vector<double> predicted(GemmCosts costs) const {
+    costs.dram_per_byte *= kPlannedCopySpeed / copy_speed;
     const Gemm& gemm = op();
     const GemmProblem problem(gemm, rows);
     std::vector<double> times;
@@ -41,9 +43,9 @@ struct Sample {
 
 std::vector<Sample> samples_of(const Timings& timings) {
   std::vector<Sample> samples;
-  for (const auto& [product, times] : timings.products) {
+  for (const auto& [product, times, copy_speed] : timings.products) {
     if (times.empty()) continue;
-    Sample& sample = samples.emplace_back(Sample{product.spec(), product.m});
+    Sample& sample = samples.emplace_back(Sample{product.spec(), product.m, copy_speed});
     for (const auto& [name, us] : times) {
       const auto tile = wgmma_tile_named(sample.op(), std::string_view(name).substr(name.find(' ') + 1));
       if (!tile || us <= 0)

@@ -51,11 +51,14 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
 
   // Each way of widening, with and without promotion. These compile for each product, so they are few.
   const auto add_format = [&](const char* recipe, const char* format, bool wide_tokens) {
-    trials.push_back(
-        {draw.products({.recipe = recipe, .format = format, .wide_tokens = wide_tokens}, 8, 1, 2048), 10});
+    const Product kind{.recipe = recipe, .format = format, .wide_tokens = wide_tokens};
+    trials.push_back({draw.products(kind, 6, 3, 96), 12});
+    std::erase_if(trials.emplace_back(draw.products(kind, 10, 96, 1536), 14).products,
+                  [](const Product& product) { return GemmProblem::is_long(product.flops()); });
   };
   add_format("rowwise", "mxfp4", false);
-  for (const char* format : {"mxfp4", "int4", "int4-32"}) add_format("rowwise-precise", format, false);
+  add_format("block", "mxfp4", false);
+  add_format("rowwise-precise", "int4", false);
   for (const char* format : {"nvfp4", "int4-zeros", "mxfp8"}) add_format("rowwise-precise", format, true);
   return trials;
 }
@@ -89,7 +92,7 @@ std::vector<std::string> pick_plans(const Gemm& op, const GemmProblem& problem, 
 
 }  // namespace
 
-Timings time_products(const Options& options, std::uint64_t seed) {
+Timings time_products(const Options& options, std::uint64_t seed, const Timings& known) {
   Loader loader(options);
   if (loader.target() != Target::sm_90a)
     throw InputError("the costs are those of wgmma plans, which need an sm_90a GPU");
@@ -98,7 +101,9 @@ Timings time_products(const Options& options, std::uint64_t seed) {
   std::map<std::string, std::set<std::string>> compiled;  // By kind.
   for (const auto& [products, plans] : draw_trials(seed)) {
     for (const Product& product : products) {
-      if (product.flops() > kLongestFlops) continue;
+      if (product.flops() > kLongestFlops ||
+          std::ranges::count(known.products, product, &TimedProduct::product))
+        continue;
       const Spec exact = product.spec();
       const auto& op = dynamic_cast<const Gemm&>(*exact.parsed().op);
       const GemmProblem problem(op, product.m);
@@ -119,11 +124,13 @@ Timings time_products(const Options& options, std::uint64_t seed) {
 
   Gpu gpu;
   timings.device = cuda::device_name(cuda::current_device());
+  const double copy_speed = std::round(copy_tb_per_s(gpu) * 100) / 100;
   for (const bool sustained : {false, true}) {  // The others would inherit a low clock.
     for (size_t i = 0; i < contests.size(); ++i) {
       if (contests[i].sustained != sustained) continue;
       time_entrants(gpu, contests[i]);
-      auto& [product, times] = timings.products[i];
+      auto& [product, times, speed] = timings.products[i];
+      speed = copy_speed;
       for (const auto& [candidate, module, failure, us] : contests[i].entrants) {
         if (us != 0) times[candidate.name] = std::round(us * 100) / 100;
         if (!failure.empty())

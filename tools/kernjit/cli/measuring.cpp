@@ -51,6 +51,8 @@ void add_calibrate(CLI::App& parent, int& status) {
       ->capture_default_str();
   app->add_option("--seed", calibrate->seed, "From which the products are drawn")->capture_default_str();
   app->add_flag("--refit", calibrate->refit, "Fit the kept timings again, with no GPU");
+  app->add_flag("--missing", calibrate->missing, "Time only the products that the kept timings lack")
+      ->excludes("--refit");
 }
 
 }  // namespace
