@@ -67,6 +67,7 @@ Spec parse(const char* op, json members) {
 
 QuantizeSpec::operator Spec() const { return parse("quantize", Writer::of(*this)); }
 DequantizeSpec::operator Spec() const { return parse("dequantize", Writer::of(*this)); }
+ClearRowsSpec::operator Spec() const { return parse("clear_rows", Writer::of(*this)); }
 AmaxSpec::operator Spec() const { return parse("amax", Writer::of(*this)); }
 DelayedUpdateSpec::operator Spec() const { return parse("delayed_update", Writer::of(*this)); }
 Pack4Spec::operator Spec() const { return parse("pack4", Writer::of(*this)); }

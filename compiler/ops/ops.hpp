@@ -12,6 +12,7 @@ namespace jit {
 
 std::unique_ptr<Op> read_quantize(SpecReader& spec);
 std::unique_ptr<Op> read_dequantize(SpecReader& spec);
+std::unique_ptr<Op> read_clear_rows(SpecReader& spec);
 std::unique_ptr<Op> read_gemm(SpecReader& spec);
 std::unique_ptr<Op> read_kv_write(SpecReader& spec);
 std::unique_ptr<Op> read_kv_gather(SpecReader& spec);
@@ -40,6 +41,7 @@ inline constexpr OpReader kOps[] = {
     {"route", RouteSpec::kKeys, read_route},
     {"pack4", Pack4Spec::kKeys, read_pack4},
     {"attention", AttentionSpec::kKeys, read_attention},
+    {"clear_rows", ClearRowsSpec::kKeys, read_clear_rows},
 };
 
 }  // namespace jit

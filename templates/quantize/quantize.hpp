@@ -19,13 +19,30 @@ struct Region {
   i64 row, col;            // Its first element.
   i64 rows_in, cols_in;    // How much of it x holds. The rest counts as zeros, and is not read.
   i64 rows_out, cols_out;  // How much of it q holds.
-  i64 x_offset;            // In elements. Groups lie further on in q than in x.
+  i64 shift;     // From its place on the grouped axis to that in x, where groups are not spread out.
+  i64 x_offset;  // The same in elements of x.
 
   template <class T>
   KJ_FN T* at(const View<T, 4>& view, i64 r, i64 c) const {
     return view.at(batch.outer, batch.inner, row + r, col + c);
   }
+
+  // For an input of the prologue, which lies as x does.
+  template <int kGroupedAxis, class T>
+  KJ_FN T* input_at(const View<T, 4>& view, i64 r, i64 c) const {
+    return at(view, kGroupedAxis == 0 ? r + shift : r, kGroupedAxis == 1 ? c + shift : c);
+  }
 };
+
+// With both outputs, q needs every row of x. So those past the last end count as one more group.
+template <class K>
+KJ_FN KGroup group_in_slot(const K& k, i64 slot, i64 length) {
+  if constexpr (K::kTranspose) {
+    const i64 groups = k.k_ends().shape[0], start = clamp<i64>(*k.k_ends().at(groups - 1), 0, length);
+    if (slot >= start / kSlot + groups) return {start, length - start, start / kSlot + groups};
+  }
+  return k_group_at(k.k_ends(), slot, length);
+}
 
 // Regions of k.region_rows() by k.region_cols() are numbered row by row. One past the last is empty. With
 // groups, only the slot that begins `top` rows down the region may be read.
@@ -34,12 +51,14 @@ KJ_FN Region locate_region(const K& k, i64 index, i64 top = 0) {
   const auto x = k.x();
   const bool exists = index < k.regions();
   Region region{};
+  // Batches that share one x run side by side, so that it comes from memory once.
+  if constexpr (K::kBatchesFirst) region.batch.inner = peel(index, x.shape[1]);
   region.across = peel(index, k.regions_across());
   if (x.shape[0] * x.shape[1] == 1) {
     region.down = index;
   } else {
     region.down = peel(index, k.regions_down());
-    region.batch.inner = peel(index, x.shape[1]);
+    if constexpr (!K::kBatchesFirst) region.batch.inner = peel(index, x.shape[1]);
     region.batch.outer = index;
   }
   region.row = region.down * k.region_rows();
@@ -53,9 +72,10 @@ KJ_FN Region locate_region(const K& k, i64 index, i64 top = 0) {
   }
   if constexpr (K::kGroupedAxis >= 0) {
     const i64 slot = (K::kGroupedAxis == 0 ? region.row + top : region.col) / kSlot;
-    const KGroup group = k_group_at(k.k_ends(), slot, held[K::kGroupedAxis]);
+    const KGroup group = group_in_slot(k, slot, held[K::kGroupedAxis]);
     held[K::kGroupedAxis] = group.first_slot * kSlot + group.size;
-    region.x_offset = (group.start - group.first_slot * kSlot) * x.stride[2 + K::kGroupedAxis];
+    region.shift = group.start - group.first_slot * kSlot;
+    region.x_offset = region.shift * x.stride[2 + K::kGroupedAxis];
   }
   region.rows_in = clamp<i64>(held[0] - region.row, 0, k.region_rows());
   region.cols_in = clamp<i64>(held[1] - region.col, 0, k.region_cols());

@@ -1,5 +1,6 @@
 """References in plain PyTorch, and other helpers."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -39,6 +40,15 @@ def kernels_loaded(device):
     """Unlike the number of compiles, this also grows when the cache is warm."""
     counters = kernjit.counters(device)
     return counters.hits + counters.misses
+
+
+def peak_bytes(work):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
 def error(actual, expected):

@@ -22,6 +22,7 @@ const std::vector<std::string> kNeverSignal = {
         "k_cache": {"dtype": "e4m3", "shape": [128, 16, 4, 64]}})",
     R"({"op": "dequantize", "q": {"dtype": "e4m3", "shape": [2048, 256]}, "scale": {"block": "row"},
         "out": {"dtype": "bf16"}})",
+    R"({"op": "clear_rows", "x": {"dtype": "bf16", "shape": [2048, 256]}, "row_counts": {"dtype": "i32"}})",
     R"({"op": "delayed_update", "history": {"dtype": "f32", "shape": [256, 16]}})",
     R"({"op": "amax", "x": {"dtype": "bf16", "shape": [2048, 256]}})"};
 

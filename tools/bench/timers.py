@@ -69,8 +69,10 @@ def run_suites(parser: argparse.ArgumentParser, *known: Callable[[argparse.Names
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(suites):
         parser.error(f"no suite {unknown.pop()}: expected {', '.join(suites)}")
-    if not torch.cuda.is_available():
+    on_cpu = getattr(arguments, "cpu", False)
+    if not (on_cpu or torch.cuda.is_available()):
         parser.error("PyTorch finds no GPU")
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, kernjit {kernjit.__version__}")
+    device = "cpu" if on_cpu else torch.cuda.get_device_name()
+    print(f"{device}, PyTorch {torch.__version__}, kernjit {kernjit.__version__}")
     for name in arguments.suites:
         suites[name](arguments)

@@ -5,6 +5,7 @@ python tools/bench/training.py [blocks] [experts] [host]
 
 import argparse
 import importlib.util
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,6 +17,9 @@ from timers import Work, gpu_seconds, host_seconds, medians, peak_bytes, randn, 
 
 HIDDEN, INNER, HEAD, KV_HEADS = 4096, 14336, 128, 8
 SEQUENCE = 4096
+# Experts, hidden size and inner size. DeepSeek-V3's are one rank's of eight.
+EXPERTS = {"Qwen3-30B": (128, 2048, 768), "DeepSeek-V3": (32, 7168, 2048)}
+MOST_ERROR = 0.08  # Up to seven roundings to e4m3 reach a result. Each costs 2.7%, and they add in squares.
 
 
 class Block(torch.nn.Module):
@@ -77,17 +81,86 @@ def blocks(_: argparse.Namespace) -> None:
         report(f"{count} of Llama 3 8B's blocks on {batch * SEQUENCE} tokens, forward and backward", works)
 
 
-def experts(_: argparse.Namespace) -> None:
-    count, rows, n, k = 32, 32768, 4096, 7168
+def bf16_experts(x: Tensor, gate_up: Tensor, down: Tensor, ends: Tensor) -> Tensor:
+    gate, up = torch._grouped_mm(x, gate_up.mT, ends).chunk(2, 1)
+    return torch._grouped_mm(functional.silu(gate) * up, down.mT, ends)
+
+
+def two_layers(x: Tensor, gate_up: Tensor, down: Tensor, sizes: Tensor) -> Tensor:
+    gate, up = nn.grouped_linear(x, gate_up, sizes).chunk(2, 1)
+    return nn.grouped_linear(functional.silu(gate) * up, down, sizes)
+
+
+def both_passes(
+    layer: Callable[..., Tensor], leaves: list[Tensor], groups: Tensor, dy: Tensor
+) -> tuple[Tensor, ...]:
+    y = layer(*leaves, groups)
+    return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+
+def worst_error(found: Tensor, expected: Tensor, sizes: list[int]) -> float:
+    """Of any expert, so that one wrong expert cannot hide among the others."""
+    pairs = zip(*(each.split(sizes) if each.dim() == 2 else each for each in (found, expected)), strict=True)
+    return float(torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max())
+
+
+def print_kernels(work: Work) -> None:
+    """In their order. A kernel that starts early is charged from the end of the one before it."""
+    with torch.profiler.profile(acc_events=True) as profile:
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    last = 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.end):
+        print(f"    {kernel.time_range.end - max(kernel.time_range.start, last):8.0f} us  {kernel.name[:130]}")
+        last = kernel.time_range.end
+
+
+def time_experts(arguments: argparse.Namespace, model: str, count: int, hidden: int, inner: int) -> None:
+    device, rows = "cpu" if arguments.cpu else "cuda", count * (64 if arguments.cpu else arguments.rows)
     torch.manual_seed(0)
-    sizes = torch.multinomial(torch.rand(count) + 0.1, rows // 16, True).bincount(minlength=count).cuda() * 16
-    x, weight = randn(rows, k).requires_grad_(), randn(count, n, k).requires_grad_()
-    dy, ends = randn(rows, n), sizes.cumsum(0).int()
-    works: dict[str, Work] = {
-        "bf16": lambda: torch.autograd.grad(torch._grouped_mm(x, weight.mT, ends), [x, weight], dy),
-        "kernjit": lambda: torch.autograd.grad(nn.grouped_linear(x, weight, sizes), [x, weight], dy),
+    # Uneven, in the multiples of 16 that the backward pass of torch._grouped_mm takes.
+    sizes = torch.multinomial(torch.rand(count) + 0.5, rows // 16 - count, True).bincount(minlength=count)
+    sizes = (sizes.to(device) + 1) * 16
+    ends, rows = sizes.cumsum(0).int(), int(sizes.sum())
+    new = partial(torch.randn, dtype=torch.bfloat16, device=device)
+    weights = [new(count, n, k).mul_(k**-0.5) for n, k in ((2 * inner, hidden), (hidden, inner))]
+    leaves, dy = [each.requires_grad_() for each in (new(rows, hidden), *weights)], new(rows, hidden)
+    layers: dict[str, tuple[Callable[..., Tensor], Tensor]] = {
+        "bf16": (bf16_experts, ends),
+        "grouped_mlp": (nn.grouped_mlp, sizes),
     }
-    report(f"{count} experts of {n} x {k} on {rows} uneven rows, forward and backward", works)
+    if arguments.variants:
+        layers["grouped_mlp, save_fp8"] = partial(nn.grouped_mlp, save_fp8=True), sizes
+        layers["grouped_linear twice"] = two_layers, sizes
+    if arguments.compiled:
+        layers["bf16, compiled"] = torch.compile(bf16_experts, dynamic=False), ends
+    works = {name: partial(both_passes, layer, leaves, groups, dy) for name, (layer, groups) in layers.items()}
+
+    print(f"{count} of {model}'s experts, {hidden} x {inner}, on {rows} uneven rows, forward and backward")
+    expected = works["bf16"]()
+    errors = {
+        name: [worst_error(a, b, sizes.tolist()) for a, b in zip(work(), expected, strict=True)]
+        for name, work in works.items()
+    }
+    del expected
+    times = {} if arguments.cpu else medians(works, gpu_seconds, 5)
+    for name, work in works.items():
+        line = f"  {name:22}"
+        if times:
+            line += f"{times[name] * 1e3:7.2f} ms {times['bf16'] / times[name]:5.2f}x"
+            line += f"   peak {peak_bytes(work) >> 20} MiB"
+        print(line, "  errors of y, dx and the weights' gradients:", *(f"{e:.3f}" for e in errors[name]))
+        if arguments.profile:
+            print_kernels(work)
+    if not all(error < MOST_ERROR for each in errors.values() for error in each):
+        raise SystemExit(f"a result differs from bf16's by {MOST_ERROR} or more")
+
+
+def experts(arguments: argparse.Namespace) -> None:
+    for model, sizes in ({"a small model": (3, 256, 128)} if arguments.cpu else EXPERTS).items():
+        time_experts(arguments, model, *sizes)
 
 
 def host(_: argparse.Namespace) -> None:
@@ -107,4 +180,11 @@ def host(_: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_suites(argparse.ArgumentParser(description=__doc__), blocks, experts, host)
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument_group("for experts").add_argument
+    option("--rows", type=int, default=4096, help="the mean number of rows of an expert")
+    option("--variants", action="store_true", help="also time save_fp8, and two calls of grouped_linear")
+    option("--compiled", action="store_true", help="also time bf16 under torch.compile")
+    option("--profile", action="store_true", help="print each kernel's time")
+    option("--cpu", action="store_true", help="only check the results, for small experts and with no GPU")
+    run_suites(parser, blocks, experts, host)

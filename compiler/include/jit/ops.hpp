@@ -106,6 +106,15 @@ struct DequantizeSpec {
   operator Spec() const;
 };
 
+struct ClearRowsSpec {
+  TensorSpec x;
+  TensorSpec row_counts;
+  DimSpecs dims = {};
+
+  KERNJIT_KEYS(x, row_counts, dims);
+  operator Spec() const;
+};
+
 struct AmaxSpec {
   TensorSpec x;
   std::optional<TensorSpec> amax = {};

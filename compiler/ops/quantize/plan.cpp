@@ -70,7 +70,9 @@ class Planner {
       for (const int threads : {256, 512}) {
         candidates.push_back({fmt::format("tiles stack={} threads={}", stack, threads),
                               std::abs(std::log2(stack / best_stack)) + (threads == 256 ? 0 : 0.5),
-                              [=, *this] { return build({}, {stack, threads}); }});
+                              [=, *this] {
+                                return build({}, {stack, threads});
+                              }});
       }
     }
     return candidates;
@@ -84,8 +86,15 @@ class Planner {
   bool loads_more() const { return op_.prologue.gated || !op_.prologue.inputs.empty(); }
   bool per_tensor() const { return grid_.block == Block::tensor; }
   bool scans_first() const { return op_.workspace_bytes() != 0 || op_.outputs.empty(); }
+  bool groups_rows() const { return op_.k_ends && op_.outputs.size() > 1; }
+  // Of x as a kernel sees it, or -1. On the CPU q has a launch of its own, which groups of rows do not
+  // concern.
+  int grouped_axis(bool turned) const {
+    if (!op_.k_ends || (groups_rows() && cpu_ && !turned)) return -1;
+    return static_cast<int>(groups_rows() == turned);
+  }
   bool column_major() const {
-    return !op_.norm && op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1;
+    return !op_.norm && !groups_rows() && op_.x.rank() > 1 && op_.x.stride(-1) != 1 && op_.x.stride(-2) == 1;
   }
   bool flips(const Output& output) const { return output.transposed != column_major(); }
 
@@ -102,6 +111,7 @@ class Planner {
     return turned ? operand.with_rank(4).transposed() : operand.with_rank(4);
   }
   Operand padded(bool turned) const {
+    if (groups_rows() && grouped_axis(turned) >= 0) return oriented(op_.outputs[1].q, !turned);
     return oriented(op_.outputs.empty() ? op_.x : op_.outputs[0].q, turned);
   }
 
@@ -163,7 +173,8 @@ class Planner {
   int store_width(const Operand& q) const { return std::gcd(q.vector_width(op_.dims), block_width()); }
   Extent up_offset() const { return op_.x.extent(-1) * op_.x.stride(-1); }
   int load_width(bool turned) const {
-    if (turned ? op_.row_counts : op_.k_ends) return 1;  // A count or a group could end anywhere in a vector.
+    // A count or a group could end anywhere in a vector.
+    if ((turned && op_.row_counts) || grouped_axis(turned) == 1) return 1;
     const i64 up = op_.prologue.gated ? up_offset().known_divisor(op_.dims) : 0;
     return std::gcd(oriented(op_.x, turned).vector_width(op_.dims),
                     static_cast<int>(std::gcd(block_width(), up)));
@@ -190,7 +201,8 @@ class Planner {
     launch.constant("kTranspose", op_.outputs.size() > 1);
     launch.constant("kCountedAxis", op_.row_counts ? static_cast<int>(turned) : -1);
     launch.constant("kSkipsUncounted", op_.skips_uncounted);
-    launch.constant("kGroupedAxis", op_.k_ends ? static_cast<int>(!turned) : -1);
+    launch.constant("kGroupedAxis", grouped_axis(turned));
+    launch.constant("kBatchesFirst", groups_rows() && op_.x.rank() > 2 && op_.x.stride(-3) == 0);
     launch.constant("kLoadWidth", load_width(turned));
     launch.constant("kHasPrologue", !op_.prologue.is_identity());
     launch.formula(op_.prologue, inputs(turned));

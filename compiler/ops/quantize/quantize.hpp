@@ -33,7 +33,7 @@ struct Quantize final : Op {
   std::vector<Output> outputs;  // q, and then q_t.
   std::optional<Operand> scale_ub;
   std::optional<Operand> row_counts;
-  std::optional<Operand> k_ends;
+  std::optional<Operand> k_ends;  // Its groups divide the last axis of the last output.
   std::optional<Operand> multiplier;
   std::optional<Operand> amax;  // The tensor's: either given, or reported.
   std::vector<Dim> dims;

@@ -93,13 +93,13 @@ bool read_no_recipe(SpecReader& spec) {
   return true;
 }
 
-// The length of a row, once its groups are spread out.
+// The length of the axis of x that the groups divide, once they are spread out.
 Extent spread_length(SpecReader& spec, const Quantize& op, const Operand& ends, bool transpose) {
   const ScaleGrid& grid = op.recipe.grid;
-  if (transpose) spec["transpose"].fail(R"(this cannot go with "k_ends": pass a transposed view as x)");
   if (grid.block != ScaleGrid::Block::tile || grid.cols != kSlot)
     spec["k_ends"].fail(fmt::format("this needs blocks of {} columns", kSlot));
-  return (ceil_div(op.x.extent(-1), kSlot) + ends.extent(0).evaluate({})) * kSlot;
+  if (transpose && grid.rows != 1) spec["k_ends"].fail(R"(with "transpose", this needs blocks of one row)");
+  return (ceil_div(op.x.extent(transpose ? -2 : -1), kSlot) + ends.extent(0).evaluate({})) * kSlot;
 }
 
 }  // namespace
@@ -130,8 +130,9 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
 
   Shape padded = op->x.shape;
   const size_t rank = padded.size();
-  op->k_ends = read_k_ends(spec, {"prologue", "activation", "norm", "row_counts"});
-  if (op->k_ends) padded.back() = spread_length(spec, *op, *op->k_ends, transpose);
+  op->k_ends = transpose ? read_k_ends(spec, {"norm", "row_counts"})
+                         : read_k_ends(spec, {"prologue", "activation", "norm", "row_counts"});
+  if (op->k_ends && !transpose) padded.back() = spread_length(spec, *op, *op->k_ends, false);
   pad(spec, "pad_to", padded.back());
   if (rank == 1) {
     const std::string_view problem = "this needs an x of rank 2 or more";
@@ -139,6 +140,8 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
     if (spec["row_counts"]) spec["row_counts"].fail(problem);
     if (transpose) spec["transpose"].fail(problem);
   } else {
+    if (op->k_ends && transpose && spec["pad_rows_to"].integer_or(1, 1, kLargestPad) != 1)
+      spec["pad_rows_to"].fail(R"(with "transpose", "k_ends" pads the rows itself)");
     pad(spec, "pad_rows_to", padded[rank - 2]);
     op->row_counts = spec.optional_operand(
         "row_counts",
@@ -156,6 +159,7 @@ std::unique_ptr<Op> read_quantize(SpecReader& spec) {
   }
   if (transpose) {
     std::swap(padded[rank - 2], padded[rank - 1]);
+    if (op->k_ends) padded.back() = spread_length(spec, *op, *op->k_ends, true);
     op->outputs.push_back(read_output(spec, op->recipe, "q_t", "scale_t", padded, true));
   }
   for (const char* key : {"q_t", "scale_t"}) {

@@ -10,7 +10,9 @@ KJ_FN auto inputs_of(const K& k, const Region& region) {
     if (!K::kHasPrologue) return widen(*own);
     float values[K::kValues] = {widen(*own), widen(*own)};
     if constexpr (K::kGated) values[2] = widen(own[k.up_offset()]);
-    k.for_each_input([&](int slot, auto input, auto) { values[slot] = widen(*region.at(input, r, c)); });
+    k.for_each_input([&](int slot, auto input, auto) {
+      values[slot] = widen(*region.input_at<K::kGroupedAxis>(input, r, c));
+    });
     return widen(narrow<typename K::In>(K::evaluate(values)));
   };
 }

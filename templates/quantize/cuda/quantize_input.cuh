@@ -37,8 +37,9 @@ struct Input {
       values[i].slot[0] = values[i].slot[1] = x[i], values[i].slot[2] = K::kGated ? up[i] : 0;
     k.for_each_input([&](int slot, auto input, auto width) {
       const bool alike = input.stride[3] == 0;
-      const auto pack = load_pack<decltype(width)::kElements>(region.at(input, row, col), input.stride[3],
-                                                              alike ? lesser<i64>(count, 1) : count);
+      const auto pack =
+          load_pack<decltype(width)::kElements>(region.input_at<K::kGroupedAxis>(input, row, col),
+                                                input.stride[3], alike ? lesser<i64>(count, 1) : count);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) values[i].slot[slot] = alike ? pack[0] : pack[i];
     });

@@ -14,6 +14,8 @@ struct TileQuantizer {
   static constexpr u32 kLines = K::kTileCols + (K::kHasStraight ? K::kTileRows : 0);  // Flipped ones first.
   static constexpr u32 kLanes = K::kThreads / kLines;                                 // That scan one line.
   static constexpr u32 kBlocksPerLine = K::kTileRows / K::kBlockCols;
+  // Only the flipped output spreads groups of rows out. The straight one has them where x does.
+  static constexpr bool kUnspreads = K::kHasStraight && K::kGroupedAxis == 0;
   using Factors = float[kLines][kBlocksPerLine];
 
   const K& k;
@@ -52,7 +54,9 @@ struct TileQuantizer {
     if constexpr (K::kHasStraight) {
       if (!flipped) scales = k.straight_scale();
     }
-    const i64 row = region.row + top, rows = k.padded_rows(), cols = k.padded_cols();
+    const bool unspread = kUnspreads && !flipped;
+    const i64 row = region.row + top + (unspread ? region.shift : 0);
+    const i64 rows = unspread ? k.x().shape[2] : k.padded_rows(), cols = k.padded_cols();
     const i64 down = u64((flipped ? region.col : row) + line) / K::kBlockRows;
     const i64 first_across = u64(flipped ? row : region.col) / K::kBlockCols;
     const i64 blocks_down = ceil_div(flipped ? cols : rows, K::kBlockRows);
@@ -70,6 +74,7 @@ struct TileQuantizer {
       const Scaling scaling = scaling_for(k, group_max<kGroup, K::kThreads>(amax));
       factors[threadIdx.x / kLanes][block] = scaling.factor;
       const i64 across = first_across + block;
+      if (unspread && top + line >= region.rows_in) continue;  // That row is the next group's.
       if (threadIdx.x % kGroup == 0 && down < blocks_down && across < blocks_across) {
         store_scale(scales, region.batch, down, across, blocks_down, blocks_across, scaling.scale);
       }
@@ -84,8 +89,10 @@ struct TileQuantizer {
     // The planner cannot count on a named extent being a multiple of 8, but most launches' are.
     const bool whole = kFlipped && kWidth < kPack && q.stride[3] == 1 &&
                        (u64(q.data) | q.shape[3] | q.stride[0] | q.stride[1] | q.stride[2]) % kPack == 0;
-    const i64 row = region.row + top;
-    const int rows = lesser<i64>(region.rows_out - top, K::kTileRows), cols = region.cols_out;
+    constexpr bool kUnspread = kUnspreads && !kFlipped;
+    const i64 row = region.row + top + (kUnspread ? region.shift : 0);
+    const int rows = lesser<i64>((kUnspread ? region.rows_in : region.rows_out) - top, K::kTileRows);
+    const int cols = region.cols_out;
 #pragma unroll 1
     for (u32 run = 0; run < K::kTileRows; run += kRun * kPack) {
       const int first_line = threadIdx.x / kRun, at = run + threadIdx.x % kRun * kPack;

@@ -99,6 +99,11 @@ TEST(KGroupsCompiles, ForEachKernel) {
     expect_compiles_cleanly(Spec(weight_gradient(4096, 7168, 32)).canonical(), target);
   for (const bool turned : {false, true})
     expect_compiles_cleanly(Spec(spreading(4096, 32, "te_1x128", turned)).canonical(), Target::sm_90a);
+  QuantizeSpec both_ways{{DType::bf16, {"T", 1536}}, {"te_1x128"}};
+  both_ways.k_ends = {DType::i64, {32}};
+  both_ways.transpose = true;
+  both_ways.activation = "swiglu";
+  expect_compiles_cleanly(Spec(both_ways).canonical(), Target::sm_90a);
 }
 
 TEST(KGroupsSpec, RefusesWhatCannotGoWithThem) {

@@ -6,7 +6,8 @@ import pickle
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint as recomputed
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from kernjit import nn
 from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits
@@ -56,6 +57,13 @@ def test_no_rows_and_a_frozen_weight(device):
     assert error(x.grad, dy.double() @ weight[1].double()) < TWO_FP8_FACTORS
 
 
+def test_a_wide_weight_is_quantized_in_parts(device):
+    x, weight = randn(device, 20, 16), randn(device, 2, 4300, 16)
+    y = nn.grouped_linear(x, weight, torch.tensor([7, 9], device=device))
+    expected = torch.cat([x[:7].double() @ weight[0].double().T, x[7:16].double() @ weight[1].double().T])
+    assert error(y[:16], expected) < TWO_FP8_FACTORS and not y[16:].any()
+
+
 def test_an_overflow_is_seen_in_its_group_alone(device):
     x, weight, dy = operands(device, 20)
     dy[12, 3] = torch.inf
@@ -85,10 +93,14 @@ def test_refusals(device):
             nn.grouped_linear(*arguments)
     with pytest.raises(TypeError, match="expected BlockScaling"):
         nn.grouped_linear(x, weight, sizes, nn.CurrentScaling())
+    with pytest.raises(ValueError, match="group_sizes is empty"):
+        nn.grouped_linear(x, weight[:0], sizes[:0])
+    with pytest.raises(ValueError, match=r"expected \[G, 2 I, K\] and \[G, N, I\]"):
+        nn.grouped_mlp(x, weight, weight, sizes)
 
 
-def only_experts(name, layer):
-    return layer.out_features < 256
+def converted_copy(model):
+    return nn.convert(copy.deepcopy(model), skip=lambda _, layer: layer.out_features < 256, expert_rows=None)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
@@ -99,10 +111,10 @@ def test_convert_reaches_the_experts_of_transformers(device, tmp_path, kind):
     experts = plain.model.layers[0].mlp.experts
     for parameter in experts.parameters():
         parameter.data += torch.randn_like(parameter) / 50
-    model = nn.convert(copy.deepcopy(plain), skip=only_experts)
+    model = converted_copy(plain)
     assert not any("experts" in name for name in nn.coverage(model).missed)
     assert 0 < error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
-    assert torch.equal(logits(nn.convert(copy.deepcopy(plain), skip=only_experts).eval()), logits(plain))
+    assert torch.equal(logits(converted_copy(plain).eval()), logits(plain))
     converted = model.model.layers[0].mlp.experts
     assert type(pickle.loads(pickle.dumps(converted))) is type(converted)
 
@@ -120,3 +132,47 @@ def test_convert_reaches_the_experts_of_transformers(device, tmp_path, kind):
         many = torch.ones(600, 1, device=device)
         converted(randn(device, 600, 128), many.long(), many).sum().backward()
         assert converted.down_proj_bias.grad[1].eq(600).all()
+
+
+def new_experts(device, hidden, inner):
+    with torch.device(device):
+        return Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=inner, num_experts=3))
+
+
+@pytest.mark.parametrize("change", ["none", "compiled", "activation", "hook"])
+def test_converted_experts_are_fused_only_if_that_hides_nothing(device, change, monkeypatch):
+    plain, fused = new_experts(device, 128, 128).bfloat16(), []
+    for parameter in plain.parameters():
+        torch.nn.init.normal_(parameter, std=128**-0.5)
+    experts = nn.convert(copy.deepcopy(plain), expert_rows=None)
+    for each in plain, experts:
+        if change == "activation":
+            each.act_fn = torch.nn.Tanh()
+        elif change == "hook":
+            each.act_fn.register_forward_hook(lambda *arguments: -arguments[-1])
+    monkeypatch.setattr(nn._experts, "grouped_mlp", lambda *a, **k: fused.append(1) or nn.grouped_mlp(*a, **k))
+    if change == "compiled":
+        experts.compile(fullgraph=True, backend="aot_eager")
+    x, weights = randn(device, 40, 128).requires_grad_(), randn(device, 40, 2).requires_grad_()
+    ids, dy = torch.rand(40, 3).argsort()[:, :2].to(device), randn(device, 40, 128)
+    results = [
+        (y := each(x, ids, weights), *torch.autograd.grad(y, [x, weights, *each.parameters()], dy))
+        for each in (experts, plain)
+    ]
+    assert all(error(*pair) < 2 * TWO_FP8_FACTORS for pair in zip(*results, strict=True))  # Two layers.
+    assert bool(fused) == (change in ("none", "compiled"))
+
+
+def test_convert_leaves_experts_alone_that_would_be_slower(caplog):
+    sizes = {"small": (256, 128), "qwen": (2048, 768), "deepseek": (7168, 2048)}
+    model = torch.nn.ModuleDict({name: new_experts("meta", *size) for name, size in sizes.items()})
+    with pytest.warns(UserWarning, match=r"slower for qwen: .* rows an expert, and expert_rows is 256"):
+        assert nn.coverage(nn.convert(model, expert_rows=256)).share == 0
+    with caplog.at_level("INFO", "kernjit"):
+        report = nn.coverage(nn.convert(model))
+    assert list(report.reasons) == ["small"] and list(report.missed) == ["small.gate_up_proj", "small.down_proj"]
+    assert type(model.small) is Qwen3MoeExperts and "slower for small: the experts are so" in caplog.messages[-1]
+    report = nn.coverage(nn.convert(model, expert_rows=None))
+    assert report.share == 1 and not report.reasons
+    with pytest.raises(ValueError, match="expert_rows is 0"):
+        nn.convert(model, expert_rows=0)

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
 import json
 import pickle
 import weakref
@@ -12,7 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from kernjit import nn, ops
-from support import all_same_bits, error, randn, run_program, run_python, same_bits
+from support import all_same_bits, error, peak_bytes, randn, run_program, run_python, same_bits
 
 TRAINING = [nn.BlockScaling(), nn.CurrentScaling(), nn.DelayedScaling(history=4)]
 each_training_recipe = pytest.mark.parametrize("recipe", TRAINING, ids=lambda recipe: type(recipe).__name__)
@@ -160,15 +159,6 @@ def test_p1_no_copy_of_the_weight_outlives_its_product(device, compiled, monkeyp
     assert [copy() for copy in copies] == [None]
     y.sum().backward()
     assert [copy() for copy in copies] == [None, None]
-
-
-def peak_bytes(work):
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profile:
-        work()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(1024, 256, 128), (256, 512, 256), (128, 512, 512)])

@@ -96,6 +96,7 @@ CALLS = {
     "attention into out": lambda x: attend(x, out=x.new_ones(6, 4, 64), return_lse=True),
     "attention to fp8": lambda x: attend(x, recipe="te_delayed", multiplier=x.new_ones(1).float()),
     "linear": lambda x: nn.Linear(256, 32, device=x.device).requires_grad_(False)(x),
+    "experts": lambda x: nn.grouped_linear(x, x.view(2, 3, 256), torch.tensor([1, 4], device=x.device)),
 }
 
 

@@ -1,5 +1,7 @@
 """How much of a model runs in FP8."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -8,13 +10,18 @@ from ._experts import Experts
 from ._linear import Linear
 
 _LOOKUPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+REASON = "_kernjit_left_alone"  # The attribute in which `convert` notes why it passed over a module.
 
 
-class Coverage(NamedTuple):
-    """Counts the elements of a model's matrix weights."""
-
+class _Counts(NamedTuple):
     reached: int  # In FP8 layers.
     missed: dict[str, int]  # By the parameter's name, largest first.
+
+
+class Coverage(_Counts):
+    """Counts the elements of a model's matrix weights."""
+
+    reasons: Mapping[str, str] = MappingProxyType({})  # Why `convert` left experts alone, by the module's name.
 
     @property
     def share(self) -> float:
@@ -22,7 +29,13 @@ class Coverage(NamedTuple):
 
     def __str__(self) -> str:
         text = f"FP8 layers hold {self.share:.1%} of the model's matrix weights"
-        return f"{text}; the largest of the rest is {next(iter(self.missed))}" if self.missed else text
+        if self.missed:
+            text += f"; the largest of the rest is {next(iter(self.missed))}"
+        for reason in dict.fromkeys(self.reasons.values()):
+            first, *others = (name for name, its in self.reasons.items() if its == reason)
+            more = f" and {len(others)} more" if others else ""
+            text += f". FP8 would be slower for {first or 'the model'}{more}: {reason}"
+        return text
 
 
 def coverage(model: torch.nn.Module) -> Coverage:
@@ -38,4 +51,6 @@ def coverage(model: torch.nn.Module) -> Coverage:
             else:
                 others.setdefault(id(parameter), (name, parameter.numel()))
     missed = [entry for key, entry in others.items() if key not in reached]
-    return Coverage(sum(reached.values()), dict(sorted(missed, key=lambda entry: -entry[1])))
+    report = Coverage(sum(reached.values()), dict(sorted(missed, key=lambda entry: -entry[1])))
+    report.reasons = {name: why for name, module in model.named_modules() if (why := vars(module).get(REASON))}
+    return report

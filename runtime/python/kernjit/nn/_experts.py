@@ -1,6 +1,7 @@
-"""Transformers' stacked experts, trained through `grouped_linear`."""
+"""Transformers' stacked experts, trained through `grouped_mlp` or `grouped_linear`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -8,6 +9,26 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ._grouped import grouped_linear
+from ._grouped_mlp import fuses, grouped_mlp
+from ._payoff import why_slower
+
+
+class _Gather(torch.autograd.Function):
+    """x[order // copies], for a permutation `order`. Its gradient is a gather too, where autograd's would sort."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.copies = copies
+        return x.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dx = dy.index_select(0, ctx.saved_tensors[0])
+        return dx if ctx.copies == 1 else dx.unflatten(0, (-1, ctx.copies)).sum(1), None, None, None
+
+
+_gather: Callable[[Tensor, Tensor, Tensor, int], Tensor] = _Gather.apply
 
 
 class Experts(torch.nn.Module):
@@ -20,8 +41,7 @@ class Experts(torch.nn.Module):
     _apply_gate: Any
 
     def _project(self, name: str, rows: Tensor, ids: Tensor, sizes: Tensor) -> Tensor:
-        weight = getattr(self, name)
-        y = grouped_linear(rows, weight.mT if self.is_transposed else weight, sizes)
+        y = grouped_linear(rows, _matrix(self, name), sizes)
         if not self.has_bias:
             return y
         bias: Tensor = getattr(self, f"{name}_bias")
@@ -38,10 +58,15 @@ class Experts(torch.nn.Module):
         ids, order = top_k_index.where(is_here, count).flatten().sort(stable=True)
         sizes = torch.searchsorted(ids, torch.arange(count + 1, device=ids.device)).diff()
 
-        y = self._project(first, hidden_states[order // top_k], ids, sizes)
-        y = self._project(second, self._apply_gate(y) if self.has_gate else self.act_fn(y), ids, sizes)
-        chosen: Tensor = y[order.argsort()].unflatten(0, top_k_index.shape)
-        return (chosen * top_k_weights.where(is_here, 0)[..., None]).sum(1).to(hidden_states.dtype)
+        inverse = order.argsort()
+        y = _gather(hidden_states, order, inverse, top_k)
+        if _is_plain_swiglu(self):
+            y = grouped_mlp(y, _matrix(self, first), _matrix(self, second), sizes, save_fp8=True)
+        else:
+            y = self._project(first, y, ids, sizes)
+            y = self._project(second, self._apply_gate(y) if self.has_gate else self.act_fn(y), ids, sizes)
+        y = _gather(y, inverse, order, 1).unflatten(0, top_k_index.shape)
+        return (y * top_k_weights.where(is_here, 0)[..., None]).sum(1).to(hidden_states.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find a class that was made at run time."""
@@ -50,6 +75,29 @@ class Experts(torch.nn.Module):
 
 def matrices_of(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def _matrix(experts: Any, name: str) -> Tensor:
+    """As [G, N, K]."""
+    weight: Tensor = getattr(experts, name)
+    return weight.mT if experts.is_transposed else weight
+
+
+def _is_plain_swiglu(experts: Any) -> bool:
+    """`grouped_mlp` calls neither the gate nor the activation, so it would hide any change to them."""
+    if not experts.has_gate or experts.has_bias or "_apply_gate" in experts.__dict__:
+        return False
+    if type(experts)._apply_gate.__name__ != "_default_apply_gate":
+        return False
+    silu = experts.act_fn
+    if type(silu).__name__ not in ("SiLU", "SiLUActivation") or "forward" in silu.__dict__:
+        return False
+    return not (silu._forward_hooks or silu._forward_pre_hooks or silu._backward_hooks or silu._backward_pre_hooks)
+
+
+def why_left_alone(experts: Any, rows: int) -> str | None:
+    first, second = (_matrix(experts, name).shape for name in matrices_of(experts))
+    return why_slower(first[1:], second[1:], _is_plain_swiglu(experts) and fuses(second[2]), rows)
 
 
 def are_experts(module: torch.nn.Module) -> bool:
@@ -62,8 +110,8 @@ def are_experts(module: torch.nn.Module) -> bool:
 
 def as_linear(experts: Any) -> torch.nn.Linear:
     """One expert's first layer, on the meta device."""
-    weight = getattr(experts, matrices_of(experts)[0])
-    rows, columns = (weight.mT if experts.is_transposed else weight).shape[1:]
+    weight = _matrix(experts, matrices_of(experts)[0])
+    rows, columns = weight.shape[1:]
     return torch.nn.Linear(columns, rows, experts.has_bias, "meta", weight.dtype)
 
 
