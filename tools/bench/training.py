@@ -113,7 +113,9 @@ def print_kernels(work: Work) -> None:
     kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
     last = 0.0
     for kernel in sorted(kernels, key=lambda event: event.time_range.end):
-        print(f"    {kernel.time_range.end - max(kernel.time_range.start, last):8.0f} us  {kernel.name[:130]}")
+        print(
+            f"    {kernel.time_range.end - max(kernel.time_range.start, last):8.0f} us  {kernel.name[:130]}"
+        )
         last = kernel.time_range.end
 
 
@@ -136,7 +138,9 @@ def time_experts(arguments: argparse.Namespace, model: str, count: int, hidden: 
         layers["grouped_linear twice"] = two_layers, sizes
     if arguments.compiled:
         layers["bf16, compiled"] = torch.compile(bf16_experts, dynamic=False), ends
-    works = {name: partial(both_passes, layer, leaves, groups, dy) for name, (layer, groups) in layers.items()}
+    works = {
+        name: partial(both_passes, layer, leaves, groups, dy) for name, (layer, groups) in layers.items()
+    }
 
     print(f"{count} of {model}'s experts, {hidden} x {inner}, on {rows} uneven rows, forward and backward")
     expected = works["bf16"]()

@@ -150,7 +150,9 @@ def test_converted_experts_are_fused_only_if_that_hides_nothing(device, change, 
             each.act_fn = torch.nn.Tanh()
         elif change == "hook":
             each.act_fn.register_forward_hook(lambda *arguments: -arguments[-1])
-    monkeypatch.setattr(nn._experts, "grouped_mlp", lambda *a, **k: fused.append(1) or nn.grouped_mlp(*a, **k))
+    monkeypatch.setattr(
+        nn._experts, "grouped_mlp", lambda *a, **k: fused.append(1) or nn.grouped_mlp(*a, **k)
+    )
     if change == "compiled":
         experts.compile(fullgraph=True, backend="aot_eager")
     x, weights = randn(device, 40, 128).requires_grad_(), randn(device, 40, 2).requires_grad_()
@@ -170,8 +172,13 @@ def test_convert_leaves_experts_alone_that_would_be_slower(caplog):
         assert nn.coverage(nn.convert(model, expert_rows=256)).share == 0
     with caplog.at_level("INFO", "kernjit"):
         report = nn.coverage(nn.convert(model))
-    assert list(report.reasons) == ["small"] and list(report.missed) == ["small.gate_up_proj", "small.down_proj"]
-    assert type(model.small) is Qwen3MoeExperts and "slower for small: the experts are so" in caplog.messages[-1]
+    assert list(report.reasons) == ["small"] and list(report.missed) == [
+        "small.gate_up_proj",
+        "small.down_proj",
+    ]
+    assert (
+        type(model.small) is Qwen3MoeExperts and "slower for small: the experts are so" in caplog.messages[-1]
+    )
     report = nn.coverage(nn.convert(model, expert_rows=None))
     assert report.share == 1 and not report.reasons
     with pytest.raises(ValueError, match="expert_rows is 0"):

@@ -13,12 +13,14 @@ from kernjit.ops._k_groups import clear_rows, spread_groups
 from support import all_same_bits, error, peak_bytes, randn, same_bits
 
 SEVEN_ROUNDINGS = 0.08  # As many reach a gradient. Each costs 2.7%, and they add in squares.
-SIZES = [130, 0, 1, 128, 20]
+SIZES = [130, 0, 17, 128, 20]
 
 
 def operands(device, rows=300, groups=5, hidden=256, inner=128):
     weights = (randn(device, groups, n, k) * k**-0.5 for n, k in ((2 * inner, hidden), (hidden, inner)))
-    return [each.requires_grad_() for each in (randn(device, rows, hidden), *weights)], randn(device, rows, hidden)
+    return [each.requires_grad_() for each in (randn(device, rows, hidden), *weights)], randn(
+        device, rows, hidden
+    )
 
 
 def passes(layer, leaves, dy, sizes=SIZES):
@@ -47,7 +49,9 @@ def test_each_expert_has_its_own_results(device, poisoned, inner):
     leaves, dy = operands(device, inner=inner)
     dy[: SIZES[0]] *= 2.0**20  # A scale that spanned two groups would wipe out the second.
     leaves[0].data[sum(SIZES) :] = dy[sum(SIZES) :] = torch.nan
-    for found, expected in zip(passes(nn.grouped_mlp, leaves, dy), passes(in_float64, leaves, dy), strict=True):
+    for found, expected in zip(
+        passes(nn.grouped_mlp, leaves, dy), passes(in_float64, leaves, dy), strict=True
+    ):
         if found.dim() == 2:
             found, expected = (each.split([*SIZES, 300 - sum(SIZES)]) for each in (found, expected))
         for a, b in zip(found, expected, strict=True):
@@ -86,7 +90,12 @@ def test_the_peak_is_no_higher_than_that_of_bf16(cpu):
 
 @pytest.mark.parametrize(
     ("rows", "ends"),
-    [(1300, [0, 1, 129, 129, 1299]), (301, [128, 256, 256, 900, 901]), (500, [0, 0, 7, 7, 100]), (0, [0] * 5)],
+    [
+        (1300, [0, 1, 129, 129, 1299]),
+        (301, [128, 256, 256, 900, 901]),
+        (500, [0, 0, 7, 7, 100]),
+        (0, [0] * 5),
+    ],
 )
 @pytest.mark.parametrize("prologue", [None, "gate * up * r"])
 def test_one_cast_gives_the_bits_of_two(device, poisoned, rows, ends, prologue):
@@ -103,7 +112,10 @@ def test_one_cast_gives_the_bits_of_two(device, poisoned, rows, ends, prologue):
 def test_what_groups_of_rows_refuse(device):
     spec = {"op": "quantize", "x": {"dtype": "bf16", "shape": ["M", 128]}, "recipe": "te_1x128"}
     spec |= {"transpose": True, "k_ends": {"dtype": "i32", "shape": [2]}}
-    for keys, cause in ({"recipe": "te_128x128"}, "blocks of one row"), ({"pad_rows_to": 16}, "pads the rows"):
+    for keys, cause in (
+        ({"recipe": "te_128x128"}, "blocks of one row"),
+        ({"pad_rows_to": 16}, "pads the rows"),
+    ):
         with pytest.raises(ValueError, match=cause):
             kernjit.get_kernel(spec | keys, device)
 

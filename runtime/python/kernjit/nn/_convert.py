@@ -41,7 +41,11 @@ def convert(
             layer._adopt(recipe)
             converted = True
         elif takes_experts and are_experts(layer) and not (skip and skip(name, as_linear(layer))):
-            if expert_rows and not isinstance(layer, Experts) and (reason := why_left_alone(layer, expert_rows)):
+            if (
+                expert_rows
+                and not isinstance(layer, Experts)
+                and (reason := why_left_alone(layer, expert_rows))
+            ):
                 vars(layer)[REASON] = reason
                 continue
             vars(layer).pop(REASON, None)

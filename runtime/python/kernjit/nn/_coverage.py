@@ -21,7 +21,9 @@ class _Counts(NamedTuple):
 class Coverage(_Counts):
     """Counts the elements of a model's matrix weights."""
 
-    reasons: Mapping[str, str] = MappingProxyType({})  # Why `convert` left experts alone, by the module's name.
+    reasons: Mapping[str, str] = MappingProxyType(
+        {}
+    )  # Why `convert` left experts alone, by the module's name.
 
     @property
     def share(self) -> float:
@@ -52,5 +54,7 @@ def coverage(model: torch.nn.Module) -> Coverage:
                 others.setdefault(id(parameter), (name, parameter.numel()))
     missed = [entry for key, entry in others.items() if key not in reached]
     report = Coverage(sum(reached.values()), dict(sorted(missed, key=lambda entry: -entry[1])))
-    report.reasons = {name: why for name, module in model.named_modules() if (why := vars(module).get(REASON))}
+    report.reasons = {
+        name: why for name, module in model.named_modules() if (why := vars(module).get(REASON))
+    }
     return report

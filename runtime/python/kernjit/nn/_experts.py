@@ -65,8 +65,8 @@ class Experts(torch.nn.Module):
         else:
             y = self._project(first, y, ids, sizes)
             y = self._project(second, self._apply_gate(y) if self.has_gate else self.act_fn(y), ids, sizes)
-        y = _gather(y, inverse, order, 1).unflatten(0, top_k_index.shape)
-        return (y * top_k_weights.where(is_here, 0)[..., None]).sum(1).to(hidden_states.dtype)
+        chosen: Tensor = _gather(y, inverse, order, 1).unflatten(0, top_k_index.shape)
+        return (chosen * top_k_weights.where(is_here, 0)[..., None]).sum(1).to(hidden_states.dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find a class that was made at run time."""
@@ -92,7 +92,9 @@ def _is_plain_swiglu(experts: Any) -> bool:
     silu = experts.act_fn
     if type(silu).__name__ not in ("SiLU", "SiLUActivation") or "forward" in silu.__dict__:
         return False
-    return not (silu._forward_hooks or silu._forward_pre_hooks or silu._backward_hooks or silu._backward_pre_hooks)
+    return not (
+        silu._forward_hooks or silu._forward_pre_hooks or silu._backward_hooks or silu._backward_pre_hooks
+    )
 
 
 def why_left_alone(experts: Any, rows: int) -> str | None:

@@ -55,7 +55,7 @@ class _MlpFunction(torch.autograd.Function):
         ends = ends_of(sizes, x)
         rows = cast_rows(x, ends if wants_dw1 and save_fp8 else None)
         y = product(rows, gate_up, sizes, None, x.dtype)
-        kept = rows[2:] or [x if wants_dw1 else None, None]
+        kept = rows[2:] or (x if wants_dw1 else None, None)
         rows = cast_rows(y, ends if wants_dw2 else None, "silu(gate) * up")
         ctx.save_for_backward(gate_up, down, sizes, ends, y, *kept, *rows[2:])
         return product(rows, down, sizes, ends, x.dtype)

@@ -50,14 +50,16 @@ def _describe_rows(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder:
     for name in inputs:
         builder.data(name, -2 if tensors[name].dim() == 2 else None, within="inputs")
     builder.small_with_shapes("k_ends")
-    if x.dim() == 3:  # The other two outputs hold their batches as a joined matrix would.
+    if (
+        x.dim() == 3
+    ):  # Batches interleave in these outputs of the joined matrix, and follow each other in the rest.
         for name in ("q",) if ends is None else ("q", "scale_t"):
             builder.spec[name] = {"strides": [x.shape[2], x.shape[0] * x.shape[2], 1]}
     return builder
 
 
 def _rows(x: Tensor, ends: Tensor | None, inputs: list[Tensor], options: str) -> list[Tensor]:
-    tensors = {"x": x, "k_ends": ends}
+    tensors: Tensors = {"x": x, "k_ends": ends}
     add_inputs(tensors, decoded(options)["inputs"], inputs)
     tensors = run(_describe_rows, options, tensors)
     names = ("q", "scale") if ends is None else ("q", "scale", "q_t", "scale_t")
@@ -72,7 +74,10 @@ def _rows(x: Tensor, ends: Tensor | None, inputs: list[Tensor], options: str) ->
 def _fake_rows(x: Tensor, ends: Tensor | None, inputs: list[Tensor], options: str) -> list[Tensor]:
     query = ShapeQuery("quantize", decoded(options), "recipe pad_to transpose prologue")
     width = x.shape[-1] * (x.shape[0] if x.dim() == 3 else 1)
-    query.spec["x"] = {"dtype": "f32", "shape": [*query.sizes(x.shape[-2:-1]), query.width(width, "prologue")]}
+    query.spec["x"] = {
+        "dtype": "f32",
+        "shape": [*query.sizes(x.shape[-2:-1]), query.width(width, "prologue")],
+    }
     if ends is not None:
         query.spec["k_ends"] = {"dtype": "i64", "shape": [int(ends.shape[0])]}
     return list(query.new_outputs(x).values())

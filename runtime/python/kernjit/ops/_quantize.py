@@ -35,7 +35,10 @@ def _describe_quantize(tensors: Tensors, options: dict[str, Any]) -> SpecBuilder
     builder = SpecBuilder("quantize", tensors, **options)
     if tensors["weight"] is not None:
         builder.spec.setdefault("norm", {})
-    builder.data("x", -2)
+    # A transposed view, such as a weight in the backward pass, is read in vectors along the named axis.
+    x = tensors["x"]
+    is_transposed = x is not None and x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
+    builder.data("x", -2, multiple_of=16 // x.itemsize if is_transposed else 1)
     builder.data("residual", -2)
     builder.data("weight")
     describe_inputs(builder, inputs, builder.dims.get("M"))
