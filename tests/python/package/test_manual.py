@@ -137,5 +137,5 @@ def test_linear_page(device, monkeypatch):
     assert isinstance(model.layer, kernjit.nn.Linear)
     assert not torch.equal(model.layer.weight, before)
     assert after.report.share == 1
-    assert [bool(gradient.any()) for gradient in after.weight.grad] == [True, False, True]
+    assert [bool(gradient.any()) for gradient in after.gate_up.grad] == [True, False, True]
     assert after.served == model(batch).loss
