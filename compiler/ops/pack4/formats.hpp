@@ -13,7 +13,7 @@ struct GemmCosts;
 // What it takes a warpgroup to widen its weights in registers, for the tensor cores.
 struct Widening {
   int registers = 0, registers_per_mma_tile = 0;
-  double GemmCosts::*time = nullptr;
+  double GemmCosts::* time = nullptr;
 };
 
 // A format of 4-bit weights, as the host sees it. Its template of the same name is in

@@ -70,9 +70,7 @@ class Planner {
       for (const int threads : {256, 512}) {
         candidates.push_back({fmt::format("tiles stack={} threads={}", stack, threads),
                               std::abs(std::log2(stack / best_stack)) + (threads == 256 ? 0 : 0.5),
-                              [=, *this] {
-                                return build({}, {stack, threads});
-                              }});
+                              [=, *this] { return build({}, {stack, threads}); }});
       }
     }
     return candidates;

@@ -184,8 +184,7 @@ class PackedProduct {
       pin(left.of[0]);
 #pragma unroll
       for (int token = 0; token < K::kTileM; token += K::kPartialTokens) {
-        multiply(
-            partial, left, chunk, false, [] {}, token);
+        multiply(partial, left, chunk, false, [] {}, token);
         scales.promote(sums, mma_tile, partial, token / 2);
       }
     }
