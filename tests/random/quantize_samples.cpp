@@ -166,6 +166,25 @@ Sample draw_amax() {
   return sample;
 }
 
+Sample draw_clear_rows() {
+  const DType dtype = draw_float_type();
+  const Extents shape = {draw::extent(700), draw::extent(200)};
+  const double count = draw_counts(1, shape[0], i64)[0];
+  Sample sample;
+  sample.spec = fmt::format(R"({{"op": "clear_rows", "x": {}, "row_counts": {{"dtype": "i64"}}}})",
+                            named(dtype, shape, sample.dims));
+  sample.inputs = [=] {
+    return HostTensors{{"x", varied(dtype, shape)}, {"row_counts", tensor_of(i64, {}, {count})}};
+  };
+  sample.check = [=](const HostTensors& before, const HostTensors& after) {
+    std::vector<double> values = values_of(before.at("x"));
+    const auto kept = std::clamp<std::int64_t>(std::llround(count), 0, shape[0]);
+    std::fill(values.begin() + kept * shape[1], values.end(), 0);
+    expect_same_bits(after, {{"x", tensor_of(dtype, shape, values)}});
+  };
+  return sample;
+}
+
 Sample draw_delayed_update() {
   const reference::Update update{draw_fp8_type(), static_cast<int>(between(0, 24)),
                                  one_of({"max", "most_recent"})};

@@ -123,7 +123,7 @@ Sample draw_sample() {
   constexpr std::pair<int, Sample (*)()> kShares[] = {
       {3, draw_amax},      {2, draw_delayed_update}, {5, draw_dequantize}, {22, draw_quantize},
       {7, draw_kv_gather}, {15, draw_kv_write},      {32, draw_gemm},      {9, draw_moe},
-      {3, draw_route},     {2, draw_pack4},          {15, draw_attention}};
+      {3, draw_route},     {2, draw_pack4},          {15, draw_attention}, {2, draw_clear_rows}};
   int total = 0;
   for (const auto& share : kShares) total += share.first;
   const auto* op = kShares;

@@ -34,6 +34,7 @@ Sample draw_sample();
 // The ops' own choices. Each extent that can have a name has one, and draw_sample fixes some.
 Sample draw_quantize();
 Sample draw_amax();
+Sample draw_clear_rows();
 Sample draw_delayed_update();
 Sample draw_dequantize();
 Sample draw_gemm();

@@ -47,18 +47,13 @@ TEST(MoeSuites, StandApartAndOnlyTheDrawnOneFollowsTheSeed) {
 }
 
 TEST(PackedSuites, ListTheirSpecs) {
-  for (const auto& [name, rows] : {std::pair{"gemm4", 15},
-                                   {"gemm4-fast", 10},
-                                   {"moe4", 14},
-                                   {"moe4-fp8", 28},
-                                   {"between4", 50},
-                                   {"gemm16", 96}})
+  for (const auto& [name, rows] : {std::pair{"gemm4", 15}, {"moe4", 14}, {"between4", 50}})
     EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
 }
 
 TEST(RecordedTimes, CoverTheirSuitesOnTheirCardAlone) {
   int recorded = 0;
-  for (const auto& family : {tools::gemm_suites(1), tools::moe_suites(1), tools::packed_suites(1)}) {
+  for (const auto& family : {tools::gemm_suites(1), tools::moe_suites(1)}) {
     for (const tools::Suite& suite : family) {
       recorded += suite.recorded_rival.empty() ? 0 : 1;
       for (const tools::Case& which : suite.cases) {
@@ -70,7 +65,7 @@ TEST(RecordedTimes, CoverTheirSuitesOnTheirCardAlone) {
       }
     }
   }
-  EXPECT_EQ(recorded, 5);
+  EXPECT_EQ(recorded, 2);
 }
 
 TEST(MoeWorkloads, TheChosenExpertsOfAllSetsOutgrowL2) {
@@ -150,10 +145,9 @@ class MoeBench : public OnEachTarget {
 };
 
 TEST_P(MoeBench, TheLayersCheckTellsRightFromWrong) {
-  for (const i64 tokens : {1, 7, 8, 9, 40}) {
+  for (const i64 tokens : {1, 7, 40}) {
     tools::MoeLayer layer = kSmall;
-    layer.mxfp4 = tokens == 7 || tokens == 8;
-    layer.fast_rows = tokens == 8 || tokens == 9;
+    layer.mxfp4 = tokens == 7;
     const HostTensors right = launched(layer.spec(tokens));
     EXPECT_LT(tools::check_moe(layer, tokens, reader(right)), 0.02);
     for (const HostTensors& wrong : {with_last(right, "weights", 0), with_last(right, "out", NAN)})

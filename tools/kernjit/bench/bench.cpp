@@ -18,7 +18,7 @@ std::vector<Suite> known_suites(std::uint64_t seed) {
   std::vector<Suite> suites;
   for (const auto& family :
        {quantize_suites(), gemm_suites(seed), kv_suites(), attention_suites(seed), mlp_suites(),
-        epilogue_suites(), moe_suites(seed), packed_suites(seed), parts_suites(), wide_token_suites(seed)})
+        epilogue_suites(), moe_suites(seed), packed_suites(seed), parts_suites()})
     std::ranges::copy(family, std::back_inserter(suites));
   return suites;
 }

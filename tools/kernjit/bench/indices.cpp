@@ -30,7 +30,8 @@ class Drawer {
     } else if (name_ == "k_ends") {
       // Equal groups. In a GEMM, K also holds a slot of padding for each.
       const bool is_gemm = std::ranges::count(all_, "a", &OperandInfo::name) != 0;
-      const i64 length = is_gemm ? shape("a").back() - kSlot * std::ssize(values) : shape("x").back();
+      const int axis = std::ranges::count(all_, "q_t", &OperandInfo::name) != 0 ? -2 : -1;
+      const i64 length = is_gemm ? shape("a").back() - kSlot * std::ssize(values) : shape("x").end()[axis];
       for (i64 group = 0; i64 & end : values) end = length * ++group / std::ssize(values);
     } else if (name_ == "positions") {
       std::ranges::generate(values, [&] { return random_() % std::max<i64>(shape("cos_sin")[0], 1); });

@@ -49,10 +49,9 @@ double as_bf16(double value) { return rounded(value, 7, -126); }
 double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 
 // What vllm_group's codes and scales stand for. It divides in float32, which decides the many ties.
-Values quantized(const MoeLayer& layer, Values row) {
-  const i64 run = layer.fast_rows ? std::ssize(row) : kBlock;
-  for (auto first = row.begin(); first != row.end(); first += run) {
-    const std::span<double> block(first, run);
+Values quantized(Values row) {
+  for (auto first = row.begin(); first != row.end(); first += kBlock) {
+    const std::span<double> block(first, kBlock);
     double amax = 1e-10;
     for (const double value : block) amax = std::max(amax, std::abs(value));
     const float scale = static_cast<float>(amax) / 448;
@@ -64,11 +63,9 @@ Values quantized(const MoeLayer& layer, Values row) {
 // One expert's w1 or w2.
 class Matrix {
  public:
-  Matrix(const ReadOperand& read, const std::string& name, i64 expert, i64 rows, i64 depth, bool by_row)
+  Matrix(const ReadOperand& read, const std::string& name, i64 expert, i64 rows, i64 depth)
       : codes_(read(name, expert * rows * depth, rows * depth)),
-        scales_(read_row(read, name + "_scale", DType::f32, expert,
-                         by_row ? rows : rows / kBlock * depth / kBlock)),
-        by_row_(by_row) {
+        scales_(read_row(read, name + "_scale", DType::f32, expert, rows / kBlock * depth / kBlock)) {
     for (int code = 0; code < 256; ++code) e4m3_[code] = from_e4m3(code);
   }
 
@@ -81,7 +78,7 @@ class Matrix {
           double sum = 0;
           for (size_t k = first; k < first + kBlock; ++k)
             sum += e4m3_[static_cast<unsigned char>(codes_[row * depth + k])] * vector[k];
-          result[row] += sum * scales_[by_row_ ? row : (band * depth + first) / kBlock];
+          result[row] += sum * scales_[(band * depth + first) / kBlock];
         }
       }
     });
@@ -91,16 +88,15 @@ class Matrix {
  private:
   std::string codes_;
   Values scales_;
-  bool by_row_;
   std::array<double, 256> e4m3_{};
 };
 
 using Multiply = std::function<Values(const Values&)>;
 
 Multiply by_expert(const Spec& spec, const ReadOperand& read, const std::string& name, i64 expert, i64 rows,
-                   i64 depth, bool by_row) {
+                   i64 depth) {
   const auto packed = RandomWeights::of(spec, name);
-  if (!packed) return std::bind_front(&Matrix::times, Matrix(read, name, expert, rows, depth, by_row));
+  if (!packed) return std::bind_front(&Matrix::times, Matrix(read, name, expert, rows, depth));
   return [=, weights = *packed](const Values& vector) {
     Values result(rows);
     parallel_for(rows, usable_cores(), [&](size_t row) {
@@ -168,20 +164,19 @@ Values merits_of(const RouteSpec& spec, Values merits, const Values& bias) {
 }  // namespace
 
 MoeSpec MoeLayer::spec(i64 tokens) const {
-  const ScaleSpec blocks{std::array{kBlock, kBlock}}, rows{"row"};
+  const ScaleSpec blocks{std::array{kBlock, kBlock}};
   const std::vector<Size> up = {experts, 2 * inner, hidden}, down = {experts, hidden, inner};
   MoeSpec spec{.x = {DType::bf16, {"M", hidden}},
                .recipe = {"vllm_group"},
                .ids = {DType::i32, {"M", top_k}},
                .dims = {{"M", {tokens, tokens}}}};
-  if (fast_rows) spec.recipe.block = "row", spec.fast_accum = true;
   if (mxfp4) {
     spec.w1_packing = {"mxfp4", kPackingVersion, up};
     spec.w2_packing = {"mxfp4", kPackingVersion, down};
   } else {
     spec.w1 = {DType::e4m3, up};
     spec.w2 = {DType::e4m3, down};
-    spec.w1_scale = spec.w2_scale = fast_rows ? rows : blocks;
+    spec.w1_scale = spec.w2_scale = blocks;
   }
   return spec;
 }
@@ -199,13 +194,13 @@ double check_moe(const MoeLayer& layer, i64 tokens, const ReadOperand& read) {
   }
   const Spec spec = layer.spec(tokens);
   for (const auto& [expert, choices] : choosers) {
-    const Multiply w1 = by_expert(spec, read, "w1", expert, 2 * layer.inner, layer.hidden, layer.fast_rows);
-    const Multiply w2 = by_expert(spec, read, "w2", expert, layer.hidden, layer.inner, layer.fast_rows);
+    const Multiply w1 = by_expert(spec, read, "w1", expert, 2 * layer.inner, layer.hidden);
+    const Multiply w2 = by_expert(spec, read, "w2", expert, layer.hidden, layer.inner);
     for (const auto& [token, weight] : choices) {
-      Values h = w1(quantized(layer, read_row(read, "x", DType::bf16, token, layer.hidden)));
+      Values h = w1(quantized(read_row(read, "x", DType::bf16, token, layer.hidden)));
       for (i64 i = 0; i < layer.inner; ++i) h[i] = as_bf16(h[i] * sigmoid(h[i]) * h[layer.inner + i]);
       h.resize(layer.inner);
-      const Values y = w2(quantized(layer, h));
+      const Values y = w2(quantized(h));
       for (size_t i = 0; double& sum : wanted[token]) sum += weight * as_bf16(y[i++]);
     }
   }

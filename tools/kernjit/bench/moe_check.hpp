@@ -17,8 +17,7 @@ using ReadOperand = std::function<std::string(std::string_view name, i64 offset,
 // With bf16 tokens, SwiGLU, vllm_group and weights in blocks of 128 by 128, which divide both widths.
 struct MoeLayer {
   i64 experts, hidden, inner, top_k;
-  bool mxfp4 = false;      // The weights are then those of RandomWeights.
-  bool fast_rows = false;  // A scale for each token and each FP8 row in place of blocks, and fast_accum.
+  bool mxfp4 = false;  // The weights are then those of RandomWeights.
 
   // With M named, and bounded to the one value.
   MoeSpec spec(i64 tokens) const;

@@ -4,7 +4,7 @@
 #include "tools/kernjit/bench/products.hpp"
 #include "tools/kernjit/bench/suite.hpp"
 
-// 4-bit weights by FP8 tokens.
+// 4-bit weights by FP8 tokens. The rival is the same work with FP8 weights.
 namespace jit::tools {
 namespace {
 
@@ -18,53 +18,34 @@ struct Matrix {
 constexpr Matrix kMatrices[] = {{"mxfp4", 6144, 4096}, {"mxfp4", 24576, 4096}, {"int4", 6144, 4096}};
 constexpr std::array<i64, 5> kRows = {1, 16, 64, 300, 4096};
 
-Case matrix_case(const Matrix& matrix, i64 m, const char* recipe = "rowwise-precise") {
-  Case which = gemm_case({.recipe = recipe, .m = m, .n = matrix.n, .k = matrix.k, .format = matrix.format});
+Case matrix_case(const Matrix& matrix, i64 m) {
+  Product product{.recipe = "rowwise-precise", .m = m, .n = matrix.n, .k = matrix.k};
+  const Spec in_fp8 = product.spec();
+  product.format = matrix.format;
+  Case which = gemm_case(product);
   which.shape += fmt::format(" {}", matrix.format);
-  which.rivals = no_rivals;
+  which.rivals = own_kernel(in_fp8);
   return which;
 }
 
 Case layer_case(MoeModel model, i64 tokens) {
+  const Spec in_fp8 = model.layer.spec(tokens);
   model.layer.mxfp4 = true;
-  return moe_case(model, tokens);
-}
-
-Case against_fp8(const MoeModel& model, i64 tokens) {
-  Case which = layer_case(model, tokens);
-  which.shape += model.layer.fast_rows ? " fast" : "";
-  which.group = fmt::format("{}, {} 2048 tokens", model.layer.fast_rows ? "fast_accum" : "blocks",
-                            tokens < 2048 ? "under" : "from");
-  which.rivals = own_kernel(model.layer.spec(tokens));
+  Case which = moe_case(model, tokens);
+  which.group = tokens < 2048 ? "under 2048 tokens" : "from 2048 tokens";
+  which.rivals = own_kernel(in_fp8);
   return which;
-}
-
-Suite layers_against_fp8() {
-  Suite suite{.name = "moe4-fp8", .in_all = false};
-  for (const bool fast_rows : {false, true}) {
-    for (const i64 tokens : kMoeTokens) {
-      for (MoeModel model : {kQwen, kDeepSeek}) {
-        model.layer.fast_rows = fast_rows;
-        suite.cases.push_back(against_fp8(model, tokens));
-      }
-    }
-  }
-  return suite;
 }
 
 }  // namespace
 
 std::vector<Suite> packed_suites(std::uint64_t seed) {
-  Suite gemm{.name = "gemm4", .in_all = false, .recorded_rival = "Humming"};
-  Suite fast{.name = "gemm4-fast", .in_all = false, .recorded_rival = "Humming"};
-  Suite moe{.name = "moe4", .in_all = false, .recorded_rival = "Humming"};
+  Suite gemm{.name = "gemm4", .in_all = false};
+  Suite moe{.name = "moe4", .in_all = false};
   Suite between{.name = "between4", .in_all = false};
   std::mt19937_64 random(seed);
   for (const Matrix& matrix : kMatrices) {
-    for (const i64 m : kRows) {
-      gemm.cases.push_back(matrix_case(matrix, m));
-      if (matrix.format == std::string_view("mxfp4")) fast.cases.push_back(matrix_case(matrix, m, "rowwise"));
-    }
+    for (const i64 m : kRows) gemm.cases.push_back(matrix_case(matrix, m));
     for (int i = 0; i < kDraws; ++i)
       between.cases.push_back(matrix_case(matrix, draw_rows(random, i, kDraws, 1, kRows.back())));
   }
@@ -73,7 +54,7 @@ std::vector<Suite> packed_suites(std::uint64_t seed) {
     for (int i = 0; i < kDraws; ++i)
       between.cases.push_back(layer_case(model, draw_rows(random, i, kDraws, 1, kMoeTokens.back())));
   }
-  return {gemm, fast, moe, layers_against_fp8(), between};
+  return {gemm, moe, between};
 }
 
 }  // namespace jit::tools

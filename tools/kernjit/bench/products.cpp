@@ -20,10 +20,8 @@ const WeightFormat kFormats[] = {
     {"mxfp4", PackingSpec{"mxfp4", kPackingVersion, {}}},
     {"nvfp4", PackingSpec{"nvfp4", kPackingVersion, {}}},
     {"int4", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16}},
-    {"int4-32", PackingSpec{"int4", kPackingVersion, {}, 32, DType::bf16}},
     {"int4-zeros", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16, true}},
-    {"mxfp8", {}, 1},
-    {"32x32", {}, 32}};
+    {"mxfp8", {}}};
 
 template <class Entry, size_t kCount>
 const Entry& find_named(const Entry (&entries)[kCount], std::string_view what, std::string_view name) {
@@ -96,7 +94,7 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
     spec.b_packing->shape = std::exchange(spec.b, {}).shape;
     spec.b_scale = {};
   } else {
-    spec.b_scale = {.block = std::array<i64, 2>{format.block_rows, 32}, .dtype = DType::u8};
+    spec.b_scale = {.block = std::array<i64, 2>{1, 32}, .dtype = DType::u8};
   }
   return spec;
 }

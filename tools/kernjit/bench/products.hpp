@@ -23,9 +23,8 @@ const Recipe& find_recipe(std::string_view name);
 // Of weights that take the place of a recipe's.
 struct WeightFormat {
   std::string_view name;
-  // With no shape. Without one, weights are FP8 in blocks of 32 columns, with e8m0 scales.
+  // With no shape. Without one, weights are FP8 with an e8m0 scale for every 32 columns of a row.
   std::optional<PackingSpec> packing;
-  i64 block_rows = 1;
 };
 
 const WeightFormat& find_format(std::string_view name);

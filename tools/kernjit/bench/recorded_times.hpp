@@ -12,7 +12,6 @@ struct RecordedTime {
   double us;
 };
 
-// Humming is 0.1.20, and of a layer it has the two GEMMs alone.
 inline constexpr RecordedTime kRecordedTimes[] = {
     {"DeepGEMM", "4096x7168x4096", 276},
     {"DeepGEMM", "14336x4096x8192", 953},
@@ -31,35 +30,6 @@ inline constexpr RecordedTime kRecordedTimes[] = {
     {"vLLM", "512 deepseek-v3 tp8", 567},
     {"vLLM", "2048 deepseek-v3 tp8", 875},
     {"vLLM", "8192 deepseek-v3 tp8", 2159},
-    {"Humming", "1 qwen3-30b", 23.9},
-    {"Humming", "8 qwen3-30b", 60},
-    {"Humming", "32 qwen3-30b", 120},
-    {"Humming", "128 qwen3-30b", 130},
-    {"Humming", "512 qwen3-30b", 150},
-    {"Humming", "2048 qwen3-30b", 257},
-    {"Humming", "8192 qwen3-30b", 745},
-    {"Humming", "1 deepseek-v3 tp8", 22.5},
-    {"Humming", "8 deepseek-v3 tp8", 72.5},
-    {"Humming", "32 deepseek-v3 tp8", 177},
-    {"Humming", "128 deepseek-v3 tp8", 270},
-    {"Humming", "512 deepseek-v3 tp8", 296},
-    {"Humming", "2048 deepseek-v3 tp8", 447},
-    {"Humming", "8192 deepseek-v3 tp8", 1212},
-    {"Humming", "1x6144x4096 mxfp4", 11.9},
-    {"Humming", "16x6144x4096 mxfp4", 12.5},
-    {"Humming", "64x6144x4096 mxfp4", 14.0},
-    {"Humming", "300x6144x4096 mxfp4", 22.5},
-    {"Humming", "4096x6144x4096 mxfp4", 162},
-    {"Humming", "1x24576x4096 mxfp4", 25.0},
-    {"Humming", "16x24576x4096 mxfp4", 25.8},
-    {"Humming", "64x24576x4096 mxfp4", 29.0},
-    {"Humming", "300x24576x4096 mxfp4", 56.7},
-    {"Humming", "4096x24576x4096 mxfp4", 706},
-    {"Humming", "1x6144x4096 int4", 12.3},
-    {"Humming", "16x6144x4096 int4", 13.3},
-    {"Humming", "64x6144x4096 int4", 13.4},
-    {"Humming", "300x6144x4096 int4", 20.8},
-    {"Humming", "4096x6144x4096 int4", 179},
 };
 
 }  // namespace jit::tools

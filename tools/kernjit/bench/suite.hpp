@@ -67,7 +67,6 @@ std::vector<Suite> epilogue_suites();
 std::vector<Suite> parts_suites();
 std::vector<Suite> moe_suites(std::uint64_t seed);
 std::vector<Suite> packed_suites(std::uint64_t seed);
-std::vector<Suite> wide_token_suites(std::uint64_t seed);
 
 // Against cuBLASLt.
 struct Product;
