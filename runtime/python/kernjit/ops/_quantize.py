@@ -156,7 +156,7 @@ def rms_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """The norm that `quantize` fuses, with its result in `dtype`, by default that of `x`."""
-    options = encode_values("recipe norm dtype", "none", norm, dtype or x.dtype)
+    options = encode_values("recipe norm dtype inputs", "none", norm, dtype or x.dtype, ())
     arguments = (options, x, None, None, None, None, None, weight)
     if residual is None:
         return dispatch(_quantize, _quantize_op, *arguments)[0]
