@@ -94,6 +94,21 @@ def test_exponents_far_apart_in_one_row_round_no_weight(device, dtype):
         assert torch.equal(exact(gemm(torch.eye(256, dtype=dtype, device=device), b, dtype=F32)), weights.T)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_each_nvfp4_code_under_each_scale(device, dtype):
+    """A row has one scale in one of its 16 groups, and the codes begin at another place in each row."""
+    rows = torch.arange(16 * 256)
+    codes = (torch.arange(256) + rows[:, None] // 16 + rows[:, None]) % 16
+    scales = torch.full((len(rows), 16), 0x38, dtype=torch.uint8)
+    scales[rows, rows % 16] = (rows // 16).byte()
+    weights = E2M1[codes] * scales.view(E4M3).double().repeat_interleave(16, -1) / 4
+    weights[weights.isnan().any(1)] = torch.nan
+    pairs, quarter = (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), torch.tensor(0.25, device=device)
+    b = pack4(pairs.to(device), scales.view(E4M3).to(device), "nvfp4", tensor_scale=quarter)
+    found = gemm(torch.eye(256, dtype=dtype, device=device), b, dtype=F32)
+    torch.testing.assert_close(exact(found).T, weights, rtol=0, atol=0, equal_nan=True)
+
+
 def test_nvfp4_with_a_k_that_ends_within_a_chunk(device):
     b, weights = weights_in("nvfp4", device, 2, 9, 144)
     x = randn(device, 2, 3, 144)
