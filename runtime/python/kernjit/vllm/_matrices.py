@@ -53,7 +53,7 @@ def by_token(format: Format) -> Format:
 
 def _mark_unloaded(scale: Tensor) -> None:
     """vLLM leaves some scales uninitialized, and would not notice that a checkpoint lacks them."""
-    scale.data.fill_({torch.uint8: _NAN, torch.float8_e4m3fn: torch.nan}.get(scale.dtype, _UNLOADED))
+    scale.data.fill_({torch.uint8: _NAN, torch.float32: _UNLOADED}.get(scale.dtype, torch.nan))
 
 
 def _load_without_casting(scale: Any, name: str) -> None:
@@ -74,13 +74,12 @@ def _load_without_casting(scale: Any, name: str) -> None:
 def _check_scale(scale: Tensor, name: str) -> None:
     if scale.is_meta:
         return
-    if scale.itemsize == 1:
+    if scale.itemsize < 4:
         if (scale == _NAN if scale.dtype == torch.uint8 else scale.isnan()).any():
             raise ValueError(f"the checkpoint lacks {name} or a part of it, or has NaN there")
-        return
-    if (scale == _UNLOADED).any():
+    elif (scale == _UNLOADED).any():
         raise ValueError(f"the checkpoint lacks {name}, or its value for one of the merged layers")
-    if not scale.isfinite().all():
+    if scale.itemsize > 1 and not scale.isfinite().all():
         raise ValueError(f"the checkpoint has NaN or infinity in {name}")
 
 
@@ -202,8 +201,8 @@ class _FourBits:
             _load_without_casting(
                 getattr(layer, self.names["scale"]), f"{place.prefix}.{self.names['scale']}"
             )
-            for role in self.names.keys() - {"codes"}:
-                _mark_unloaded(getattr(layer, self.names[role]))
+        for role in self.names.keys() - {"codes", "zeros"} if format.layout != "gpt_oss" else ():
+            _mark_unloaded(getattr(layer, self.names[role]))
         depth, scale_dtype = place.shape[-1], getattr(layer, self.names["scale"]).dtype
         self.fields = (
             format.codes,
