@@ -88,7 +88,8 @@ class Matrix(NamedTuple):
         codes = self.tensors.get(format.tensors(self.name, shape)[0].names[0])
         is_whole = codes is None or codes.dim() != 2
         if codes is not None and not is_whole and self.operations:
-            shape = rows_in(format, codes), shape[-1]
+            is_expert = stacks_experts(self.operations)  # A second operation joins gate and up.
+            shape = shape[-2] // len(self.operations) if is_expert else rows_in(format, codes), shape[-1]
         for stored in format.tensors(self.name, shape):
             name = next((name for name in stored.names if name in self.tensors), None)
             # Its axes have the model's order only once it is loaded.
