@@ -35,13 +35,15 @@ Format in_blocks(const Node& key, bool is_static) {
 }
 
 // Tokens get a scale for every 128 columns, whatever the checkpoint says of them.
-Format in_four_bits(const char* codes, i64 group, const Node& key) {
+Format with_fp8_tokens(const char* codes, i64 group, const Node& key) {
   return {.codes = codes, .group = group, .preset = "vllm_group", .columns = 128, .key = key};
 }
 
-Format in_int4(i64 group, const Node& key) {
+// FP8 tokens pay off only where the sums need a scale no more often than every 128 columns.
+Format in_int4(i64 group, const Node& key, bool quantizes_tokens = false) {
   if (group % 32 != 0) key.fail("expected a multiple of 32");
-  return in_four_bits("int4", group, key);
+  if (quantizes_tokens && group % 128 == 0) return with_fp8_tokens("int4", group, key);
+  return {.codes = "int4", .group = group, .preset = "none", .key = key};
 }
 
 Format in_nvfp4(const char* layout, const Node& key) {
@@ -120,7 +122,7 @@ Groups read_mxfp8(const Node& node) {
 }
 
 Groups read_mxfp4(const Node& node) {
-  Format format = in_four_bits("mxfp4", 32, node["quant_method"]);
+  Format format = with_fp8_tokens("mxfp4", 32, node["quant_method"]);
   format.layout = "gpt_oss";
   return {{.format = format, .experts_only = true}};
 }
@@ -139,7 +141,7 @@ Format read_int4(const Node& group, const Node& storage) {
     inputs["dynamic"].fail("4-bit layers take no static scale");
   const bool grouped = weights["strategy"].word({"channel", "group"}) == 1;
   const Node key = weights[grouped ? "group_size" : "strategy"];
-  Format format = in_int4(grouped ? key.integer(1, kLargestBlock) : 0, key);
+  Format format = in_int4(grouped ? key.integer(1, kLargestBlock) : 0, key, given(inputs));
   format.reordered = is_reordered(weights["actorder"]);
   format.zeros = given(weights["symmetric"]) && !weights["symmetric"].flag();
   const Words dtypes = {"torch.bfloat16", "torch.float16", "torch.float32"};
@@ -162,7 +164,7 @@ Format read_float4(const Node& weights, const Node& storage) {
   expect_small_groups(weights, is_nvfp4 ? 16 : 32, is_nvfp4 ? "torch.float8_e4m3fn" : "torch.uint8");
   if (given(storage))
     storage.word({is_nvfp4 ? "nvfp4-pack-quantized" : "mxfp4-pack-quantized", "mixed-precision"});
-  return is_nvfp4 ? in_nvfp4("", weights["strategy"]) : in_four_bits("mxfp4", 32, weights["group_size"]);
+  return is_nvfp4 ? in_nvfp4("", weights["strategy"]) : with_fp8_tokens("mxfp4", 32, weights["group_size"]);
 }
 
 bool is_float(const Node& side, i64 bits) {
@@ -180,8 +182,9 @@ Format read_float8(const Node& group) {
   }
   const Block whole = strategy == 0 ? "tensor" : "row";
   if (!given(inputs)) {
-    const Block block = strategy == 2 ? in_blocks(weights["block_structure"], false).block : whole;
-    return {.block = block, .preset = "none", .key = inputs};
+    if (strategy != 2) return {.block = whole, .preset = "none"};
+    const Node key = weights["block_structure"];
+    return {.block = in_blocks(key, false).block, .preset = "none", .key = key};
   }
   if (!is_float(inputs, 8)) inputs.fail("FP8 weights take FP8 activations, or 16-bit ones");
   const bool is_static = is_word(inputs["strategy"], "tensor") && !is_set(inputs["dynamic"]);

@@ -27,7 +27,7 @@ struct Format {
   bool pow2 = false;
   float scale_ub = 0;
 
-  Node key;  // The one that sets the block or the group, or that keeps activations in 16 bits.
+  Node key;  // The one that sets the block or the group.
 
   bool is_fp8() const { return codes == "e4m3"; }
 };

@@ -39,6 +39,19 @@ TEST(ModelManifest, PacksInt4Checkpoints) {
   EXPECT_TRUE(is_refused(int4(R"("strategy": "group", "group_size": 1024)"), {.ranks = 8}, "cuts a block"));
 }
 
+TEST(ModelManifest, TokensIn16BitsAreNeverQuantized) {
+  const std::string config = int4(R"("strategy": "group", "group_size": 128)");
+  EXPECT_FALSE(has(text_of(config, {}), "quantize"));
+  const std::string fused = text_of(config, {.fused_layers = true});
+  EXPECT_FALSE(has(fused, "a_scale"));
+  EXPECT_TRUE(has(fused, R"("recipe":"none","norm")"));
+  EXPECT_TRUE(has(fused,
+                  R"("out":{"dtype":"bf16"},"b_packing":{"format":"int4","version":1,"shape":[57344,8192],)"
+                  R"("group":128,"scale_dtype":"bf16"},"epilogue":"silu(gate) * up")"));
+  const std::string nvfp4 = quantized(R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})");
+  EXPECT_TRUE(has(text_of(nvfp4, {}), R"("scales":{"dtype":"e4m3","shape":[8192,512]},"tensor_scale":{})"));
+}
+
 TEST(ModelManifest, PacksAwqAndGptqWithTheirOwnScales) {
   const auto bare = [](const char* method, const char* keys) {
     return quantized(fmt::format(R"({{"quant_method": "{}", "bits": 4, {}}})", method, keys));
@@ -169,7 +182,7 @@ TEST(ModelManifest, L3_FindsTheFormatWhereverItsToolDeclaresIt) {
   write_file(kernjit / "config.json", kLlama70b);
   write_file(kernjit / "hf_quant_config.json", R"({"quantization": {"quant_algo": "FP8"}})");
   EXPECT_EQ(kernjit({"manifest", "config.json"}).out, expected);
-  write_file(kernjit / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
+  write_file(kernjit / "hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4_AWQ"}})");
   EXPECT_TRUE(refused(kernjit({"manifest", "config.json"}), "hf_quant_config.json"));
 }
 
@@ -205,7 +218,8 @@ TEST(ModelManifest, BadInputIsNamed) {
   EXPECT_TRUE(
       refused(run(R"({"model_type": "llama", "hidden_size": NaN})", {"--recipe", "block"}), "$.hidden_size"));
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "hqq"})")), R"(quant_method is "hqq")"));
-  EXPECT_TRUE(refused(run(compressed(R"("strategy": "channel")", "null")), "input_activations"));
+  EXPECT_TRUE(
+      refused(run(compressed(R"("strategy": "channel")", R"({"type": "int"})")), "input_activations"));
   EXPECT_TRUE(refused(run("{\"a\": \"\\"), "not valid JSON"));
   EXPECT_TRUE(refused(run(quantized(R"({"quant_method": "fp8", "weight_block_size": [16, 16]})")),
                       "a multiple of 32"));

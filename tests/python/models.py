@@ -22,6 +22,7 @@ ARCHITECTURES = {
 }  # fmt: skip
 TOKENS = torch.arange(3, 43).view(2, 20)
 ACTIVATIONS_IN_FP8 = 0.1  # Of the logits, after four roundings of 2.7% each and a softmax.
+ACTIVATIONS_IN_16_BITS = 0.02  # Of the logits of a bfloat16 model.
 
 
 def checkpoint(folder, kind="llama", **changes):

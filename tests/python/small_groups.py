@@ -12,7 +12,6 @@ from support import E4M3
 
 # ModelOpt 0.49.0 quantized and exported these. logits.pt is for TOKENS, from the weights as it dequantizes them.
 BY_MODELOPT = Path(__file__).parent / "stored/modelopt"
-ACTIVATIONS_IN_16_BITS = 0.02  # Of the logits of a bfloat16 model.
 # No K is a multiple of 128, so rows of exponents need padding.
 SIZES = {"hidden_size": 160, "intermediate_size": 192, "head_dim": 64, "num_attention_heads": 5}
 SIZES |= {"num_key_value_heads": 1, "moe_intermediate_size": 96, "initializer_range": 0.04}

@@ -13,8 +13,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from transformers import AutoModelForCausalLM
 
 from kernjit.transformers import from_pretrained
-from models import ACTIVATIONS_IN_FP8, checkpoint, logits, twin
-from small_groups import ACTIVATIONS_IN_16_BITS
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, checkpoint, logits, twin
 from support import error
 
 
@@ -78,7 +77,8 @@ def test_a_checkpoint_means_what_it_does_to_its_writer(device, tmp_path, name):
     folder = write(tmp_path, SCHEMES[name])
     model = from_pretrained(folder).to(device)
     assert list(model.kernjit_report.left) == ["lm_head"]
-    assert error(logits(model), logits(AutoModelForCausalLM.from_pretrained(folder))) < ACTIVATIONS_IN_FP8
+    limit = ACTIVATIONS_IN_16_BITS if name in ("W4A16", "W4A16_ASYM", "int4 rows") else ACTIVATIONS_IN_FP8
+    assert error(logits(model), logits(AutoModelForCausalLM.from_pretrained(folder))) < limit
 
 
 WEIGHTS_ALONE = {

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from kernjit.transformers import from_pretrained, manifest
-from models import ACTIVATIONS_IN_FP8, TOKENS, checkpoint, logits, lora_error, rewrite
+from models import ACTIVATIONS_IN_16_BITS, TOKENS, checkpoint, logits, lora_error, rewrite
 from packed_checkpoints import (
     AWQ,
     GPTQ,
@@ -84,7 +84,7 @@ def test_a_model_matches_its_twin_and_its_config_alone_lists_its_kernels(device,
     config, kind, own, fusions = MODELS[name]
     plain, listed = awq_or_gptq_checkpoint(tmp_path, config, kind, own), manifest(tmp_path, max_tokens=64)
     model = from_pretrained(tmp_path, device_map=device)
-    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
+    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_16_BITS
     assert model.kernjit_report.fusions.get(LAYER) == fusions
     with pytest.raises(ValueError, match="save_pretrained cannot write int4"):
         model.save_pretrained(tmp_path / "again")
@@ -104,13 +104,13 @@ def test_the_tensors_count_for_more_than_sym_and_desc_act(device, tmp_path, writ
     plain = awq_or_gptq_checkpoint(tmp_path, written, "qwen2")
     with pytest.warns(UserWarning, match="tensors are not those that its config suggests"):
         model = from_pretrained(rewrite(tmp_path, quantization_config=declared)).to(device)
-    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
+    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_16_BITS
 
 
 def test_a_symmetric_zero_is_8_even_where_version_1_stores_8(device, tmp_path):
     plain = awq_or_gptq_checkpoint(tmp_path, {**GPTQ, "checkpoint_format": "gptq_v2"}, "qwen2")
     model = from_pretrained(rewrite(tmp_path, quantization_config=GPTQ)).to(device)
-    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
+    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_16_BITS
 
 
 def test_compressed_tensors_in_activation_order(device, tmp_path):
@@ -122,7 +122,8 @@ def test_compressed_tensors_in_activation_order(device, tmp_path):
         from_pretrained(folder)
     model = from_pretrained(rewrite(folder, {f"{DOWN_PROJ}.{name}": t for name, t in tensors.items()}))
     found = model.to(device).get_submodule(DOWN_PROJ)(torch.eye(256, device=device))
-    assert error(found.T, load_file(plain / "model.safetensors")[f"{DOWN_PROJ}.weight"][:, moved]) < 1e-6
+    values = load_file(plain / "model.safetensors")[f"{DOWN_PROJ}.weight"][:, moved]
+    assert torch.equal(found.T.cpu(), values.bfloat16().float())  # The dtype of its scales and tokens.
 
 
 def test_generating_gathers_the_input_of_o_proj(device, tmp_path):
@@ -131,7 +132,7 @@ def test_generating_gathers_the_input_of_o_proj(device, tmp_path):
     plain = awq_or_gptq_checkpoint(tmp_path, config, "qwen2", own, head_dim=64)
     keys = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
     output = from_pretrained(tmp_path).to(device).generate(TOKENS.to(device), **keys)
-    assert error(output.logits[0], logits(plain)[:, -1]) < ACTIVATIONS_IN_FP8
+    assert error(output.logits[0], logits(plain)[:, -1]) < ACTIVATIONS_IN_16_BITS
 
 
 def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tmp_path):
@@ -143,7 +144,7 @@ def test_activation_order_follows_state_dicts_compiling_and_gradients(device, tm
         model.load_state_dict({key: t for key, t in state.items() if "order" not in key}, strict=False)
     model.load_state_dict(state)
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="eager")), logits(other))
-    assert lora_error(model, plain, device) < 1.5 * ACTIVATIONS_IN_FP8
+    assert lora_error(model, plain, device) < 1.5 * ACTIVATIONS_IN_16_BITS
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,19 @@ from transformers import AutoModelForCausalLM, DeepseekV3Config, Mxfp4Config
 
 import architectures
 import kernjit
+from kernjit._checkpoint import declaration_of
 from kernjit.transformers import from_pretrained, manifest
-from models import ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
-from packed_checkpoints import KIMI, KIMI_IGNORES, in_words, int4_checkpoint, int4_config, mxfp4_checkpoint
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
+from packed_checkpoints import (
+    AWQ,
+    GPTQ,
+    KIMI,
+    KIMI_IGNORES,
+    in_words,
+    int4_checkpoint,
+    int4_config,
+    mxfp4_checkpoint,
+)
 from support import error, kernels_loaded
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -31,13 +41,30 @@ def int4_pair(folder, *arguments, **keys):
     return packed, AutoModelForCausalLM.from_pretrained(plain)
 
 
+def with_fp8_tokens(**weights):
+    config = int4_config(**weights)
+    inputs = {"type": "float", "num_bits": 8, "strategy": "token", "dynamic": True}
+    config["config_groups"]["group_0"]["input_activations"] = inputs
+    return config
+
+
+def w4a8_pair(folder):
+    packed, plain = int4_pair(folder, group_size=128)
+    return rewrite(packed, quantization_config=with_fp8_tokens(group_size=128)), plain
+
+
 CHECKPOINTS = {
+    "w4a8": w4a8_pair,
     "gpt-oss": mxfp4_pair,
     "dense": lambda folder: int4_pair(folder, "qwen2", {"num_key_value_heads": 1}, symmetric=False),
     "rows": lambda folder: int4_pair(folder, "phi3", strategy="channel", group_size=None),
     "kimi": lambda folder: int4_pair(folder, "deepseek_v3", KIMI, only=".experts.", ignore=KIMI_IGNORES),
     "mixtral": lambda folder: int4_pair(folder, "mixtral", group_size=128, symmetric=False),
 }
+
+
+def tolerance(name):
+    return ACTIVATIONS_IN_FP8 if name in ("gpt-oss", "w4a8") else ACTIVATIONS_IN_16_BITS
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -48,12 +75,47 @@ def test_after_its_manifest_a_model_matches_its_twin_and_compiles_nothing(device
     before = kernels_loaded(device)
     with torch.inference_mode():
         model = from_pretrained(folder, device_map=device)
-    assert error(logits(model), logits(plain)) < ACTIVATIONS_IN_FP8
+    assert error(logits(model), logits(plain)) < tolerance(name)
     assert model.generate(TOKENS[:1].to(device), min_new_tokens=2, max_new_tokens=2).shape == (1, 22)
     assert kernels_loaded(device) == before
-    assert model.kernjit_report.fused == (["model.layers.0"] if name in ("dense", "mixtral") else [])
+    assert model.kernjit_report.fused == (["model.layers.0"] if name in ("dense", "mixtral", "w4a8") else [])
     if name in ("gpt-oss", "kimi"):
         assert [path.rpartition(".")[2] for path in model.kernjit_report.converted] == ["experts"]
+
+
+@pytest.mark.parametrize(
+    ("config", "quantizes"),
+    [
+        *((config | {"group_size": 128}, False) for config in (AWQ, GPTQ)),
+        (int4_config(group_size=128), False),
+        (with_fp8_tokens(group_size=64), False),
+        (with_fp8_tokens(group_size=256), True),
+        (with_fp8_tokens(strategy="channel"), True),
+    ],
+)
+def test_int4_has_fp8_tokens_only_if_declared_and_in_groups_of_128(config, quantizes):
+    (group,) = declaration_of({"quantization_config": config}).groups
+    assert group.format.quantizes_tokens == quantizes
+
+
+@pytest.mark.parametrize("name", ["dense", "mixtral"])
+def test_int4_in_a_float32_model_and_under_autocast(device, tmp_path, name):
+    folder, plain = CHECKPOINTS[name](tmp_path)
+    model = from_pretrained(folder, dtype=torch.float32).to(device)
+    assert model.kernjit_report.fused
+    assert error(logits(model), logits(plain)) < tolerance(name)
+    expected = logits(plain)
+    with torch.autocast(device, torch.float16):
+        assert error(logits(model), expected) < tolerance(name)
+
+
+def test_16_bit_tokens_may_begin_anywhere(device, tmp_path):
+    layer = from_pretrained(CHECKPOINTS["dense"](tmp_path)[0]).to(device).get_submodule(Q_PROJ)
+    token = torch.randn(1, 131).to(device, torch.bfloat16)[:, 3:]
+    expected, before = layer(token.clone()), kernels_loaded(device)
+    assert torch.equal(layer(token), expected)
+    assert kernels_loaded(device) == before
+    assert layer(token[:0]).shape == (0, 128)
 
 
 def test_gpt_oss_experts_alone_match_where_the_clamps_bite(device, tmp_path):
@@ -92,7 +154,7 @@ def test_no_weight_is_ever_widened(device, monkeypatch, tmp_path, name):
 @pytest.mark.parametrize("name", ["gpt-oss", "dense"])
 def test_lora_gets_the_gradients_of_the_16_bit_twin(device, tmp_path, name):
     folder, plain = CHECKPOINTS[name](tmp_path)
-    assert lora_error(from_pretrained(folder), plain, device) < 1.5 * ACTIVATIONS_IN_FP8
+    assert lora_error(from_pretrained(folder), plain, device) < 1.5 * tolerance(name)
 
 
 def test_an_adapter_is_saved_and_loaded_apart(device, tmp_path):
@@ -160,9 +222,7 @@ def test_kimi_k2_loads_as_deepseek_v3(device, tmp_path):
     folder, plain = CHECKPOINTS["kimi"](tmp_path)
     rewrite(folder, model_type="kimi_k2", auto_map={"AutoModelForCausalLM": "modeling_deepseek.Model"})
     config = DeepseekV3Config.from_pretrained(folder, model_type="deepseek_v3")
-    assert (
-        error(logits(from_pretrained(folder, config=config).to(device)), logits(plain)) < ACTIVATIONS_IN_FP8
-    )
+    assert error(logits(from_pretrained(folder, config=config).to(device)), logits(plain)) < tolerance("kimi")
 
 
 @pytest.mark.parametrize(

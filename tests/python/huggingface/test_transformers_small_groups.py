@@ -11,15 +11,15 @@ import kernjit
 from kernjit._checkpoint import declaration_of
 from kernjit.transformers import from_pretrained, manifest
 from kernjit.transformers._generation import Paging
-from models import ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, TOKENS, logits, lora_error, rewrite
 from small_groups import (
-    ACTIVATIONS_IN_16_BITS,
     BY_MODELOPT,
     FORMATS,
     WITH_FP8_TOKENS,
     fp8,
     modelopt,
     nvfp4_group,
+    packed_nvfp4,
     write,
 )
 from support import E4M3, error, kernels_loaded
@@ -189,3 +189,17 @@ def test_a_wrong_tensor_is_refused_by_name(tmp_path, name, end, tensor, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
         from_pretrained(rewrite(tmp_path, {f"{Q_PROJ}.{end}": tensor}))
     assert f"{Q_PROJ}.{end}" in str(refusal.value)
+
+
+def test_gate_and_up_rows_that_only_add_up_are_refused(tmp_path):
+    write(tmp_path, "nvfp4a16", "qwen3_moe")
+    tensors = {
+        f"{LAYER}.mlp.experts.{expert}.{name}_proj.weight{end}": tensor
+        for expert in range(3)
+        for name, rows in (("gate", 64), ("up", 128))
+        for end, tensor in packed_nvfp4((rows, 160))[0].items()
+    }
+    with pytest.raises(
+        ValueError, match=r"0\.gate_proj\.weight_packed as uint8 \[64, 80\], where uint8 \[96, 80\]"
+    ):
+        from_pretrained(rewrite(tmp_path, tensors))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import kernjit
 from kernjit.transformers import from_pretrained
@@ -23,8 +24,9 @@ def results(name):
 def test_a_checkpoint_gives_the_logits_that_it_did(device, name):
     model = from_pretrained(RELEASED / name).to(device)
     assert list(model.kernjit_report.left) == ["lm_head"]
-    # More is fused now, so each side rounds its activations in its own way.
-    assert error(logits(model)[:, -3:], results(name)["logits"]) < 2**0.5 * ACTIVATIONS_IN_FP8
+    # Each side rounds its activations in its own way, but in int4 only the release did.
+    sides = 1 if name.startswith("int4") else 2
+    assert error(logits(model)[:, -3:], results(name)["logits"]) < sides**0.5 * ACTIVATIONS_IN_FP8
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -35,6 +37,25 @@ def test_a_state_dict_restores_every_bit(name, assign):
         parameter.data = torch.zeros_like(parameter)
     model.load_state_dict(results(name)["state"], assign=assign)
     assert all_same_bits(model.state_dict().values(), expected.state_dict().values())
+
+
+def test_an_int4_state_dict_multiplies_by_its_checkpoints_values(device):
+    model, stored = (
+        from_pretrained(RELEASED / "int4_qwen2"),
+        load_file(RELEASED / "int4_qwen2/model.safetensors"),
+    )
+    model.load_state_dict(results("int4_qwen2")["state"])
+    assert len(model.to(device).kernjit_report.converted) == 7
+
+    def nibbles(words):
+        return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+
+    for name in model.kernjit_report.converted:
+        codes, zeros, scales = (stored[f"{name}.weight_{end}"] for end in ("packed", "zero_point", "scale"))
+        steps = nibbles(codes).view(*scales.shape, 32) - nibbles(zeros.T).T[: len(codes), :, None]
+        values, layer = (steps * scales[..., None]).flatten(1), model.get_submodule(name)
+        layer.bias = None
+        assert torch.equal(layer(torch.eye(values.shape[1]).to(device, torch.bfloat16)).T.cpu(), values)
 
 
 def test_a_joined_matrix_that_lacks_rows_is_refused():
@@ -50,3 +71,7 @@ def test_packed_weights_keep_their_values(device, name):
     assert weight.version == 1
     found = kernjit.gemm(identity(device, weight.depth), weight, dtype=torch.float32)
     torch.testing.assert_close(found.T, saved["values"], rtol=1e-6, atol=0)
+    for dtype in torch.bfloat16, torch.float16:
+        found = kernjit.gemm(torch.eye(weight.depth).to(device, dtype), weight, dtype=torch.float32)
+        values = saved["values"].to(dtype).float() if dtype == weight.scale_dtype else saved["values"]
+        torch.testing.assert_close(found.T, values, rtol=1e-6, atol=0)

@@ -10,7 +10,7 @@ import vllm_host as host  # First, since it sets up vLLM.
 import vllm
 
 from kernjit.ops import dequantize
-from models import rewrite
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, rewrite
 from packed_checkpoints import AWQ, GPTQ, awq_or_gptq_checkpoint, int4_checkpoint, mxfp4_checkpoint
 from support import error, same_bits
 from vllm_checkpoints import KINDS, twin_logits, typical_error, write
@@ -71,9 +71,24 @@ def test_4_bit_checkpoints_match_their_twins(name, tmp_path):
     folder, twin = four_bit_pair(name, tmp_path)
     tokens = torch.randint(twin.config.vocab_size, [33])
     with host.serve(host.configure(folder, **SMALL)) as model:
-        assert typical_error(host.logits(model, tokens), twin(tokens[None]).logits[0]) < 0.1
+        limit = ACTIVATIONS_IN_FP8 if name == "gpt-oss" else ACTIVATIONS_IN_16_BITS
+        assert typical_error(host.logits(model, tokens), twin(tokens[None]).logits[0]) < limit
         methods = [getattr(module, "quant_method", None) for module in model.modules()]
         assert {each.format.name for each in methods if hasattr(each, "format")} in ({"int4"}, {"MXFP4"})
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "cause"),
+    [
+        ("qwen3", "self_attn.k_proj.weight_scale", r"qkv_proj\.weight_scale"),
+        ("awq", "self_attn.o_proj.scales", r"o_proj\.scales"),
+        ("gptq", "mlp.experts.1.up_proj.scales", "w13_scales"),
+    ],
+)
+def test_an_int4_scale_that_the_checkpoint_lacks_is_refused(name, key, cause, tmp_path):
+    folder = rewrite(four_bit_pair(name, tmp_path)[0], {f"model.layers.0.{key}": None})
+    with pytest.raises(ValueError, match=f"lacks .*{cause}"), host.serve(host.configure(folder, **SMALL)):
+        pass
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "mixtral", "awq"])

@@ -17,8 +17,8 @@ from vllm.model_executor.model_loader import get_model_loader, reload
 import kernjit
 from kernjit.ops._call import spec_watchers
 from kernjit.vllm._manifest import manifest
-from models import ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
-from small_groups import ACTIVATIONS_IN_16_BITS, BY_MODELOPT, FORMATS, WITH_FP8_TOKENS, write
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, TOKENS, logits, rewrite
+from small_groups import BY_MODELOPT, FORMATS, WITH_FP8_TOKENS, write
 from support import BF16_ROUNDING, error, kernels_loaded, same_bits
 
 pytestmark = pytest.mark.usefixtures("cpu")

@@ -26,17 +26,19 @@ std::string checked(std::string spec) {
   return spec;
 }
 
-// What quantizes a linear's input. If a norm cannot be fused with it, `remarks` gets the reason.
+// What makes a linear's tokens. If a norm cannot be fused with it, `remarks` gets the reason.
 std::vector<Json> quantizes(const Writer& writer, const Linear& linear, const Scaling& scaling, bool fused,
                             std::set<std::string>& remarks) {
-  if (!fused || linear.input == Linear::Input::other) return {writer.quantize(linear, scaling)};
+  std::vector<Json> plain;
+  if (scaling.quantizes_tokens()) plain.push_back(writer.quantize(linear, scaling));
+  if (!fused || linear.input == Linear::Input::other) return plain;
   if (linear.input == Linear::Input::gated) return {};
   std::vector<Json> specs = {writer.norm_and_quantize(linear, scaling, true)};
   try {
     Spec::parse(specs.front().dump());
   } catch (const InputError& error) {
     remarks.insert(fmt::format("the norms between layers are not fused, and not covered: {}", error.what()));
-    return {writer.quantize(linear, scaling)};
+    return plain;
   }
   if (linear.input == Linear::Input::first_norm)
     specs.insert(specs.begin(), writer.norm_and_quantize(linear, scaling, false));
@@ -73,12 +75,16 @@ ModelKernels model_kernels(const Config& config, const Serving& serving) {
   std::set<std::string> remarks;
   for (const Linear& linear : layers.linears) {
     for (const Scaling& scaling : scalings) {
+      // These are transposed slices, across the checkpoint's groups.
+      if (linear.heads != 0 && (scaling.four_bits || !scaling.quantizes_tokens())) {
+        remarks.insert("not covered, since they stay in 16 bits: the batched halves of kv_b_proj");
+        continue;
+      }
       if (scaling.four_bits) {
-        // The batched halves of kv_b_proj are transposed slices, across the checkpoint's groups.
-        if (scaling.four_bits->experts_only ? linear.experts == 0 : linear.heads != 0) {
-          remarks.insert(fmt::format("not covered, since they stay in 16 bits: {}",
-                                     linear.heads != 0 ? "the batched halves of kv_b_proj"
-                                                       : "the linear layers outside the routed experts"));
+        if (scaling.four_bits->experts_only && linear.experts == 0) {
+          if (scalings.size() == 1)
+            remarks.insert(
+                "not covered, since they stay in 16 bits: the linear layers outside the routed experts");
           continue;
         }
         if (linear.k_seam == 0 && linear.k % scaling.block_k != 0)

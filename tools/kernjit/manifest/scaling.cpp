@@ -20,17 +20,13 @@ std::string spec_name(std::string_view torch_dtype) {
 }
 
 Scaling scaling_of(const Format& format, bool experts_only) {
-  if (format.preset == "none") {
-    format.key.fail(
-        "such layers keep their tokens in 16 bits, and only python -m kernjit.transformers and "
-        "python -m kernjit.vllm list their kernels");
-  }
   Scaling scaling = {.preset = format.preset,
                      .a_block = block_of_activations(format),
                      .b_block = format.block,
                      .pow2 = format.pow2,
                      .gemm_layout = format.preset == "te_1x128",
                      .scale_ub = format.scale_ub != 0,
+                     .exponents = format.scale_dtype == "torch.uint8",
                      .stored_block = format.key};
   if (const auto* sides = std::get_if<std::array<i64, 2>>(&format.block)) {
     scaling.block_n = (*sides)[0];
@@ -44,7 +40,7 @@ Scaling scaling_of(const Format& format, bool experts_only) {
     }
     scaling.four_bits = {format.codes, format.group, format.zeros, experts_only,
                          spec_name(format.scale_dtype)};
-    scaling.block_k = std::max<i64>(format.group, 32);
+    scaling.block_k = format.group == 0 ? 32 : format.group;
   }
   return scaling;
 }

@@ -20,7 +20,7 @@ struct FourBits {
   std::string scale_dtype;    // Of int4. With none, it is the activations'.
 
   std::string scales(std::string_view activations) const {
-    if (format != "int4") return "u8";
+    if (format != "int4") return format == "nvfp4" ? "e4m3" : "u8";
     return scale_dtype.empty() ? std::string(activations) : scale_dtype;
   }
 };
@@ -32,10 +32,12 @@ struct Scaling {
   bool pow2 = false;
   bool gemm_layout = false;
   bool scale_ub = false;
+  bool exponents = false;                  // The scales of FP8 weights are e8m0 bytes.
   i64 block_n = 1, block_k = 1;            // Of the weights. A rank's slice must not cut one.
   Node stored_block;                       // The key that gives those, if the checkpoint holds such scales.
   std::optional<FourBits> four_bits = {};  // In place of b_block.
 
+  bool quantizes_tokens() const { return preset != "none"; }
   bool one_weight_scale() const { return b_block == Block("tensor"); }
 };
 

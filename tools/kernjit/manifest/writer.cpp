@@ -70,6 +70,13 @@ Json matrices(std::string_view dtype, i64 batches, const Json& rows, i64 columns
 // What a checkpoint with one scale for a weight has, as Python describes it.
 Json scale_for_each_expert() { return {{"block", "row"}, {"strides", {1, 0}}}; }
 
+// MXFP8's scales for weights of this shape. A kernel reads them in place only if each row begins a word.
+Json padded_exponents(const std::vector<i64>& shape) {
+  const i64 pitch = (shape.back() + 127) / 128 * 4;
+  return {{"dtype", "u8"},
+          {"strides", shape.size() == 3 ? Json{shape[1] * pitch, pitch, 1} : Json{pitch, 1}}};
+}
+
 }  // namespace
 
 Writer::Writer(const Config& config, const Serving& serving)
@@ -105,10 +112,12 @@ Json Writer::pack4(const Linear& linear, const FourBits& weights) const {
                {"codes", matrices("u8", linear.experts, linear.n, linear.k / 2)},
                {"scales", matrices(weights.scales(dtype_), linear.experts, linear.n, groups)}};
   if (weights.zeros) spec["zeros"] = Json::object();
+  if (weights.format == "nvfp4") spec["tensor_scale"] = Json::object();
   return spec;
 }
 
-void Writer::pack(Json& spec, const std::string& name, const Scaling& scaling) const {
+void Writer::as_stored(Json& spec, const std::string& name, const Scaling& scaling) const {
+  if (scaling.exponents) spec[name + "_scale"].update(padded_exponents(spec[name]["shape"]));
   if (!scaling.four_bits) return;
   const FourBits& weights = *scaling.four_bits;
   Json packing = {{"format", weights.format}, {"version", kPackingVersion}, {"shape", spec[name]["shape"]}};
@@ -124,16 +133,17 @@ void Writer::pack(Json& spec, const std::string& name, const Scaling& scaling) c
 
 Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
   Json spec = {{"op", "gemm"},
-               {"a", matrices("e4m3", linear.heads, "M", linear.k)},
+               {"a", matrices(scaling.quantizes_tokens() ? "e4m3" : dtype_, linear.heads, "M", linear.k)},
                {"b", matrices("e4m3", linear.heads + linear.experts, linear.n, linear.k)},
                {"a_scale", {{"block", json_of(scaling.a_block)}}},
                {"b_scale", {{"block", json_of(scaling.b_block)}}},
                {"out", {{"dtype", dtype_}}}};
+  if (!scaling.quantizes_tokens()) spec.erase("a_scale");
   if (linear.experts != 0 && scaling.one_weight_scale()) spec["b_scale"] = scale_for_each_expert();
   if (scaling.gemm_layout) {
     for (const char* key : {"a_scale", "b_scale"}) spec[key]["layout"] = "gemm";
   }
-  pack(spec, "b", scaling);
+  as_stored(spec, "b", scaling);
   if (linear.bias) spec["bias"]["dtype"] = dtype_;
   if (linear.experts != 0) spec["group_sizes"]["dtype"] = "i32";
   if (serving_.constant_weights) spec["constant_weights"] = true;
@@ -143,8 +153,9 @@ Json Writer::gemm(const Linear& linear, const Scaling& scaling) const {
 
 Json Writer::gated_gemm(const Linear& linear, const Scaling& scaling) const {
   Json spec = gemm(linear, scaling);
-  spec.erase("out");
   spec["epilogue"] = epilogue(linear.experts != 0);
+  if (!scaling.quantizes_tokens()) return spec;
+  spec.erase("out");
   spec["recipe"] = recipe_of(scaling);
   if (scaling.scale_ub) spec["scale_ub"] = Json::object();
   return spec;
@@ -189,7 +200,7 @@ Json Writer::moe(const Experts& experts, const Scaling& scaling, bool summed_bia
                {"w2", matrices("e4m3", experts.here, experts.hidden, experts.width)},
                {"w2_scale", scale},
                {"ids", matrices("i32", 0, "M", experts.chosen)}};
-  for (const char* name : {"w1", "w2"}) pack(spec, name, scaling);
+  for (const char* name : {"w1", "w2"}) as_stored(spec, name, scaling);
   if (kind.bias) spec["w1_bias"]["dtype"] = dtype_;
   if (summed_bias) spec["w2_bias"]["dtype"] = dtype_;
   if (epilogue(true) != kSwiglu) spec["epilogue"] = epilogue(true);

@@ -21,7 +21,7 @@ class Writer {
   Json norm_and_quantize(const Linear& linear, const Scaling& scaling, bool residual) const;
   Json pack4(const Linear& linear, const FourBits& weights) const;
   Json gemm(const Linear& linear, const Scaling& scaling) const;
-  // It also applies the activation, and quantizes that for the next GEMM.
+  // It also applies the activation, and writes that as the next GEMM's tokens.
   Json gated_gemm(const Linear& linear, const Scaling& scaling) const;
   Json route(const Experts& experts) const;
   Json moe(const Experts& experts, const Scaling& scaling, bool summed_bias) const;
@@ -30,8 +30,8 @@ class Writer {
   Json attention(const Heads& heads, const Json& keys) const;
 
  private:
-  // Replaces the FP8 weights `name` of a spec, if the scaling has them in 4 bits.
-  void pack(Json& spec, const std::string& name, const Scaling& scaling) const;
+  // Amends the FP8 weights `name` of a spec, if the scaling has them in 4 bits or their scales as exponents.
+  void as_stored(Json& spec, const std::string& name, const Scaling& scaling) const;
   Json eps() const;
   Json rms_norm(Norm norm) const;
   std::string_view epilogue(bool of_experts) const;

@@ -26,8 +26,7 @@ def _normed(
     rows: Tensor, norm: Any, readers: list[Linear], residual: Tensor | None = None
 ) -> Quantized | Tensor:
     """The input of `readers`. `rows` are first added to `residual`, in place."""
-    # One's scale needs every row of the norm's result, and the other has no quantize kernel.
-    if readers[0].format.preset in ("te_current", "none"):
+    if readers[0].format.preset == "te_current":  # Its scale needs every row of the norm's result.
         return quantize_for(readers, norm(rows if residual is None else residual.add_(rows)))
     return quantize_for(readers, rows, weight=norm.weight, norm=norm_fields(norm), residual=residual)
 

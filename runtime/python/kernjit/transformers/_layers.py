@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from .._checkpoint import Format, Stored, in_whole_words
 from .._gate_order import gate_first
-from ..ops import Quantized, gemm, moe, quantize
+from ..ops import Quantized, gemm, moe, quantize, rms_norm
 from ..ops._recipes import Block
 from ..ops._rehearsal import rehearsed
 from ._gradients import Matrix, ThroughExperts, ThroughLinear
@@ -25,8 +25,14 @@ def dense_rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).contiguous()
 
 
-def in_16_bits(rows: Tensor) -> Tensor:
-    return rows.bfloat16() if rows.dtype == torch.float32 else rows
+def _narrowed(dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if dtype == torch.float32 else dtype
+
+
+def _in_16_bits(rows: Tensor) -> Tensor:
+    """A slice of a single token counts as dense, and may still begin where TMA cannot."""
+    is_aligned = torch.compiler.is_compiling() or rows.storage_offset() % 8 == 0
+    return rows.to(_narrowed(rows.dtype), copy=not is_aligned)
 
 
 def placeholder(shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Parameter:
@@ -152,15 +158,15 @@ class Linear(Layer, torch.nn.Linear):
         return getattr(self, self.format.static_scale) if self.format.static_scale else None
 
     def tokens(self, rows: Tensor, static_scale: Tensor | None, **fused: Any) -> Quantized | Tensor:
-        """As its GEMM takes them."""
+        """As its GEMM takes them. `fused` has the keys of a norm, or none."""
         if not self.format.quantizes_tokens:
-            return in_16_bits(rows)
+            return rms_norm(rows, dtype=_narrowed(rows.dtype), **fused) if fused else _in_16_bits(rows)
         return quantize(rows, self.format.recipe, scale=static_scale, scale_ub=self.scale_ub, **fused)
 
     def output_keys(self, dtype: torch.dtype) -> dict[str, Any]:
         """Those with which another kernel writes its tokens."""
         if not self.format.quantizes_tokens:
-            return {"dtype": torch.bfloat16 if dtype == torch.float32 else dtype}
+            return {"dtype": _narrowed(dtype)}
         return {"recipe": self.format.recipe, "out_scale": self.static_scale, "scale_ub": self.scale_ub}
 
     def multiply(self, rows: Quantized | Tensor, dtype: torch.dtype, **fused: Any) -> Tensor:
@@ -232,7 +238,7 @@ class Experts(Layer):
             # All experts share one quantized input, which their largest scale clips least.
             for key, name in zip(("x_scale", "h_scale"), self.matrices, strict=True):
                 keys[key] = getattr(self, f"{name}_static")[self.format.static_scale].amax()
-        x = rows if self.format.quantizes_tokens else in_16_bits(rows)
+        x = rows if self.format.quantizes_tokens else _in_16_bits(rows)
         y = moe(x, w1, w2, ids, weights, recipe=self.format.recipe, epilogue=self.activation.epilogue, **keys)
         y = y.to(rows.dtype)
         if self._is_differentiated(rows, weights):
