@@ -1,10 +1,8 @@
 // Generates from a Llama checkpoint, with FP8 weights and a paged FP8 cache. It reads a prompt's token ids
 // from each line of stdin, runs all prompts as one batch, and prints the new ids of each on a line.
 #include <algorithm>
-#include <bit>
 #include <charconv>
 #include <iostream>
-#include <ranges>
 #include <sstream>
 
 #include <jit/jit.hpp>
@@ -65,13 +63,13 @@ class Decoder {
     for (std::size_t i = 0; i < caches_.size(); ++i) run_layer(weights_.layers[i], caches_[i], batch, x);
     const Tensor h =
         call(kernels_.last_norm, {{"x", rows_of(x, last_rows)}, {"weight", weights_.last_gain}}).at("q");
-    const Tensor logits =
-        multiply(kernels_.head, call(kernels_.quantize, {{"x", h}}), weights_.head_fp8).at("out");
+    const Tensor logits = call(kernels_.head, {{"a", h}, {"b", weights_.head}}).at("out");
     step_.wait();
 
     const nlohmann::json stops = model_.config.value("eos_token_id", nlohmann::json());
     for (int64_t row = 0; Sequence * s : due) {
-      s->tokens.push_back(best_token(logits, h, row++));
+      const float* first = static_cast<const float*>(logits.data) + row++ * model_.vocabulary;
+      s->tokens.push_back(std::max_element(first, first + model_.vocabulary) - first);
       if (std::count(stops.begin(), stops.end(), s->tokens.back()) != 0) s->end = std::ssize(s->tokens);
     }
     return true;
@@ -136,23 +134,6 @@ class Decoder {
     const Outputs gathered =
         jit::call(kernels_.gather, {{"k_cache", heads}, {"slots", step_.indices(rows)}}, step_.allocator());
     return {gathered.at("k").data, bf16, {std::ssize(rows), model_.width}};
-  }
-
-  // FP8 logits often misorder a close race, so the four best tokens are scored again from 16 bits.
-  int64_t best_token(const Tensor& logits, const Tensor& h, int64_t row) const {
-    const float* logit = static_cast<const float*>(logits.data) + row * model_.vocabulary;
-    const auto value = [&](const Tensor& matrix, int64_t r, int64_t c) {
-      return std::bit_cast<float>(static_cast<const std::uint16_t*>(matrix.data)[r * model_.width + c] << 16);
-    };
-    Ids best(std::min<int64_t>(4, model_.vocabulary));
-    const auto by_logit = [&](int64_t token) { return logit[token]; };
-    std::ranges::partial_sort_copy(std::views::iota(int64_t{0}, model_.vocabulary), best, std::greater(),
-                                   by_logit, by_logit);
-    return std::ranges::max(best, {}, [&](int64_t token) {
-      float sum = 0;
-      for (int64_t c = 0; c < model_.width; ++c) sum += value(h, row, c) * value(weights_.head, token, c);
-      return sum;
-    });
   }
 
   bool on_gpu_;

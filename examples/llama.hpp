@@ -88,7 +88,11 @@ struct Kernels {
   jit::Kernel gate_up =
       gemm(model.width, {model.inner, model.inner}, {.activation = "swiglu", .recipe = recipe});
   jit::Kernel down = gemm(model.inner, {model.width}, {.out = {bf16}, .accumulate = true});
-  jit::Kernel head = gemm(model.width, {model.vocabulary}, {.out = {f32}});
+  // The output layer stays in 16 bits: FP8 logits often misorder a close race.
+  jit::Kernel head = runtime.get_kernel(jit::GemmSpec{.a = {bf16, {"M", model.width}},
+                                                      .b = {bf16, {model.vocabulary, model.width}},
+                                                      .out = {f32},
+                                                      .dims = dims});
 };
 
 using Parts = std::vector<Outputs>;  // The matrices that one GEMM takes, each with its "q" and "scale".
@@ -101,7 +105,6 @@ struct Layer {
 struct Weights {
   std::vector<Layer> layers;
   Tensor embedding, last_gain, head, cos_sin;
-  Parts head_fp8;
 
   Weights(const Checkpoint& checkpoint, const Kernels& kernels, Arena& arena, int64_t positions) {
     const Sizes& model = kernels.model;
@@ -131,7 +134,6 @@ struct Weights {
     embedding = read("model.embed_tokens", {model.vocabulary, model.width});
     const bool tied = model.config.value("tie_word_embeddings", false);
     head = tied ? embedding : read("lm_head", {model.vocabulary, model.width});
-    head_fp8 = {jit::call(kernels.quantize, {{"x", head}}, arena.allocator())};
 
     const double theta = model.config.value("rope_theta", 10000.0);
     std::vector<float> table;
