@@ -12,8 +12,9 @@ from unittest import mock
 
 import peft
 import pytest
+import tokenizers
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache, MaxLengthCriteria
+from transformers import AutoModelForCausalLM, DynamicCache, MaxLengthCriteria, PreTrainedTokenizerFast
 from transformers.models.qwen3 import modeling_qwen3
 
 import graphs
@@ -180,6 +181,17 @@ def test_sampling_stopping_and_streaming(model, seen):
     ]
     assert torch.equal(torch.stack(streamed[1:-1], 1), found.cpu())
     assert seen.replays == max(ends) - 2
+
+
+def test_stop_strings_keep_the_paged_cache(model, seen):
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({chr(33 + i): i for i in range(94)}, []))
+    words.decoder = tokenizers.decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+    keys = {"input_ids": TOKENS[:1].to(model.device), "attention_mask": None}
+    whole = generate(model, **keys).sequences
+    found = generate(model, **keys, stop_strings=tokenizer.decode(whole[0, 22:24]), tokenizer=tokenizer)
+    assert torch.equal(found.sequences, whole[:, :24])
+    assert seen.captures == 2
 
 
 @pytest.mark.parametrize("kv_cache", [None, "fp8"])

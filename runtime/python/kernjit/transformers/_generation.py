@@ -18,6 +18,7 @@ from ._patches import Snapshot, is_stock, runs_as_written
 
 _LEAST_SPARE = 256  # Tokens that the cache has room for when it has grown. Growing costs a new capture.
 _INPUTS = {"attention_mask", "position_ids", "past_key_values", "use_cache", "logits_to_keep"}
+_NOT_FOR_THE_MODEL = {"streamer", "tokenizer"}  # `stop_strings` needs the tokenizer.
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 _LOOP = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # A model passes a mask of four axes on, and makes none.
@@ -136,7 +137,7 @@ def _asks_for_more(model: Any, config: Any, keys: dict[str, Any]) -> bool:
         return True
     if any(getattr(each, name, None) for each in (config, model.config) for name in _OUTPUTS):
         return True
-    others = (value for name, value in keys.items() if name not in _INPUTS and name != "streamer")
+    others = (value for name, value in keys.items() if name not in _INPUTS | _NOT_FOR_THE_MODEL)
     return any(value is not None and value is not False for value in others)
 
 
