@@ -62,13 +62,12 @@ class PackedPairs {
  public:
   static constexpr int kSlices = K::kStepScales;
 
-  PackedPairs() = default;
-  KJ_FN PackedPairs(const u8* units, u32 row, u32 thread)
-      : first(Row(row, Format::kInPairs ? thread : thread / 2).words(units)),
-        second(Row(row, 2 + thread / 2).words(units)),
-        scales(Row(row).scales(units)),
-        half(thread % 2) {
-    if constexpr (K::kHasZeros) zeros = Row(row).zeros(units);
+  KJ_FN PackedPairs(u32 row, u32 thread)
+      : first_at(row, Format::kInPairs ? thread : thread / 2), second_at(row, 2 + thread / 2), half(thread % 2) {}
+
+  KJ_FN void read(const u8* units) {
+    first = first_at.words(units), second = second_at.words(units), scales = first_at.scales(units);
+    if constexpr (K::kHasZeros) zeros = first_at.zeros(units);
   }
 
   KJ_FN Pairs pairs(int chunk) const {
@@ -93,8 +92,9 @@ class PackedPairs {
   }
 
  private:
+  const Row first_at, second_at;
+  const u32 half;
   typename Row::Words first, second;
   typename Row::Scales scales;
   typename Row::Zeros zeros;
-  u32 half;
 };

@@ -252,6 +252,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kPartialSets", tile.partials());
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
+  launch.constant("kTakesTurns", tile.takes_turns(op));
   launch.constant("kStaggerSteps", tile.stagger_steps(op));
   launch.constant("kMoveRegisters", tile.moves_registers(op));
   launch.constant("kPanels", tile.panels);

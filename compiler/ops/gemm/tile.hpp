@@ -41,6 +41,10 @@ struct GemmTile {
   bool has_small_boxes(const Gemm& op) const { return op.paired() && swap && !op.b.packed; }
   int weight_warps(const Gemm& op) const { return has_small_boxes(op) && resident == 1 ? 2 : 1; }
   int gather_warps(const Gemm& op) const;
+  // Whether its warpgroups take turns at the tensor cores. Narrow tiles leave those idle in any order.
+  bool takes_turns(const Gemm& op) const {
+    return op.b.packed && op.a.scaled() && warpgroups > 1 && resident == 1 && right >= 48;
+  }
   // The last steps of a tile, which its first warpgroup takes ahead of its second.
   int stagger_steps(const Gemm& op) const;
 

@@ -28,7 +28,8 @@ KJ_FN void unpack_bytes(const u8* unit, u32 row, int chunk, int thread, float (&
 
 template <class K>
 KJ_FN void unpack_pairs(const u8* unit, u32 row, int chunk, int thread, float (&weights)[kChunk]) {
-  const PackedPairs<K> packed(unit, row, thread);
+  PackedPairs<K> packed(row, thread);
+  packed.read(unit);
   const Pairs pairs = packed.pairs(chunk);
   const float factor = packed.factor(chunk);
   for (int i = 0; i < 8; ++i)

@@ -11,6 +11,23 @@ KJ_FN constexpr u32 descriptor_offset(int i) {
   return (i / 4 * Side::kTile * kDepth + i % 4 * 32) / 16;
 }
 
+// With K::kTakesTurns, a team's warpgroups issue their products in a fixed order. Left alone, they interleave
+// them and finish together, and the tensor cores then idle while all of them widen and promote.
+template <class K>
+struct Turns {
+  static_assert(!K::kTakesTurns || (K::kTeams == 1 && K::kSwap), "each warpgroup must take every turn");
+
+  KJ_FN static void begin(u32 warpgroup) {
+    if (warpgroup == K::kTeamWarpgroups - 1) pass(warpgroup);
+  }
+  KJ_FN static void take(u32 warpgroup) {
+    if constexpr (K::kTakesTurns) sync_threads(kTurnBarrier + warpgroup, 256);
+  }
+  KJ_FN static void pass(u32 warpgroup) {
+    if constexpr (K::kTakesTurns) signal_threads(kTurnBarrier + (warpgroup + 1) % K::kTeamWarpgroups, 256);
+  }
+};
+
 template <class K>
 class Mainloop {
  public:
@@ -22,7 +39,9 @@ class Mainloop {
   using Stage = typename Ring::Stage;
 
   KJ_FN Mainloop(WgmmaShared<K>& shared, u32 warpgroup)
-      : shared(shared), warpgroup(warpgroup), ring(shared.ring, Cluster<K>::part() * Cluster<K>::kTiles) {}
+      : shared(shared), warpgroup(warpgroup), ring(shared.ring, Cluster<K>::part() * Cluster<K>::kTiles) {
+    Turns<K>::begin(warpgroup);
+  }
 
   // The last tile of a matrix or a group often leaves a warpgroup with no rows.
   KJ_FN static bool has_no_rows(const Tile& tile, int warpgroup) {

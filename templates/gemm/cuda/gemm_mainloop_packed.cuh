@@ -19,7 +19,7 @@ class PackedProduct {
  public:
   Receipt receipt;  // Of the scales. The codes, exponents and zeros all go into wgmma.
 
-  KJ_FN explicit PackedProduct(const Tile& tile) : tile(tile) {
+  KJ_FN PackedProduct(const Tile& tile, u32 warpgroup) : tile(tile), warpgroup(warpgroup) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       own[i] = Row(PackedRuns<K>::own_row(tile, i), threadIdx.x % 4);
@@ -57,11 +57,11 @@ class PackedProduct {
 #pragma unroll
     for (int part = 0; part < K::kParts; ++part) {
       const StepScales<K> scales = scales_in(shared, stage, tile, part);
-      scales.add_to(receipt);
 #pragma unroll
       for (int mma_tile = 0; mma_tile < K::kMmaTiles; ++mma_tile) {
         const int first = part * kPartChunks;
         const auto meanwhile = [&] {
+          if (mma_tile == 0) scales.add_to(receipt);
           if (part == K::kParts - 1 && mma_tile == K::kMmaTiles - 1) read_next();
         };
         if constexpr (Format::kExponents) {
@@ -75,6 +75,7 @@ class PackedProduct {
               scales.promote(sums, mma_tile, partial);
             }
           } else {
+            Turns<K>::take(warpgroup), Turns<K>::pass(warpgroup);
             add_unfolded(sums, scales, mma_tile, first,
                          stage.of(shared.stages).left + mma_tile * PackedRuns<K>::kMmaTileBytes);
             meanwhile();
@@ -135,10 +136,11 @@ class PackedProduct {
   }
 
   // `left` must not come from an earlier round of a loop: ptxas would then reuse its registers under wgmma.
-  template <int kSums, int kCount>
+  template <bool kInTurn = true, int kSums, int kCount>
   KJ_FN void multiply(float (&into)[kSums], const Operand<kCount>& left, int first, bool add, auto meanwhile,
                       int first_token = 0) {
     pin(into);
+    if (kInTurn) Turns<K>::take(warpgroup);
     begin_mma();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -150,6 +152,7 @@ class PackedProduct {
       }
     }
     commit_mma();
+    if (kInTurn) Turns<K>::pass(warpgroup);
     meanwhile();
     wait_for_mma<0>();
     pin(into);
@@ -184,13 +187,14 @@ class PackedProduct {
       pin(left.of[0]);
 #pragma unroll
       for (int token = 0; token < K::kTileM; token += K::kPartialTokens) {
-        multiply(partial, left, chunk, false, [] {}, token);
+        multiply<false>(partial, left, chunk, false, [] {}, token);
         scales.promote(sums, mma_tile, partial, token / 2);
       }
     }
   }
 
   const Tile& tile;
+  const u32 warpgroup;
   Row own[2], watched[K::kMmaTiles][2];
   Held held[K::kMmaTiles][2];
   u32 tokens;  // The descriptor of this step's.
@@ -208,7 +212,7 @@ class PackedMainloop : public Mainloop<K> {
 
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
-    PackedProduct<K> product(tile);
+    PackedProduct<K> product(tile, this->warpgroup);
     const auto read = [&] {
       ring.wait();
       product.read(ring.stage().of(shared.stages).left);

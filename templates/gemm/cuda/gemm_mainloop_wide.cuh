@@ -20,17 +20,18 @@ class Fp8Pairs {
  public:
   static constexpr int kSlices = K::kParts;
 
-  Fp8Pairs() = default;
-  KJ_FN Fp8Pairs(const u8* stage, const Scales* staged, u32 row) {
+  KJ_FN Fp8Pairs(u32 row, u32 thread) : row(row), first(swizzled<kDepth>(row * kDepth + thread * 2)) {}
+
+  // Of the row that lies so many further on, which are whole MMA tiles.
+  KJ_FN void read(const u8* stage, const Scales* staged, u32 further) {
 #pragma unroll
     for (int i = 0; i < Scales::kInStage && Left<K>::kBlockScaled; ++i)
-      scales[i] = staged[i].value[Scales::index_of(row)];
+      scales[i] = staged[i].value[Scales::index_of(row + further)];
     if constexpr (K::kFastAccum && Left<K>::kBlockScaled)
       powers[0] = powers_of_two(bits_of(scales[0])), powers[1] = powers_of_two(bits_of(scales[0]) >> 8);
-    const u32 first = swizzled<kDepth>(row * kDepth + threadIdx.x % 4 * 2);
 #pragma unroll
     for (int i = 0; i < 4 * kChunks; ++i)  // The swizzle moves 16 bytes as one.
-      codes[i] = two_bytes_at(stage + (first ^ i / 2 * 16) + i % 2 * 8);
+      codes[i] = two_bytes_at(stage + further * kDepth + (first ^ i / 2 * 16) + i % 2 * 8);
   }
 
   KJ_FN Pairs pairs(int chunk) const {
@@ -61,6 +62,7 @@ class Fp8Pairs {
     return pair;
   }
 
+  const u32 row, first;
   u16 codes[4 * kChunks];
   float scales[Scales::kInStage];
   u32 powers[2];  // Of the even parts, and of the odd ones.
@@ -72,7 +74,7 @@ class WideMainloop : public Mainloop<K> {
   using Base::ring, Base::shared;
   using Row = Select<Left<K>::kPacked, PackedPairs<K>, Fp8Pairs<K>>;
   static constexpr bool kPromotes = !K::kFastAccum;
-  static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1);
+  static_assert(K::kSwap && K::kTeams == 1 && K::kPieces == 1 && !K::kTakesTurns);
   static_assert(!kPromotes || kChunks % Row::kSlices == 0, "a slice is whole chunks");
   static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
 
@@ -82,30 +84,46 @@ class WideMainloop : public Mainloop<K> {
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
     Receipt receipt;  // Of the factors. All else that is loaded goes into wgmma.
+    Row rows[] = {own_row(tile, 0), own_row(tile, 1)};
+    if (steps > 0) read(rows, 0);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      ring.wait();
-      add_step(tile, sums, receipt);
-      ring.release(ring.finish(ring.stage(), receipt));
+    for (int left = steps; left > 0; --left) {
+      const auto stage = ring.stage();
+      add_step(sums, rows, receipt, [&](int mma_tile) {
+        if (mma_tile == K::kMmaTiles) ring.advance();
+        if (mma_tile < K::kMmaTiles || left > 1) read(rows, mma_tile % K::kMmaTiles);
+      });
+      ring.release(ring.finish(stage, receipt));
     }
     hooks.issued();
   }
 
  private:
-  KJ_FN Row own_row(const Tile& tile, int mma_tile, int i) const {
-    const u8* weights = ring.stage().of(shared.stages).left;
+  KJ_FN static Row own_row(const Tile& tile, int i) {
     if constexpr (Left<K>::kPacked) {
-      return {weights + mma_tile * PackedRuns<K>::kMmaTileBytes, PackedRuns<K>::own_row(tile, i),
-              threadIdx.x % 4};
+      return {PackedRuns<K>::own_row(tile, i), threadIdx.x % 4};
     } else {
-      return {weights, ring.stage().of(shared.left_scales), u32(Sums<K>::left(mma_tile, 2 * i))};
+      return {u32(Sums<K>::left(0, 2 * i)), threadIdx.x % 4};
     }
   }
 
-  // No wgmma stays in flight round the loop, where ptxas would reuse the registers that it reads.
-  KJ_FN void add_step(const Tile& tile, Sums<K>& sums, Receipt& receipt) {
+  KJ_FN void read(Row (&rows)[2], int mma_tile) const {
+    if (mma_tile == 0) ring.wait();
+    const u8* weights = ring.stage().of(shared.stages).left;
+#pragma unroll
+    for (Row& row : rows) {
+      if constexpr (Left<K>::kPacked) {
+        row.read(weights + mma_tile * PackedRuns<K>::kMmaTileBytes);
+      } else {
+        row.read(weights, ring.stage().of(shared.left_scales), 64 * mma_tile);
+      }
+    }
+  }
+
+  // Under a MMA tile's last products, `read_next` puts the next one's codes into `rows`. No wgmma stays in
+  // flight round the loop, where ptxas would reuse the registers that it reads.
+  KJ_FN void add_step(Sums<K>& sums, const Row (&rows)[2], Receipt& receipt, auto read_next) {
     const u32 tokens = ring.stage().descriptor(shared.stages) + K::kLeftBytes / 16;
-    Row rows[2];
     StepScales<K> scales;
     const auto pin_sums = [&] {
 #pragma unroll
@@ -124,7 +142,6 @@ class WideMainloop : public Mainloop<K> {
       u32 left[8];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (chunk == 0) rows[i] = own_row(tile, mma_tile, i);
         const Pairs pairs = rows[i].pairs(chunk);
 #pragma unroll
         for (int j = 0; j < 4; ++j) left[2 * j + i] = pairs.of[j];
@@ -144,6 +161,7 @@ class WideMainloop : public Mainloop<K> {
                tile_descriptor(tokens + descriptor_offset<Right<K>>(2 * chunk + i)), !begins_slice || i > 0);
       }
       commit_mma();
+      if (chunk == kChunks - 1) read_next(mma_tile + 1);
       wait_for_mma<1>();  // The last chunk's registers are then free for the next.
     }
     if constexpr (kPromotes) {

@@ -66,5 +66,5 @@ KJ_FN void wait_for_groups() {
   if ((K::kGroups != Groups::none && !K::kEarlyCounts) || K::kDividesK) wait_for_predecessor();
 }
 
-// Named barriers, after those of sync_warpgroup.
-constexpr u32 kSchedulerBarrier = 4, kTurnBarrier = 5, kTransposeBarrier = 7;
+// Named barriers, after those of sync_warpgroup. Each warpgroup has one from kTurnBarrier on.
+constexpr u32 kSchedulerBarrier = 4, kTurnBarrier = 5, kTransposeBarrier = 8;
