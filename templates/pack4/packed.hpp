@@ -47,6 +47,13 @@ class PackedRow {
   // The four scales of a format with kExponents.
   KJ_FN u32 exponents(const u8* units) const { return *(const u32*)(units + scales_at); }
 
+  // Or the compiler may work the offsets out again in each round of a loop.
+  KJ_FN void pin() {
+#ifdef __CUDACC__
+    asm volatile("" : "+r"(words_at), "+r"(scales_at));
+#endif
+  }
+
  private:
   u32 words_at, scales_at, zeros_at;
 };
@@ -63,7 +70,12 @@ class PackedPairs {
   static constexpr int kSlices = K::kStepScales;
 
   KJ_FN PackedPairs(u32 row, u32 thread)
-      : first_at(row, Format::kInPairs ? thread : thread / 2), second_at(row, 2 + thread / 2), half(thread % 2) {}
+      : first_at(row, Format::kInPairs ? thread : thread / 2),
+        second_at(row, 2 + thread / 2),
+        half(thread % 2) {
+    first_at.pin();
+    if (!Format::kInPairs) second_at.pin();
+  }
 
   KJ_FN void read(const u8* units) {
     first = first_at.words(units), second = second_at.words(units), scales = first_at.scales(units);
@@ -92,7 +104,7 @@ class PackedPairs {
   }
 
  private:
-  const Row first_at, second_at;
+  Row first_at, second_at;
   const u32 half;
   typename Row::Words first, second;
   typename Row::Scales scales;

@@ -182,6 +182,7 @@ def main() -> None:
     parser.add_argument(
         "--engines", type=json.loads, default=ENGINES, help="JSON: for each name, keywords of LLM"
     )
+    parser.add_argument("--recipe", default="block", help="of the FP8 checkpoint")
     parser.add_argument("--speculate", action="store_true", help="check n-gram speculation, and time nothing")
     parser.add_argument("--profile", action="store_true", help="also print each step's kernels")
     arguments = parser.parse_args()
@@ -208,7 +209,7 @@ def main() -> None:
     spawn, engines = multiprocessing.get_context("spawn"), arguments.engines
     with tempfile.TemporaryDirectory() as folder, spawn.Manager() as manager:
         reference.save_pretrained(f"{folder}/bf16")
-        kernjit.transformers.from_pretrained(f"{folder}/bf16", "block", device_map="cuda").save_pretrained(
+        kernjit.transformers.from_pretrained(f"{folder}/bf16", arguments.recipe, device_map="cuda").save_pretrained(
             folder
         )
         torch.cuda.empty_cache()

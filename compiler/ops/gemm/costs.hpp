@@ -18,14 +18,14 @@ struct GemmCosts {
 
   // A warpgroup widens one MMA tile of weights for one step. A cost that no kept timing depends on stays as
   // it was estimated.
-  double mxfp4_to_fp8 = 1.000e-01;
-  double int4_to_fp8 = 1.000e-01;
+  double mxfp4_to_fp8 = 1.520e-01;
+  double int4_to_fp8 = 1.361e-01;
   double mxfp4_to_16_bits = 2.000e-01;
-  double nvfp4_to_16_bits = 1.300e-01;
-  double int4_to_16_bits = 1.400e-01;
-  double fp8_to_16_bits = 2.000e-01;
-  double widening_load = 1.500e+00;         // How long the SM's units are busy with that: a ratio.
-  double promotion_per_column = 5.000e-04;  // Of such a tile, between its widenings.
+  double nvfp4_to_16_bits = 1.735e-01;
+  double int4_to_16_bits = 2.013e-01;
+  double fp8_to_16_bits = 2.498e-01;
+  double widening_load = 1.044e+00;         // How long the SM's units are busy with that: a ratio.
+  double promotion_per_column = 1.300e-04;  // Of such a tile, between its widenings.
 
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;

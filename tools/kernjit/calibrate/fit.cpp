@@ -95,11 +95,16 @@ Values solve(std::array<Values, kCount> matrix, Values right) {
   return right;
 }
 
+bool prices_widening(size_t cost) {
+  const size_t offset = cost * sizeof(double);
+  return offset >= offsetof(GemmCosts, mxfp4_to_fp8) && offset < offsetof(GemmCosts, load_latency);
+}
+
 Values step_from(const std::vector<Sample>& samples, Values values, const Errors& errors, double damping) {
   std::array<Errors, kCount> slopes;
   for (size_t i = 0; i < kCount; ++i) {
     Values nudged = values;
-    nudged[i] *= std::exp(kNudge);
+    if (prices_widening(i) == samples[0].op().widens()) nudged[i] *= std::exp(kNudge);
     slopes[i] = residuals(samples, nudged);
     std::ranges::transform(slopes[i], errors, slopes[i].begin(),
                            [](double to, double from) { return (to - from) / kNudge; });
@@ -131,11 +136,7 @@ Fit judge(const std::vector<Sample>& samples, const GemmCosts& costs) {
   return fit;
 }
 
-}  // namespace
-
-Fit fit_costs(const Timings& timings) {
-  const std::vector<Sample> samples = samples_of(timings);
-  auto values = std::bit_cast<Values>(GemmCosts());
+Values fitted(const std::vector<Sample>& samples, Values values) {
   Errors errors = residuals(samples, values);
   double damping = 0.1;
   for (int iteration = 0; iteration < kIterations; ++iteration) {
@@ -144,6 +145,20 @@ Fit fit_costs(const Timings& timings) {
     const bool better = dot(next_errors, next_errors) < dot(errors, errors);
     if (better) values = next, errors = std::move(next_errors);
     damping = better ? std::max(damping / 3, 1e-3) : damping * 5;
+  }
+  return values;
+}
+
+}  // namespace
+
+// Products that widen their weights fit only the costs of that, so that a new format moves no FP8 plan.
+Fit fit_costs(const Timings& timings) {
+  const std::vector<Sample> samples = samples_of(timings);
+  auto values = std::bit_cast<Values>(GemmCosts());
+  for (const bool widens : {false, true}) {
+    std::vector<Sample> some = samples;
+    std::erase_if(some, [&](const Sample& sample) { return sample.op().widens() != widens; });
+    if (!some.empty()) values = fitted(some, values);
   }
   return judge(samples, std::bit_cast<GemmCosts>(values));
 }
