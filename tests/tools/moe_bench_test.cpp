@@ -51,23 +51,6 @@ TEST(PackedSuites, ListTheirSpecs) {
     EXPECT_EQ(Manifest::parse(Program()({"bench", "--suite", name, "--manifest"}).out).items.size(), rows);
 }
 
-TEST(RecordedTimes, CoverTheirSuitesOnTheirCardAlone) {
-  int recorded = 0;
-  for (const auto& family : {tools::gemm_suites(1), tools::moe_suites(1)}) {
-    for (const tools::Suite& suite : family) {
-      recorded += suite.recorded_rival.empty() ? 0 : 1;
-      for (const tools::Case& which : suite.cases) {
-        EXPECT_EQ(which.rival_us, 0);
-        EXPECT_EQ(tools::recorded_us(suite, which, "NVIDIA H100 80GB HBM3") > 0,
-                  !suite.recorded_rival.empty())
-            << suite.name << ' ' << which.shape;
-        EXPECT_EQ(tools::recorded_us(suite, which, "NVIDIA H200"), 0);
-      }
-    }
-  }
-  EXPECT_EQ(recorded, 2);
-}
-
 TEST(MoeWorkloads, TheChosenExpertsOfAllSetsOutgrowL2) {
   const auto sets = [](const Spec& spec) { return tools::count_of_sets(spec, operands_of(spec)); };
   const tools::MoeLayer qwen{.experts = 128, .hidden = 2048, .inner = 768, .top_k = 8};

@@ -91,8 +91,7 @@ Case case_of(const Batch& batch, DType dtype) {
 // Against "the line": a launch's fixed cost, and then the cache at the speed of a copy.
 Case memory_bound(const Batch& batch, DType dtype, std::string_view group) {
   Case result = case_of(batch, dtype);
-  result.rival_us = kLineStartUs;
-  result.rival_streams = true;
+  result.line_start_us = kLineStartUs;
   result.group = fmt::format("{} {}", name_of(dtype), group);
   return result;
 }

@@ -7,7 +7,6 @@
 #include "runtime/launch/driver.hpp"
 #include "runtime/loading/record.hpp"
 #include "tools/kernjit/bench/commands.hpp"
-#include "tools/kernjit/bench/recorded_times.hpp"
 #include "tools/kernjit/bench/report.hpp"
 #include "tools/kernjit/cli/commands.hpp"
 
@@ -56,13 +55,6 @@ std::string manifest_of(const std::vector<Suite>& suites) {
 
 }  // namespace
 
-double recorded_us(const Suite& suite, const Case& which, std::string_view device) {
-  for (const auto& [rival, shape, us] : kRecordedTimes) {
-    if (device == kRecordedOn && rival == suite.recorded_rival && shape == which.shape) return us;
-  }
-  return 0;
-}
-
 void check_writable(const std::filesystem::path& file) {
   if (file.empty()) return;
   const auto path = std::filesystem::absolute(file);
@@ -103,15 +95,9 @@ int BenchCommand::operator()(const Options& options) const {
     std::fflush(stdout);
   };
   for (const Suite& suite : selection.suites) {
-    if (!suite.recorded_rival.empty() && device != kRecordedOn) {
-      fmt::print(stderr, "kernjit: {} has no ratios here: the times of {} are from an {}\n", suite.name,
-                 suite.recorded_rival, kRecordedOn);
-    }
-    for (Case which : suite.cases) {
-      which.rival_us += recorded_us(suite, which, device);
-      if (which.rival_streams) which.rival_us += static_cast<double>(which.bytes) / copy_speed / 1e6;
+    for (const Case& which : suite.cases) {
       try {
-        add(measure(runtime, gpu, suite.name, which));
+        add(measure(runtime, gpu, suite.name, which, copy_speed));
       } catch (const Error& error) {
         fmt::print(stderr, "kernjit: {} {}: {}\n", suite.name, which.shape, error.what());
         status = kFailed;

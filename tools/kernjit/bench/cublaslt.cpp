@@ -68,11 +68,11 @@ class Product {
 
   void run(const cublasLtMatmulAlgo_t& algorithm, size_t set, Stream stream) {
     const float one = 1;
-    const float zero = 0;
+    const float kept = operands_("out", set).dtype == DType::f32 ? 1 : 0;
     void* out = const_cast<void*>(operands_("out", set).data);
     point_at_scales(set);
     KJ_LT(cublasLtMatmul, handle(), &operation_, &one, operands_("b", set).data, &b_,
-          operands_("a", set).data, &a_, &zero, out, &out_, out, &out_, &algorithm, workspace_.data(),
+          operands_("a", set).data, &a_, &kept, out, &out_, out, &out_, &algorithm, workspace_.data(),
           workspace_.size(), stream);
   }
 
@@ -90,8 +90,10 @@ class Product {
 
   static void describe(cublasLtMatrixLayoutOpaque_t& layout, const Tensor& tensor) {
     const size_t rank = tensor.shape.size();
-    KJ_LT(cublasLtMatrixLayoutInit_internal, &layout, sizeof layout,
-          tensor.dtype == DType::bf16 ? CUDA_R_16BF : CUDA_R_8F_E4M3, tensor.shape[rank - 1],
+    const cudaDataType type = tensor.dtype == DType::f32    ? CUDA_R_32F
+                              : tensor.dtype == DType::bf16 ? CUDA_R_16BF
+                                                            : CUDA_R_8F_E4M3;
+    KJ_LT(cublasLtMatrixLayoutInit_internal, &layout, sizeof layout, type, tensor.shape[rank - 1],
           tensor.shape[rank - 2], tensor.strides[rank - 2]);
     if (rank == 2) return;
     const auto batches = static_cast<std::int32_t>(tensor.shape[0]);

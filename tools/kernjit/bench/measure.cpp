@@ -34,7 +34,7 @@ decltype(Case::rivals) own_kernel(const Spec& spec) {
   };
 }
 
-Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which) {
+Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which, double copy_tb_per_s) {
   const Kernel kernel = runtime.get_kernel(which.spec);
   Workload workload(gpu, kernel.spec(), sample_dims(kernel.spec(), 1));
   const Trial trial{runtime, gpu, workload};
@@ -72,7 +72,8 @@ Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& wh
   const std::vector<Timing> timings = time_in_turn(graphs, kRounds);
   row.serial_us = timings[0].us;
   row.ours = timings[1];
-  row.rival = rivals.empty() ? Timing{which.rival_us} : timings[2];
+  if (which.line_start_us) row.rival.us = *which.line_start_us + row.bytes / copy_tb_per_s / 1e6;
+  if (!rivals.empty()) row.rival = timings[2];
   row.burst_ratio = row.ratio();
   if (row.flops == 0 || row.ours.us <= kLongUs) return row;
 

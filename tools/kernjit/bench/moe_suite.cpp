@@ -20,8 +20,8 @@ ReadOperand reader(const Trial& trial) {
   };
 }
 
-Suite against_vllm() {
-  Suite suite{.name = "moe", .in_all = false, .recorded_rival = "vLLM"};
+Suite at_fixed_counts() {
+  Suite suite{.name = "moe", .in_all = false};
   for (const MoeModel& model : {kQwen, kDeepSeek}) {
     for (const i64 tokens : kMoeTokens) suite.cases.push_back(moe_case(model, tokens));
   }
@@ -72,9 +72,10 @@ Case moe_case(const MoeModel& model, i64 tokens) {
           .spec = layer.spec(tokens),
           .flops = static_cast<double>(6 * tokens * layer.top_k * layer.hidden * layer.inner),
           .check = [=](const Trial& trial) { return check_moe(layer, tokens, reader(trial)); },
-          .rivals = no_rivals};
+          .rivals = no_rivals,
+          .line_start_us = 0};
 }
 
-std::vector<Suite> moe_suites(std::uint64_t seed) { return {against_vllm(), between(seed), routers()}; }
+std::vector<Suite> moe_suites(std::uint64_t seed) { return {at_fixed_counts(), between(seed), routers()}; }
 
 }  // namespace jit::tools

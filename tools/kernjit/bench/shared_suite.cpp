@@ -11,42 +11,47 @@ namespace jit::tools {
 namespace {
 
 constexpr int kRounds = 4;
-constexpr std::chrono::milliseconds kRest{100};  // Both sides then start from the same clock.
+constexpr std::chrono::milliseconds kRest{40};  // Both sides then start from the same clock.
 
-Row measure_beside_holder(Runtime& runtime, Gpu& gpu, i64 m, i64 n, i64 k, int held) {
-  const Product product{"rowwise", m, n, k};
-  const Kernel kernel = runtime.get_kernel(product.spec());
-  Workload workload(gpu, kernel.spec(), {{"M", m}});
-  const Step step = [&](size_t set) { kernel.launch(workload.arguments(set), gpu.stream()); };
-  step(0);
-  const Graph graph(gpu, workload.sets(), step);
-  graph.replay();
-  std::vector<double> alone;
-  std::vector<double> beside;
+Timing beside_holder(Gpu& gpu, const Graph& graph, int held) {
+  std::vector<double> samples;
   for (int round = 0; round < kRounds; ++round) {
     std::this_thread::sleep_for(kRest);
-    alone.push_back(graph.replay());
-    gpu.fill(workload.buffer("out"), DType::bf16, 0, 0);
-    std::this_thread::sleep_for(kRest);
-    const Holder holder(gpu, held);
-    beside.push_back(graph.replay());
+    std::optional<Holder> holder;
+    if (held > 0) holder.emplace(gpu, held);
+    samples.push_back(graph.replay());
   }
-  return {.suite = "shared",
-          .shape = fmt::format("{}x{}x{}, {} SMs held", m, n, k, held),
-          .ours = summarize(beside),
-          .rival = summarize(alone),
-          .flops = product.flops(),
-          .error = rowwise_gemm(m, n, k).check({runtime, gpu, workload})};
+  return summarize(samples);
+}
+
+void add_rows(Runtime& runtime, Gpu& gpu, const Product& product, std::vector<Row>& rows) {
+  const Case which = gemm_case(product);
+  const Kernel kernel = runtime.get_kernel(which.spec);
+  Workload workload(gpu, kernel.spec(), {{"M", product.m}});
+  const Trial trial{runtime, gpu, workload};
+  const Step step = [&](size_t set) { kernel.launch(workload.arguments(set), gpu.stream()); };
+  step(0);
+  const Graph ours(gpu, workload.sets(), step);
+  const std::vector<Step> rivals = which.rivals(trial);
+  std::optional<Graph> rival;
+  if (!rivals.empty()) rival.emplace(gpu, workload.sets(), fastest(gpu, workload.sets(), rivals));
+  ours.replay();
+  for (const int held : {0, 1, 66}) {
+    Row& row = rows.emplace_back(
+        Row{.suite = "shared", .shape = fmt::format("{}, {} SMs held", which.shape, held), .flops = which.flops});
+    if (rival) row.rival = beside_holder(gpu, *rival, held);
+    gpu.fill(workload.buffer("out"), DType::bf16, 0, 0);
+    row.ours = beside_holder(gpu, ours, held);
+    row.error = which.check(trial);
+  }
 }
 
 }  // namespace
 
 std::vector<Row> measure_shared(Runtime& runtime, Gpu& gpu) {
   std::vector<Row> rows;
-  for (const int held : {1, 66}) {
-    rows.push_back(measure_beside_holder(runtime, gpu, 8192, 8192, 8192, held));
-    for (const i64 m : {16, 300}) rows.push_back(measure_beside_holder(runtime, gpu, m, 1280, 8192, held));
-  }
+  for (const auto& [m, n] : {std::pair{8192, 8192}, {300, 1280}, {16, 1280}})
+    add_rows(runtime, gpu, {"rowwise", m, n, 8192}, rows);
   return rows;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -39,9 +40,9 @@ struct Case {
   std::function<Step(const Trial&, Lead)> lead_in;
   // The fastest one counts. Left out, the rival is a copy that moves as many bytes.
   std::function<std::vector<Step>(const Trial&)> rivals;
-  double rival_us = 0;         // Where `rivals` gives none.
-  bool rival_streams = false;  // Adds to it the time of `bytes` at the speed of a long copy.
-  std::string group;           // Of the suite's rows that share a mean, if not all do.
+  // Where `rivals` gives none, the rival may be a line: this start, and then `bytes` at the speed of a copy.
+  std::optional<double> line_start_us;
+  std::string group;  // Of the suite's rows that share a mean, if not all do.
 };
 
 inline std::vector<Step> no_rivals(const Trial& /*trial*/) { return {}; }
@@ -52,11 +53,7 @@ struct Suite {
   std::string name;
   std::vector<Case> cases;
   bool in_all = true;
-  std::string_view recorded_rival = {};  // Whose times are in recorded_times.hpp.
 };
-
-// Of the suite's recorded rival, or 0 if it has none on that card.
-double recorded_us(const Suite& suite, const Case& which, std::string_view device);
 
 std::vector<Suite> quantize_suites();
 std::vector<Suite> gemm_suites(std::uint64_t seed);
@@ -97,9 +94,9 @@ struct Row {
   double ratio() const { return rival.us / ours.us; }
 };
 
-Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which);
+Row measure(Runtime& runtime, Gpu& gpu, const std::string& suite, const Case& which, double copy_tb_per_s);
 
-// GEMMs while another stream holds some SMs. The rival is the same GEMM on a free GPU.
+// GEMMs beside cuBLASLt, while another stream holds some SMs.
 std::vector<Row> measure_shared(Runtime& runtime, Gpu& gpu);
 
 // What the host spends on compiling, finding and launching the first kernel of each suite.
