@@ -179,6 +179,7 @@ def test_a_config_that_cannot_run_or_is_untrue(tmp_path, config, cause):
         ("modelopt nvfp4", "weight_scale", torch.full((320, 10), torch.nan).to(E4M3), "NaN"),
         ("modelopt nvfp4", "weight_scale", torch.ones(320, 10), "where float8_e4m3fn"),
         ("nvfp4", "weight_global_scale", torch.zeros(1), "not above 0"),
+        ("nvfp4", "weight_global_scale", torch.tensor([1e-40]), "too near"),
         ("mxfp4", "weight_global_scale", torch.ones(1), "would not use"),
         ("mxfp8", "weight_scale", torch.ones(320, 5), "where uint8"),
         ("mxfp8", "weight_scale", torch.full((320, 5), 255).byte(), "NaN"),

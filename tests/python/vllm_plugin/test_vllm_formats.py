@@ -156,6 +156,7 @@ def test_a_compiled_model_asks_only_for_what_its_manifest_lists(name, tmp_path):
             "lacks .*w13_weight_scale",
         ),
         ("nvfp4", f"{K_PROJ}.weight_global_scale", torch.zeros(1), r"qkv_proj\.weight_global_scale"),
+        ("nvfp4", f"{K_PROJ}.weight_global_scale", torch.tensor([1e-40]), "too near 0"),
         ("nvfp4", f"{K_PROJ}.weight_scale", torch.ones(64, 10).byte(), "in torch.uint8, where"),
         ("mxfp8", f"{K_PROJ}.weight_scale", torch.ones(64, 5), "in torch.float32, where"),
         ("mxfp4", f"{K_PROJ}.weight_scale", None, r"lacks .*qkv_proj\.weight_scale"),

@@ -52,4 +52,6 @@ def misfit(key: str, tensor: Tensor, stored: Stored) -> str | None:
     if not values.isfinite().all():
         return f"NaN or infinity in {key}"
     divides = {"input_scale": values.max, "divisor": values.min}.get(stored.role)
-    return f"{key}, which is not above 0" if divides and divides() <= 0 else None
+    if divides and not 0 < 1 / divides().float() < math.inf:
+        return f"{key}, which is not above 0, or too near it to divide by"
+    return None

@@ -221,8 +221,8 @@ class _FourBits:
             tensors = {role: each.data for role, each in stored.items()}
             for role in tensors.keys() & {"scale", *_OF_SHARDS}:
                 _check_scale(tensors[role], f"{self.place.prefix}.{self.names[role]}")
-                if role == "divisor" and not scale.is_meta and tensors[role].eq(0).any():
-                    raise ValueError(f"the checkpoint has 0 in {self.place.prefix}.{self.names[role]}")
+                if role == "divisor" and not scale.is_meta and (1 / tensors[role]).isinf().any():
+                    raise ValueError(f"{self.place.prefix}.{self.names[role]} is too near 0 to divide by")
                 if role in _OF_SHARDS:
                     tensors[role] = _for_each_row(tensors[role], self.place)
             codes, scale = pack_stored(self.format, tensors, self.place.arrange)[:2]
