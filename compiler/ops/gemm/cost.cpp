@@ -27,12 +27,18 @@ double slowest(auto... limits) { return std::sqrt(std::sqrt((square(square(limit
 int sum_columns(const GemmTile& tile) { return tile.mma_tiles * tile.right; }
 int port_rows(const GemmTile& tile) { return tile.mma_tiles * (64 * tile.pieces + tile.right); }
 
-double widening_of(const Gemm& op, const GemmCosts& c) { return op.widens() ? c.*op.widening().time : 0; }
+// What a warpgroup's threads do in one step, where that counts.
+double thread_work(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+  if (!op.keeps_threads_busy()) return 0;
+  const int scales = (tile.swap ? op.a : op.b).block_scaled() ? op.parts() * tile.scale_registers(op) : 0;
+  return (op.widens() ? c.*op.widening().time * tile.mma_tiles : 0) +
+         c.promotion_per_column * op.promotions() * sum_columns(tile) + c.hold_per_scale * scales;
+}
 
-// The time of one step in which a MMA tile does not multiply.
+// The time of one step in which a warpgroup only waits for its sums.
 double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  const int promoted_columns = op.widens() && op.promotions() > 0 ? tile.right : 0;
-  return widening_of(op, c) + c.promotion_per_column * promoted_columns + c.promotion * op.promotions();
+  if (!op.keeps_threads_busy()) return op.fast_accum ? 0 : c.promotion * tile.mma_tiles;
+  return c.unit_latency * op.promotions() * tile.mma_tiles * tile.pieces;
 }
 
 // `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
@@ -103,8 +109,9 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile) * token_bytes_),
       reads_(op.fast_accum ? 0
                            : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(stall_of(op, tile, costs) * tile.mma_tiles),
-      widening_(costs.widening_load * widening_of(op, costs) * tile.mma_tiles * tile.warpgroups),
+      stall_(stall_of(op, tile, costs)),
+      threads_(thread_work(op, tile, costs)),
+      lone_step_(threads_ + (tensor_ / tile.warpgroups + stall_) / tile.partials(op)),
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
       small_boxes_(tile.has_small_boxes(op) ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes() : 0),
       least_step_(step(0, tile.resident)),
@@ -118,16 +125,18 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
 double TileModel::step(double tokens, double blocks) const {
   const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
-  if (widening_ != 0)
-    return slowest(tensor_, widening_, port, gather_, (tensor_ / tile_.warpgroups + stall_) / blocks);
+  if (threads_ != 0)
+    return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_, lone_step_ / blocks);
   return slowest(tensor_, port, small_boxes_) + stall_ / blocks;
 }
 
 double TileModel::on_sm(const Work& work) const {
   const GemmCosts& c = *costs_;
   // The fitted stall of FP8 is short, and counts on a second block whether or not an SM gets one.
-  const double blocks = widening_ == 0 ? tile_.resident : work.tiles_per_sm / work.waves;
-  const double math = work.tiles_per_sm * steps_ * step(work.rows, blocks);
+  const double blocks = threads_ == 0 ? tile_.resident : work.tiles_per_sm / work.waves;
+  // Large clusters that could each have SMs of their own are placed two to an SM all the same.
+  const bool crowds = threads_ != 0 && tile_.resident == 2 && tile_.cluster() > 2 && work.tiles_per_sm == 1;
+  const double math = (work.tiles_per_sm + (crowds ? c.crowding : 0)) * steps_ * step(work.rows, blocks);
   const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
   const double l2 = work.blocks * steps_ *
@@ -176,9 +185,9 @@ double TileModel::microseconds(const GemmProblem& problem) const {
 }
 
 double TileModel::cost(const GemmProblem& problem) const {
-  // A block that starts late then has several long tiles to catch up on. Widened weights gain more from a
+  // A block that starts late then has several long tiles to catch up on. Busy threads gain more from a
   // second block than the model knows, so they pay no price.
-  const bool waits_for_stragglers = !tile_.schedules_dynamically() && widening_ == 0 && steps_ >= 8 &&
+  const bool waits_for_stragglers = !tile_.schedules_dynamically() && threads_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
   return microseconds(problem) * price_in_a_model_ * (waits_for_stragglers ? kStragglerPrice : 1);
 }

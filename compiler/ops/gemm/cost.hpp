@@ -34,8 +34,10 @@ class TileModel {
   double token_bytes_, weight_bytes_;
   double price_in_a_model_;
   double launch_, epilogue_, between_tiles_;
-  double tensor_, reads_, stall_, widening_, gather_, small_boxes_, least_step_;  // Of one step on an SM.
-  double steps_;                                                                  // Of one block.
+  double tensor_, reads_;                     // Of one step on an SM.
+  double stall_, threads_, lone_step_;        // Of one step of a warpgroup.
+  double gather_, small_boxes_, least_step_;  // Of one step on an SM.
+  double steps_;                              // Of one block.
   double out_bytes_, cast_bytes_;  // For each sum: of the output, and of a quantize that follows.
 };
 

@@ -18,14 +18,18 @@ struct GemmCosts {
 
   // A warpgroup widens one MMA tile of weights for one step. A cost that no kept timing depends on stays as
   // it was estimated.
-  double mxfp4_to_fp8 = 1.520e-01;
-  double int4_to_fp8 = 1.361e-01;
-  double mxfp4_to_16_bits = 2.000e-01;
-  double nvfp4_to_16_bits = 1.735e-01;
-  double int4_to_16_bits = 2.013e-01;
-  double fp8_to_16_bits = 2.498e-01;
-  double widening_load = 1.044e+00;         // How long the SM's units are busy with that: a ratio.
-  double promotion_per_column = 1.300e-04;  // Of such a tile, between its widenings.
+  double mxfp4_to_fp8 = 1.202e-01;
+  double int4_to_fp8 = 1.081e-01;
+  double mxfp4_to_16_bits = 1.500e-01;
+  double nvfp4_to_16_bits = 1.436e-01;
+  double int4_to_16_bits = 1.658e-01;
+  double fp8_to_16_bits = 2.412e-01;
+  // The rest of a step that keeps the threads busy.
+  double promotion_per_column = 4.495e-04;  // Of a MMA tile.
+  double hold_per_scale = 2.168e-03;        // To read one of the right operand's and keep it.
+  double unit_latency = 1.321e-02;          // Until the sums of one unit can be promoted.
+  double thread_load = 1.174e+00;           // How long the SM is busy with the threads' work: a ratio.
+  double crowding = 2.669e-01;              // What a block loses to one that needlessly shares its SM: a ratio.
 
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;

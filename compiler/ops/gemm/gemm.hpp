@@ -85,6 +85,8 @@ struct Gemm final : Op, GemmFlags {
   // Whether the weights pass through registers, to become the type that the tensor cores take.
   bool widens() const { return b.packed || b.bytes() < a.bytes(); }
   Widening widening() const;
+  // Whether the threads have about as much to do in a step as the tensor cores, or more.
+  bool keeps_threads_busy() const { return widens() || parts() == kMostParts; }
   // Whether the widened weights include all their scales along K.
   bool folds_scales() const;
   // How often in a step the sums move from the tensor cores to float32.

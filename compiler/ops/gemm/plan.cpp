@@ -249,7 +249,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kHoldsEarly", tile.holds_early(op));
   launch.constant("kHoldsEights", tile.holds_eights(op));
   launch.constant("kPieces", tile.pieces);
-  launch.constant("kPartialSets", tile.partials());
+  launch.constant("kPartialSets", tile.partials(op));
   launch.constant("kTeams", tile.teams);
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kTakesTurns", tile.takes_turns(op));

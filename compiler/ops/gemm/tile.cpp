@@ -84,6 +84,12 @@ int GemmTile::left_bytes(const Gemm& op) const {
   return static_cast<int>(round_up(units * op.b.packed->packing.unit_bytes(), kSwizzleAlign));
 }
 
+int GemmTile::partials(const Gemm& op) const {
+  // A quarter of a step is too short to cover the wait for its own sums.
+  if (pieces == 1 && op.parts() == Gemm::kMostParts && !op.widens()) return (mma_tiles + 2) * right <= 384 ? 2 : 1;
+  return right <= 192 ? pieces : 1;
+}
+
 int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const Gemm::Factor& factor = of_b ? op.b : op.a;
   if (!factor.block_scaled()) return of_b ? n() : m();
@@ -109,7 +115,7 @@ int GemmTile::registers(const Gemm& op) const {
   // Of four parts, the compiler loads the next one's scales early.
   const int scales = scale_registers(op) * (op.parts() == Gemm::kMostParts ? 2 : 1);
   const int unfolded = op.b.packed && op.a.scaled() ? 8 : 0;  // See PackedProduct::partial.
-  const int promotion = op.fast_accum ? unfolded : partials() * right / pieces / 2 + scales;
+  const int promotion = op.fast_accum ? unfolded : partials(op) * right / pieces / 2 + scales;
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
   const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +

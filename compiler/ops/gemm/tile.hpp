@@ -41,9 +41,10 @@ struct GemmTile {
   bool has_small_boxes(const Gemm& op) const { return op.paired() && swap && !op.b.packed; }
   int weight_warps(const Gemm& op) const { return has_small_boxes(op) && resident == 1 ? 2 : 1; }
   int gather_warps(const Gemm& op) const;
-  // Whether its warpgroups take turns at the tensor cores. Narrow tiles leave those idle in any order.
+  // Whether its warpgroups take turns at the tensor cores. That pays only where they both widen a step and
+  // scale each of many tokens.
   bool takes_turns(const Gemm& op) const {
-    return op.b.packed && op.a.scaled() && warpgroups > 1 && resident == 1 && right >= 48;
+    return op.b.packed && op.a.block_scaled() && warpgroups > 1 && resident == 1 && right >= 48;
   }
   // The last steps of a tile, which its first warpgroup takes ahead of its second.
   int stagger_steps(const Gemm& op) const;
@@ -65,7 +66,7 @@ struct GemmTile {
   int left_bytes(const Gemm& op) const;
   int right_bytes(const Gemm& op) const { return right * Gemm::kDepth * (swap ? op.a : op.b).bytes(); }
   // Sets of registers for sums that await promotion.
-  int partials() const { return right <= 192 ? pieces : 1; }
+  int partials(const Gemm& op) const;
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;

@@ -31,8 +31,7 @@ bool Gemm::folds_scales() const {
 
 int Gemm::promotions() const {
   if (fast_accum) return 0;
-  if (parts() == kMostParts) return kMostParts;  // The fitted costs count two parts as one.
-  return b.packed && !folds_scales() ? b.packed->packing.step_scales() : 1;
+  return std::max(parts(), b.packed && !folds_scales() ? b.packed->packing.step_scales() : 1);
 }
 
 double Gemm::bytes_of_a_weight() const {

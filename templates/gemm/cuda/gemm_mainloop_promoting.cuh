@@ -12,7 +12,7 @@ class PromotingMainloop : public Mainloop<K> {
   using Base = Mainloop<K>;
   using Base::kPiece, Base::ring, Base::shared;
   static constexpr int kParts = K::kParts, kPieces = K::kPieces, kSets = K::kPartialSets;
-  static constexpr int kUnits = K::kMmaTiles * kPieces;
+  static constexpr int kPartUnits = K::kMmaTiles * kPieces, kUnits = kParts * kPartUnits;
   // A narrow wgmma is too short to hide a fence, and has few scales.
   static constexpr bool kTakesReceipt = Base::kThreadsRead && Right<K>::kTile <= 64;
   static_assert(kChunks % kParts == 0);
@@ -30,29 +30,30 @@ class PromotingMainloop : public Mainloop<K> {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if (__builtin_expect(!landed, 0)) ring.wait();
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) sum_part(tile, sums, part, descriptor, landed, receipt);
+      sum_step(tile, sums, descriptor, landed, receipt);
     }
     hooks.issued();
   }
 
  private:
-  // Under a step's last unit, the next step is prepared.
-  KJ_FN void sum_part(const Tile& tile, Sums<K>& sums, int part, u32& descriptor, bool& landed,
-                      auto& receipt) {
+  // Under the last unit, the next step is prepared.
+  KJ_FN void sum_step(const Tile& tile, Sums<K>& sums, u32& descriptor, bool& landed, auto& receipt) {
     const auto stage = ring.stage();
-    const int last = part == kParts - 1 ? kUnits - 1 : -1;
-    // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
-    const StepScales<K> scales = scales_in(shared, stage, tile, part);
-    asm volatile("" ::: "memory");
-    if constexpr (kTakesReceipt) scales.add_to(receipt);
+    StepScales<K> scales[kParts];
     typename Base::Ring::Finished finished;
     const auto start = [&](int unit) {
+      const int part = unit / kPartUnits;
+      if (unit % kPartUnits == 0) {
+        // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
+        scales[part] = scales_in(shared, stage, tile, part);
+        asm volatile("" ::: "memory");
+        if constexpr (kTakesReceipt) scales[part].add_to(receipt);
+      }
       pin(partials[unit % kSets]);
       begin_mma();
-      this->multiply(partials[unit % kSets], descriptor, part, unit / kPieces, unit % kPieces, false);
+      this->multiply(partials[unit % kSets], descriptor, part, mma_tile_of(unit), unit % kPieces, false);
       commit_mma();
-      if (unit != last) return;
+      if (unit + 1 < kUnits) return;
       if (!kTakesReceipt) finished = ring.finish(stage);
       ring.advance();
       landed = ring.has_landed();
@@ -65,14 +66,17 @@ class PromotingMainloop : public Mainloop<K> {
     for (int unit = 0; unit < kUnits; ++unit) {
       unit + 1 < kUnits ? wait_for_mma<kSets - 1>() : wait_for_mma<0>();
       pin(partials[unit % kSets]);
-      if constexpr (kTakesReceipt) {
-        if (unit == last) finished = ring.finish(stage, receipt);
+      if (unit + 1 == kUnits) {
+        if constexpr (kTakesReceipt) finished = ring.finish(stage, receipt);
+        ring.release(finished);
       }
-      if (unit == last) ring.release(finished);
-      scales.promote(sums, unit / kPieces, partials[unit % kSets], unit % kPieces * kPiece / 2);
+      scales[unit / kPartUnits].promote(sums, mma_tile_of(unit), partials[unit % kSets],
+                                        unit % kPieces * kPiece / 2);
       if (unit + kSets < kUnits) start(unit + kSets);
     }
   }
+
+  KJ_FN static int mma_tile_of(int unit) { return unit % kPartUnits / kPieces; }
 
   float partials[kSets][kPiece / 2];
 };

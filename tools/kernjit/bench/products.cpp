@@ -21,7 +21,8 @@ const WeightFormat kFormats[] = {
     {"nvfp4", PackingSpec{"nvfp4", kPackingVersion, {}}},
     {"int4", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16}},
     {"int4-zeros", PackingSpec{"int4", kPackingVersion, {}, 128, DType::bf16, true}},
-    {"mxfp8", {}}};
+    {"mxfp8", {}, {.block = std::array<i64, 2>{1, 32}, .dtype = DType::u8}},
+    {"32x32", {}, {.block = std::array<i64, 2>{32, 32}}}};
 
 template <class Entry, size_t kCount>
 const Entry& find_named(const Entry (&entries)[kCount], std::string_view what, std::string_view name) {
@@ -90,11 +91,11 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
   if (product.format.empty()) return spec;
   const WeightFormat& format = find_format(product.format);
   spec.b_packing = format.packing;
+  spec.b_scale = format.scale;
   if (spec.b_packing) {
     spec.b_packing->shape = std::exchange(spec.b, {}).shape;
-    spec.b_scale = {};
-  } else {
-    spec.b_scale = {.block = std::array<i64, 2>{1, 32}, .dtype = DType::u8};
+  } else if (recipe.a == LtScale::block_1x128) {
+    spec.a_scale.block = std::array<i64, 2>{1, 32};
   }
   return spec;
 }

@@ -23,8 +23,8 @@ const Recipe& find_recipe(std::string_view name);
 // Of weights that take the place of a recipe's.
 struct WeightFormat {
   std::string_view name;
-  // With no shape. Without one, weights are FP8 with an e8m0 scale for every 32 columns of a row.
-  std::optional<PackingSpec> packing;
+  std::optional<PackingSpec> packing;  // With no shape.
+  ScaleSpec scale = {};  // Of FP8 weights, in blocks of 32 columns. Tokens' blocks are then as wide.
 };
 
 const WeightFormat& find_format(std::string_view name);

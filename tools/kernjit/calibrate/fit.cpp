@@ -95,7 +95,7 @@ Values solve(std::array<Values, kCount> matrix, Values right) {
   return right;
 }
 
-bool prices_widening(size_t cost) {
+bool prices_busy_threads(size_t cost) {
   const size_t offset = cost * sizeof(double);
   return offset >= offsetof(GemmCosts, mxfp4_to_fp8) && offset < offsetof(GemmCosts, load_latency);
 }
@@ -104,7 +104,7 @@ Values step_from(const std::vector<Sample>& samples, Values values, const Errors
   std::array<Errors, kCount> slopes;
   for (size_t i = 0; i < kCount; ++i) {
     Values nudged = values;
-    if (prices_widening(i) == samples[0].op().widens()) nudged[i] *= std::exp(kNudge);
+    if (prices_busy_threads(i) == samples[0].op().keeps_threads_busy()) nudged[i] *= std::exp(kNudge);
     slopes[i] = residuals(samples, nudged);
     std::ranges::transform(slopes[i], errors, slopes[i].begin(),
                            [](double to, double from) { return (to - from) / kNudge; });
@@ -151,13 +151,13 @@ Values fitted(const std::vector<Sample>& samples, Values values) {
 
 }  // namespace
 
-// Products that widen their weights fit only the costs of that, so that a new format moves no FP8 plan.
+// Products that keep the threads busy fit only the costs of that, so that a new format moves no FP8 plan.
 Fit fit_costs(const Timings& timings) {
   const std::vector<Sample> samples = samples_of(timings);
   auto values = std::bit_cast<Values>(GemmCosts());
-  for (const bool widens : {false, true}) {
+  for (const bool busy : {false, true}) {
     std::vector<Sample> some = samples;
-    std::erase_if(some, [&](const Sample& sample) { return sample.op().widens() != widens; });
+    std::erase_if(some, [&](const Sample& sample) { return sample.op().keeps_threads_busy() != busy; });
     if (!some.empty()) values = fitted(some, values);
   }
   return judge(samples, std::bit_cast<GemmCosts>(values));
