@@ -40,7 +40,8 @@ KJ_KERNEL nothing() {}
 KJ_KERNEL hold(volatile bench::Hold* state, i64 most_clocks) {
   if (threadIdx.x != 0) return;
   state->holding[blockIdx.x] = 1;
-  for (const i64 start = clock64(); !state->released; __nanosleep(2000)) {
+  // Seldom: many SMs that keep reading the host's memory slow every other kernel, by up to 60 times.
+  for (const i64 start = clock64(); !state->released; __nanosleep(1000000)) {
     if (clock64() - start < most_clocks) continue;
     state->gave_up = 1;
     return;
