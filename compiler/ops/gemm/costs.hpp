@@ -18,18 +18,18 @@ struct GemmCosts {
 
   // A warpgroup widens one MMA tile of weights for one step. A cost that no kept timing depends on stays as
   // it was estimated.
-  double mxfp4_to_fp8 = 1.202e-01;
-  double int4_to_fp8 = 1.081e-01;
-  double mxfp4_to_16_bits = 1.500e-01;
-  double nvfp4_to_16_bits = 1.436e-01;
-  double int4_to_16_bits = 1.658e-01;
-  double fp8_to_16_bits = 2.412e-01;
+  double mxfp4_to_fp8 = 9.828e-02;
+  double int4_to_fp8 = 8.673e-02;
+  double mxfp4_to_16_bits = 1.250e-01;
+  double nvfp4_to_16_bits = 1.198e-01;
+  double int4_to_16_bits = 1.384e-01;
+  double fp8_to_16_bits = 2.022e-01;
   // The rest of a step that keeps the threads busy.
-  double promotion_per_column = 4.495e-04;  // Of a MMA tile.
-  double hold_per_scale = 2.168e-03;        // To read one of the right operand's and keep it.
-  double unit_latency = 1.321e-02;          // Until the sums of one unit can be promoted.
-  double thread_load = 1.174e+00;           // How long the SM is busy with the threads' work: a ratio.
-  double crowding = 2.669e-01;              // What a block loses to one that needlessly shares its SM: a ratio.
+  double promotion_per_column = 3.873e-04;  // Of a MMA tile.
+  double hold_per_scale = 1.816e-03;        // To read one of the right operand's and keep it.
+  double unit_latency = 6.362e-02;          // Until the sums of one unit can be promoted.
+  double thread_load = 1.432e+00;           // How long the SM is busy with the threads' work: a ratio.
+  double crowding = 2.532e-01;              // What a block loses to one that needlessly shares its SM: a ratio.
 
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;
