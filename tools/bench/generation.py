@@ -22,7 +22,8 @@ QWEN3_8B = {
 }  # fmt: skip
 TINY = {**QWEN3_8B, "vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
 CASES = (1, 1024, None), (16, 4096, "fp8")  # The batch, the context and `kv_cache`.
-RIVAL_TOKENS = 32  # The others have no capture to share out.
+# The others have no capture to share out, and their attention is slow on each length that is new to it.
+RIVAL_TOKENS = 7
 Generate = Callable[[int], object]  # So many tokens.
 
 
