@@ -109,9 +109,8 @@ def test_soft_caps(tmp_path):
 
 def test_the_manifest_has_every_spec_that_the_engine_asks_for(tmp_path):
     write(tmp_path, KINDS["fp8_block"], intermediate_size=384, num_attention_heads=4)  # Sizes of its own.
-    text = run(
-        sys.executable, "-m", "kernjit.vllm", tmp_path, "--kv-cache-dtype", "fp8", "--block-size", "16"
-    )
+    flags = "--kv-cache-dtype", "fp8", "--block-size", "16", "--port", "8000"
+    text = run(sys.executable, "-m", "kernjit.vllm", tmp_path, *flags)
     listed = {kernjit._native.canonical(json.dumps(spec)) for spec in json.loads(text)["kernels"]}
     asked = set()
     spec_watchers.append(watch := lambda spec, _: asked.add(spec))

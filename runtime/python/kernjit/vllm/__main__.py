@@ -9,6 +9,7 @@ with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to the standard output
 
     # isort: split
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.common.cli_args import FrontendArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     from . import NAME
@@ -16,6 +17,7 @@ with contextlib.redirect_stdout(sys.stderr):  # vLLM logs to the standard output
     parser = FlexibleArgumentParser(prog="python -m kernjit.vllm", description=__doc__)
     parser.add_argument("source", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     EngineArgs.add_cli_args(parser)
+    FrontendArgs.add_cli_args(parser)  # They change no kernel, but users paste their whole command.
     arguments = parser.parse_args()
     arguments.model, arguments.quantization, arguments.skip_tokenizer_init = arguments.source, NAME, True
     try:
