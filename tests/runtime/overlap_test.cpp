@@ -116,7 +116,7 @@ class GpuOverlap : public testing::Test {
     std::vector<Argument> arguments;
     for (const OperandInfo& operand : operands) {
       const Buffer& buffer = buffers.emplace_back(operand.bytes, true);
-      buffer.fill(0x3c);  // An ordinary number in every float format.
+      buffer.fill(operand.name == "row_counts" ? 0 : 0x3c);  // An ordinary number in every float format.
       if (operand.name == "slots") {
         std::vector<double> slots(operand.shape[0]);
         std::iota(slots.begin(), slots.end(), 0);

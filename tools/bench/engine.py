@@ -209,9 +209,9 @@ def main() -> None:
     spawn, engines = multiprocessing.get_context("spawn"), arguments.engines
     with tempfile.TemporaryDirectory() as folder, spawn.Manager() as manager:
         reference.save_pretrained(f"{folder}/bf16")
-        kernjit.transformers.from_pretrained(f"{folder}/bf16", arguments.recipe, device_map="cuda").save_pretrained(
-            folder
-        )
+        kernjit.transformers.from_pretrained(
+            f"{folder}/bf16", arguments.recipe, device_map="cuda"
+        ).save_pretrained(folder)
         torch.cuda.empty_cache()
         turns = manager.Barrier(len(engines)), manager.Lock()
         with ProcessPoolExecutor(len(engines), spawn) as pool:

@@ -47,8 +47,8 @@ def compiled_blocks(kind: str, count: int) -> torch.nn.Module:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = torch.nn.Sequential(*(Block() for _ in range(count))).bfloat16()
-    if kind == "kernjit":
-        nn.convert(model, nn.BlockScaling())
+    if kind.endswith("Scaling"):
+        nn.convert(model, getattr(nn, kind)())
     elif kind == "torchao":
         importlib.import_module("torchao.float8").convert_to_float8_training(model)
     for block in model:
@@ -68,13 +68,14 @@ def report(title: str, works: dict[str, Work]) -> None:
     for name, work in works.items():
         difference = (firsts[name] - firsts["bf16"]).norm() / firsts["bf16"].norm()
         print(
-            f"  {name:10}{times[name] * 1e3:7.2f} ms {times['bf16'] / times[name]:5.2f}x"
+            f"  {name:16}{times[name] * 1e3:7.2f} ms {times['bf16'] / times[name]:5.2f}x"
             f"   peak {peak_bytes(work) >> 20} MiB   difference {difference:.3f}"
         )
 
 
 def blocks(_: argparse.Namespace) -> None:
-    kinds = ["bf16", "kernjit", *(["torchao"] if importlib.util.find_spec("torchao") else [])]
+    kinds = ["bf16", "BlockScaling", "CurrentScaling"]
+    kinds += ["torchao"] if importlib.util.find_spec("torchao") else []
     for count, batch in (4, 1), (1, 4):
         x, dy = randn(batch, SEQUENCE, HIDDEN).requires_grad_(), randn(batch, SEQUENCE, HIDDEN)
         works: dict[str, Work] = {k: partial(gradients, compiled_blocks(k, count), x, dy) for k in kinds}

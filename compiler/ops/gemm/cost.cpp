@@ -126,7 +126,8 @@ double TileModel::step(double tokens, double blocks) const {
   const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
   if (threads_ != 0)
-    return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_, lone_step_ / blocks);
+    return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_,
+                   lone_step_ / blocks);
   return slowest(tensor_, port, small_boxes_) + stall_ / blocks;
 }
 

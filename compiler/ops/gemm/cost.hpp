@@ -38,7 +38,7 @@ class TileModel {
   double stall_, threads_, lone_step_;        // Of one step of a warpgroup.
   double gather_, small_boxes_, least_step_;  // Of one step on an SM.
   double steps_;                              // Of one block.
-  double out_bytes_, cast_bytes_;  // For each sum: of the output, and of a quantize that follows.
+  double out_bytes_, cast_bytes_;             // For each sum: of the output, and of a quantize that follows.
 };
 
 }  // namespace jit

@@ -29,7 +29,7 @@ struct GemmCosts {
   double hold_per_scale = 1.816e-03;        // To read one of the right operand's and keep it.
   double unit_latency = 6.362e-02;          // Until the sums of one unit can be promoted.
   double thread_load = 1.432e+00;           // How long the SM is busy with the threads' work: a ratio.
-  double crowding = 2.532e-01;              // What a block loses to one that needlessly shares its SM: a ratio.
+  double crowding = 2.532e-01;  // What a block loses to one that needlessly shares its SM: a ratio.
 
   double load_latency = 8.731e-01;
   double multicast_latency = 1.614e-01;

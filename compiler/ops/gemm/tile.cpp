@@ -86,7 +86,8 @@ int GemmTile::left_bytes(const Gemm& op) const {
 
 int GemmTile::partials(const Gemm& op) const {
   // A quarter of a step is too short to cover the wait for its own sums.
-  if (pieces == 1 && op.parts() == Gemm::kMostParts && !op.widens()) return (mma_tiles + 2) * right <= 384 ? 2 : 1;
+  if (pieces == 1 && op.parts() == Gemm::kMostParts && !op.widens())
+    return (mma_tiles + 2) * right <= 384 ? 2 : 1;
   return right <= 192 ? pieces : 1;
 }
 

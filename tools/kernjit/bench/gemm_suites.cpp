@@ -132,7 +132,8 @@ Suite sweep(const std::string& recipe, std::uint64_t seed) {
 Suite weight_gradients() {
   Suite suite{.name = "wgrad", .in_all = false};
   for (const auto& [m, n, k] : {std::tuple{4096, 7168, 4096}, {14336, 4096, 8192}, {2048, 2048, 16384}}) {
-    suite.cases.push_back(gemm_case({.recipe = "block-1d1d", .m = m, .n = n, .k = k, .weight_gradient = true}));
+    suite.cases.push_back(
+        gemm_case({.recipe = "block-1d1d", .m = m, .n = n, .k = k, .weight_gradient = true}));
   }
   return suite;
 }

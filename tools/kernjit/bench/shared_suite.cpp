@@ -37,8 +37,8 @@ void add_rows(Runtime& runtime, Gpu& gpu, const Product& product, std::vector<Ro
   if (!rivals.empty()) rival.emplace(gpu, workload.sets(), fastest(gpu, workload.sets(), rivals));
   ours.replay();
   for (const int held : {0, 1, 66}) {
-    Row& row = rows.emplace_back(
-        Row{.suite = "shared", .shape = fmt::format("{}, {} SMs held", which.shape, held), .flops = which.flops});
+    Row& row = rows.emplace_back(Row{
+        .suite = "shared", .shape = fmt::format("{}, {} SMs held", which.shape, held), .flops = which.flops});
     if (rival) row.rival = beside_holder(gpu, *rival, held);
     gpu.fill(workload.buffer("out"), DType::bf16, 0, 0);
     row.ours = beside_holder(gpu, ours, held);

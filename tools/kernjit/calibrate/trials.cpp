@@ -49,7 +49,8 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
   for (Product& product : experts.products)
     product.n = std::min<i64>(product.n, 3072), product.k = std::min<i64>(product.k, 3072);
 
-  // Each way of widening, with and without promotion, and blocks of 32. These compile for each product, so they are few.
+  // Each way of widening, with and without promotion, and blocks of 32. These compile for each product, so
+  // they are few.
   const auto add_format = [&](const char* recipe, const char* format, bool wide_tokens) {
     const Product kind{.recipe = recipe, .format = format, .wide_tokens = wide_tokens};
     trials.push_back({draw.products(kind, 6, 3, 96), 12});
