@@ -1,8 +1,10 @@
 """Experts under autograd."""
 
 import copy
+import functools
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint as recomputed
@@ -139,8 +141,14 @@ def new_experts(device, hidden, inner):
         return Qwen3MoeExperts(Qwen3MoeConfig(hidden_size=hidden, moe_intermediate_size=inner, num_experts=3))
 
 
-@pytest.mark.parametrize("change", ["none", "compiled", "activation", "hook"])
-def test_converted_experts_are_fused_only_if_that_hides_nothing(device, change, monkeypatch):
+def negated(function):
+    return functools.wraps(function)(lambda *arguments: -function(*arguments))
+
+
+@pytest.mark.parametrize(
+    "change", ["none", "compiled", "activation", "hook", "global hook", "forward", "__call__", "gate"]
+)
+def test_converted_experts_are_fused_only_if_that_hides_nothing(device, change, monkeypatch, request):
     plain, fused = new_experts(device, 128, 128).bfloat16(), []
     for parameter in plain.parameters():
         torch.nn.init.normal_(parameter, std=128**-0.5)
@@ -150,6 +158,17 @@ def test_converted_experts_are_fused_only_if_that_hides_nothing(device, change, 
             each.act_fn = torch.nn.Tanh()
         elif change == "hook":
             each.act_fn.register_forward_hook(lambda *arguments: -arguments[-1])
+    silu = type(plain.act_fn)
+    if change == "global hook":
+        hook = torch.nn.modules.module.register_module_forward_hook(
+            lambda module, _, y: -y if isinstance(module, silu) else None
+        )
+        request.addfinalizer(hook.remove)
+    elif change in ("forward", "__call__"):
+        monkeypatch.setattr(silu, change, negated(getattr(silu, change)))
+    elif change == "gate":
+        plain.config._experts_implementation = "batched_mm"  # The class's own forward has the gate inline.
+        monkeypatch.setattr(Qwen3MoeExperts, "_apply_gate", negated(Qwen3MoeExperts._apply_gate))
     monkeypatch.setattr(
         nn._experts, "grouped_mlp", lambda *a, **k: fused.append(1) or nn.grouped_mlp(*a, **k)
     )
@@ -169,13 +188,14 @@ def test_convert_leaves_experts_alone_that_would_be_slower(caplog):
     sizes = {"small": (256, 128), "qwen": (2048, 768), "deepseek": (7168, 2048)}
     model = torch.nn.ModuleDict({name: new_experts("meta", *size) for name, size in sizes.items()})
     with pytest.warns(UserWarning, match=r"slower for qwen: .* rows an expert, and expert_rows is 256"):
-        assert nn.coverage(nn.convert(model, expert_rows=256)).share == 0
+        assert nn.coverage(nn.convert(model, expert_rows=np.int64(256))).share == 0
     with caplog.at_level("INFO", "kernjit"):
         report = nn.coverage(nn.convert(model))
     assert list(report.reasons) == ["small"] and list(report.missed) == [
         "small.gate_up_proj",
         "small.down_proj",
     ]
+    assert "reasons={'small': 'the experts" in repr(report)
     assert (
         type(model.small) is Qwen3MoeExperts and "slower for small: the experts are so" in caplog.messages[-1]
     )

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import SupportsIndex, TypeVar
 
 import torch
 
@@ -31,7 +31,7 @@ def convert(
     It leaves those alone that would be slower in FP8 with `expert_rows` rows each in a pass. None takes them all.
     It logs the model's `coverage`, at the level INFO.
     """
-    if expert_rows is not None and not (isinstance(expert_rows, int) and expert_rows >= 1):
+    if expert_rows is not None and not (isinstance(expert_rows, SupportsIndex) and expert_rows >= 1):
         raise ValueError(f"expert_rows is {expert_rows!r}: expected a whole number from 1, or None")
     recipe = named(recipe) if isinstance(recipe, str) else recipe
     takes_experts, converted = isinstance(checked(recipe), BlockScaling), False

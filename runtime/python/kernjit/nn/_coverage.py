@@ -21,9 +21,11 @@ class _Counts(NamedTuple):
 class Coverage(_Counts):
     """Counts the elements of a model's matrix weights."""
 
-    reasons: Mapping[str, str] = MappingProxyType(
-        {}
-    )  # Why `convert` left experts alone, by the module's name.
+    # Why `convert` left experts alone, by the module's name. It is no field, since programs unpack the two counts.
+    reasons: Mapping[str, str] = MappingProxyType({})
+
+    def __repr__(self) -> str:
+        return f"Coverage(reached={self.reached}, missed={self.missed}, reasons={dict(self.reasons)})"
 
     @property
     def share(self) -> float:

@@ -1,16 +1,21 @@
 """Transformers' stacked experts, trained through `grouped_mlp` or `grouped_linear`."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.modules import module as modules
 
+from .._own_code import is_own
 from ._grouped import grouped_linear
 from ._grouped_mlp import fuses, grouped_mlp
 from ._payoff import why_slower
+
+_SILUS = ("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation")
 
 
 class _Gather(torch.autograd.Function):
@@ -87,13 +92,17 @@ def _is_plain_swiglu(experts: Any) -> bool:
     """`grouped_mlp` calls neither the gate nor the activation, so it would hide any change to them."""
     if not experts.has_gate or experts.has_bias or "_apply_gate" in experts.__dict__:
         return False
-    if type(experts)._apply_gate.__name__ != "_default_apply_gate":
+    silu, moe = experts.act_fn, sys.modules["transformers.integrations.moe"]
+    kind = type(silu)
+    if (kind.__module__, kind.__name__) not in _SILUS or "forward" in silu.__dict__:
         return False
-    silu = experts.act_fn
-    if type(silu).__name__ not in ("SiLU", "SiLUActivation") or "forward" in silu.__dict__:
-        return False
-    return not (
-        silu._forward_hooks or silu._forward_pre_hooks or silu._backward_hooks or silu._backward_pre_hooks
+    for hooks in "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks":
+        if getattr(silu, hooks) or getattr(modules, "_global" + hooks):
+            return False
+    return (
+        kind.__call__ is torch.nn.Module.__call__
+        and is_own(kind.forward, sys.modules[kind.__module__].__file__, "forward")
+        and is_own(type(experts)._apply_gate, moe.__file__, "_default_apply_gate")
     )
 
 

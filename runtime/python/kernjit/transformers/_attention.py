@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from transformers.integrations import flash_attention, sdpa_attention
 
+from .._own_code import is_own
 from ..ops import kv_write
 from ..ops._options import Fields
 from ._layers import Projected, takes_codes
 from ._paged import Pass, angle_table
-from ._patches import has_own, is_own
+from ._patches import has_own
 
 # Transformers' own classes that `FusedAttention.forward` stands for, without "Attention". Each has the further
 # keywords that it gives the attention function, and the attributes that hold them.

@@ -13,6 +13,8 @@ from torch.nn.modules import module as modules
 from torch.utils import _contextlib
 from transformers.utils import output_capturing
 
+from .._own_code import is_own
+
 _PACKAGES = ("transformers.", "torch.nn.", "kernjit.")
 _METHODS = ("forward", "_norm")
 _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -20,12 +22,6 @@ _STOCK_FILES = (
     *(os.path.dirname(file) + os.sep for file in (transformers.__file__, torch.nn.__file__, __file__)),
     _contextlib.__file__,  # torch.no_grad
 )
-
-
-def is_own(function: Any, file: str | None, name: str) -> bool:
-    """By its code, since a wrapper may have taken the original's names. torch.compile also traces this."""
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_filename == file and code.co_name == name
 
 
 def has_own(source: Any, *names: str) -> bool:
