@@ -39,7 +39,8 @@ def gpu_seconds(work: Work, calls: int = 4) -> float:
 
 def sustained_seconds(work: Work, duration: float) -> float:
     """At the power limit: the mean over the second half of a long run."""
-    samples, end = [], time.perf_counter() + duration
+    samples: list[float] = []
+    end = time.perf_counter() + duration
     while len(samples) < 2 or time.perf_counter() < end:
         samples.append(gpu_seconds(work, calls=1))
     return statistics.mean(samples[len(samples) // 2 :])

@@ -118,7 +118,9 @@ int GemmTile::registers(const Gemm& op) const {
   const int unfolded = op.b.packed && op.a.scaled() ? 8 : 0;  // See PackedProduct::partial.
   const int promotion = op.fast_accum ? unfolded : partials(op) * right / pieces / 2 + scales;
   const bool outer_terms = op.bias || !op.a.block_scaled() || !op.b.block_scaled();
-  const int widening = op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles;
+  const int more_scales = op.b.packed && op.a.scaled() && op.promotions() > 1 ? 8 + 4 * mma_tiles : 0;
+  const int widening =
+      op.widening().registers + op.widening().registers_per_mma_tile * mma_tiles + more_scales;
   return bookkeeping + widening + mma_tiles * right / 2 + promotion + (outer_terms ? 4 * mma_tiles : 0) +
          (split > 1 ? 8 : 0) + (defer ? panels * panel_bytes(op) / (128 * panel_warps()) + 4 : 0);
 }

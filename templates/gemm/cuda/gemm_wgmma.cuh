@@ -113,7 +113,8 @@ KJ_FN void gemm_wgmma(const K& k) {
   }
   // A warp's lanes would do this one after the other, so the warps divide it.
   if (elected()) {
-    if (warp < K::kWeightParts - 1 && k.a().shape[2] != 0) prefetch_maps<K, Factor<K, true>>(k, warp + 1);
+    if (int(warp) < K::kWeightParts - 1 && k.a().shape[2] != 0)
+      prefetch_maps<K, Factor<K, true>>(k, warp + 1);
 #pragma unroll
     for (u32 first = 0; first < K::kStages; first += K::kThreads / 32) {
       if (first + warp >= K::kStages) break;
@@ -134,6 +135,7 @@ KJ_FN void gemm_wgmma(const K& k) {
   if (warp >= 4 * shared.kWarpgroups) {
     if constexpr (K::kMoveRegisters) shrink_registers<40>();
     // The left operand, the right one, or scheduling. A fourth warp may help with one operand.
+    static_assert(!K::kGathers || K::kWeightWarps == 1, "it would take the tokens' job");
     const bool helps = (K::kGatherWarps == 2 || K::kWeightWarps == 2) && warp % 4 == 3;
     const u32 job = helps ? K::kGathers && K::kSwap : warp % 4;
     if (job == 0) Producer<K, Left<K>>(k, shared, helps).run();
