@@ -323,7 +323,7 @@ def add_hook(model):
 
 
 def set_attribute(model):
-    model.model.layers[1].self_attn.scaling = 1.0
+    model.model.layers[1].self_attn.scaling /= 100  # A larger one would also magnify the rounding.
 
 
 @pytest.mark.parametrize("change", [swap_weight, add_hook, set_attribute])
