@@ -52,6 +52,13 @@ def test_python_page(device, monkeypatch):
     assert error(after.q.float() * after.scale[:, None], after.x) < 0.05
 
 
+def test_4_bit_page(device, monkeypatch):
+    after = run_page("docs/4-bit.md", device, monkeypatch)
+    codes = torch.stack([after.codes & 15, after.codes >> 4], -1).flatten(1).long()
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
+    assert error(after.y, after.x.float() @ torch.cat([sizes, -sizes])[codes].T) < 0.05
+
+
 def test_expressions_page(device, monkeypatch):
     after = run_page("docs/expressions.md", device, monkeypatch)
     x, w, r = after.x, after.w, after.r
