@@ -14,7 +14,7 @@ import vllm
 
 import kernjit
 from kernjit.ops._call import spec_watchers
-from models import rewrite
+from models import checkpoint, rewrite
 from packed_checkpoints import mxfp4_checkpoint
 from support import kernels_loaded, run
 from vllm_checkpoints import KINDS, write
@@ -105,6 +105,30 @@ def test_soft_caps(tmp_path):
     for layer in twin.model.layers:
         layer.self_attn.attn_logit_softcapping = None
     assert distance(outputs, twin)[0] > 0.1
+
+
+def with_random_sinks(folder):
+    return rewrite(
+        mxfp4_checkpoint(folder), {"model.layers.0.self_attn.sinks": 3 * torch.randn(4).bfloat16()}
+    )
+
+
+@pytest.mark.parametrize(
+    "make", [with_random_sinks, lambda folder: checkpoint(folder, "qwen3")], ids=["4", "16"]
+)
+def test_a_reload_in_the_default_mode_gives_the_new_models_bits(make, tmp_path):
+    def answer(llm):
+        steps = generate(llm, [[5, 9, 2, 7]])[0].outputs[0].logprobs
+        return [step[token].logprob for step in steps for token in sorted(step)]
+
+    old, new = make(tmp_path / "old"), make(tmp_path / "new")
+    keys = {"attention_backend": "KERNJIT", "enable_prefix_caching": False, "max_model_len": 128}
+    with host.engine(new, dtype="bfloat16", **keys) as llm:
+        expected = answer(llm)
+    with host.engine(old, dtype="bfloat16", **keys) as llm:
+        assert answer(llm) != expected
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(new)})
+        assert answer(llm) == expected
 
 
 def test_the_manifest_has_every_spec_that_the_engine_asks_for(tmp_path):

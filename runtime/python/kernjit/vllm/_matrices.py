@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from vllm import envs
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.utils import replace_parameter
 
@@ -147,14 +146,8 @@ def _hold(layer: Any, tensors: dict[str, Tensor | None]) -> None:
         setattr(layer, name, None if tensor is None else Parameter(tensor, requires_grad=False))
 
 
-def _refuse_direct_reload(place: Place) -> None:
-    if envs.VLLM_RELOAD_MODE == "direct":
-        raise place.refusal("VLLM_RELOAD_MODE=direct needs an FP8 checkpoint")
-
-
 class QuantizedAtLoad:
     def __init__(self, place: Place, format: Format) -> None:
-        _refuse_direct_reload(place)
         self.place, self.format, self.scale = place, format, f"{place.name}_scale"
 
     def finish(self, layer: Any) -> bool:
@@ -180,7 +173,6 @@ class QuantizedAtLoad:
 
 class _FourBits:
     def __init__(self, layer: Any, place: Place, format: Format) -> None:
-        _refuse_direct_reload(place)
         self.place, self.format, self.names = place, format, {}
         for stored in format.tensors("weight", place.shape):
             name, shape = place.name.removesuffix("weight") + stored.names[0], stored.shapes[0]

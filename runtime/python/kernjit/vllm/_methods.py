@@ -39,6 +39,7 @@ class KernjitMethod(QuantizeMethodBase):
         self.stock, self.formats, self.prefix = stock, formats, prefix
         # vLLM then finishes each layer as soon as it has loaded, so the model is never whole in 16 bits.
         self.uses_meta_device = quantizes
+        self.replaces_weights = quantizes
         self.batch_invariant = bool(envs.VLLM_BATCH_INVARIANT)
 
     def create_stock_weights(self, layer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -51,4 +52,6 @@ class KernjitMethod(QuantizeMethodBase):
     def find(self, layer: Any, place: Place, formats: Sequence[Format]) -> Matrix:
         if self.uses_meta_device:
             return QuantizedAtLoad(place, formats[0])
-        return find_matrix(layer, place, formats)
+        matrix = find_matrix(layer, place, formats)
+        self.replaces_weights |= not matrix.format.is_fp8
+        return matrix
