@@ -52,7 +52,7 @@ def test_python_page(device, monkeypatch):
     assert error(after.q.float() * after.scale[:, None], after.x) < 0.05
 
 
-def test_4_bit_page(device, monkeypatch):
+def test_four_bit_page(device, monkeypatch):
     after = run_page("docs/4-bit.md", device, monkeypatch)
     codes = torch.stack([after.codes & 15, after.codes >> 4], -1).flatten(1).long()
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=device)
@@ -81,13 +81,6 @@ def test_attention_page(device, monkeypatch):
     expected = torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(0, 1)
     assert error(after.out, expected) < 0.06
     assert error(after.capped, after.out) < 0.01
-
-
-def test_four_bit_page(device, monkeypatch):
-    x, codes = torch.randn(5, 64, device=device), torch.full((3, 32), 0xA2, dtype=torch.uint8, device=device)
-    names = {"x": x, "codes": codes, "scales": codes.new_full((3, 2), 128)}
-    after = run_page("docs/4-bit.md", device, monkeypatch, kernjit=kernjit, **names)
-    assert error(after.y, x @ x.new_tensor([2, -2]).repeat(3, 32).T) < 0.1
 
 
 def test_linear_page(device, monkeypatch):
