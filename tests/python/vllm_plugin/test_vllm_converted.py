@@ -10,7 +10,7 @@ import vllm_host as host  # First, since it sets up vLLM.
 import vllm
 
 from kernjit.ops import dequantize
-from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, rewrite
+from models import ACTIVATIONS_IN_16_BITS, ACTIVATIONS_IN_FP8, checkpoint, rewrite
 from packed_checkpoints import AWQ, GPTQ, awq_or_gptq_checkpoint, int4_checkpoint, mxfp4_checkpoint
 from support import error, same_bits
 from vllm_checkpoints import KINDS, twin_logits, typical_error, write
@@ -22,14 +22,22 @@ torch.set_num_threads(1)  # OpenMP's threads would hang a forked rank.
 @pytest.mark.parametrize("recipe", ["block", "rowwise"])
 def test_a_16_bit_checkpoint_is_quantized_while_it_loads(recipe, tmp_path):
     values = write(tmp_path, KINDS["fp8_dynamic"], "glm4_moe", moe_intermediate_size=96)
-    options = {"kernjit": {"recipe": recipe, "skip": ["*.0.self_attn.o_proj"]}}
+    options = {
+        "kernjit": {
+            "recipe": recipe,
+            "skip": ["*.0.self_attn.o_proj", "1.self_attn", "shared_experts.down_proj"],
+        }
+    }
     config, tokens = host.configure(tmp_path / "twin", additional_config=options), torch.randint(256, [33])
     with host.serve(config) as model:
         assert (
             typical_error(host.logits(model, tokens), twin_logits(tmp_path, tokens)) < 0.15
         )  # Rounded twice.
         wide = {name for name, p in model.model.layers.named_parameters() if p.dim() > 1 and p.itemsize == 2}
-        assert {name for name in wide if ".gate." not in name} == {"0.self_attn.o_proj.weight"}
+        assert {name for name in wide if ".gate." not in name} == {
+            *(f"{name}_proj.weight" for name in ("0.self_attn.o", "1.self_attn.qkv", "1.self_attn.o")),
+            "1.mlp.shared_experts.down_proj.weight",
+        }
         layer = model.model.layers[0].mlp.down_proj
         weight = layer.quant_method.matrix.of(layer)
         assert weight.block == {"block": (128, 128), "rowwise": "row"}[recipe]
@@ -39,13 +47,30 @@ def test_a_16_bit_checkpoint_is_quantized_while_it_loads(recipe, tmp_path):
 SMALL = {"max_model_len": 64, "dtype": "bfloat16", "attention_backend": "KERNJIT"}  # Their heads are narrow.
 
 
-def test_a_matrix_that_a_16_bit_checkpoint_lacks_is_refused(tmp_path):
-    write(tmp_path, KINDS["fp8_dynamic"], "qwen3")
+@pytest.mark.parametrize("name", ["self_attn.o_proj", "self_attn.k_proj", "mlp.experts.1.up_proj"])
+def test_a_matrix_that_a_16_bit_checkpoint_lacks_is_refused(name, tmp_path):
+    write(tmp_path, KINDS["fp8_dynamic"], "glm4_moe")
     zeros = {"model.layers.0.mlp.down_proj.weight": torch.zeros(256, 256)}  # This one is there.
-    folder = rewrite(tmp_path / "twin", zeros | {"model.layers.1.self_attn.o_proj.weight": None})
+    folder = rewrite(tmp_path / "twin", zeros | {f"model.layers.1.{name}.weight": None})
     with (
-        pytest.raises(ValueError, match=r"lacks model\.layers\.1\.self_attn"),
+        pytest.raises(ValueError, match=rf"lacks model\.layers\.1\.{name[:3]}"),
         host.serve(host.configure(folder)),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "keys", "cause"),
+    [
+        ("qwen3", {"additional_config": {"kernjit": {"skip": ["re:*.mlp"]}}}, r"skip has 're:\*.mlp'"),
+        ("qwen3", {"load_format": "sharded_state"}, "sharded_state needs FP8"),
+        ("gpt_oss", {}, "GptOssForCausalLM from a 16-bit checkpoint"),
+    ],
+)
+def test_what_a_16_bit_checkpoint_cannot_be_served_with(kind, keys, cause, tmp_path):
+    with (
+        pytest.raises(ValueError, match=cause),
+        host.serve(host.configure(checkpoint(tmp_path, kind), **keys | SMALL)),
     ):
         pass
 

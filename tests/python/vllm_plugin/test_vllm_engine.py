@@ -156,3 +156,13 @@ def test_the_manifest_has_every_spec_that_the_engine_asks_for(tmp_path):
     assert any({"norm", "rope", "k_cache"} <= json.loads(spec).keys() for spec in asked)
     assert any("residual" in json.loads(spec) for spec in asked)
     assert asked <= listed
+
+
+def test_the_manifest_of_a_model_whose_layers_name_their_device(tmp_path):
+    sizes = {"hidden_size": 256, "num_attention_heads": 2, "num_experts": 16, "num_hidden_layers": 2}
+    layers = ["linear_attention", "full_attention"]
+    transformers.Qwen3NextConfig(
+        architectures=["Qwen3NextForCausalLM"], dtype="bfloat16", layer_types=layers, **sizes
+    ).save_pretrained(tmp_path)
+    kernels = json.loads(run(sys.executable, "-m", "kernjit.vllm", tmp_path))["kernels"]
+    assert {"gemm", "moe"} <= {spec["op"] for spec in kernels}

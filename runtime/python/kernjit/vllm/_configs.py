@@ -113,7 +113,7 @@ class Kernjit16BitConfig(_OnKernjit):
         options = self._begin_layer()
         formats = [named_format(options.recipe or "block")]
         is_skipped = _SENSITIVE.search(prefix) or should_ignore_layer(
-            prefix, options.skip, self.packed_modules_mapping, use_fnmatch=True
+            prefix, options.skip_patterns, self.packed_modules_mapping, use_fnmatch=True
         )
         if isinstance(layer, LinearBase):
             is_slow = layer.input_size % 16 or layer.output_size % 16

@@ -91,7 +91,7 @@ def _bind_caches(config: Any) -> list[str]:
 def _specs_of_rank(config: Any, is_fused: bool) -> Specs:
     config.compilation_config.static_forward_context.clear()
     with rehearsal() as specs, set_default_torch_dtype(config.model_config.dtype):
-        model = initialize_model(config)
+        model = initialize_model(config).to("meta")  # Some layers name their device.
         for module in model.modules():
             if isinstance(method := getattr(module, "quant_method", None), KernjitMethod):
                 method.process_weights_after_loading(module)

@@ -159,8 +159,9 @@ class QuantizedAtLoad:
         # vLLM leaves zeros where a checkpoint has no tensor.
         loading = get_layerwise_info(layer)
         is_partial = not weight.is_meta and loading.load_numel < (loading.load_numel_total or 0)
-        if is_partial and not weight.flatten(-2).any(-1).all():
-            raise ValueError(f"the checkpoint lacks {self.place.prefix}.{self.place.name}")
+        shards = weight.split(list(self.place.shards), -2)
+        if is_partial and not all(shard.flatten(-2).any(-1).all() for shard in shards):
+            raise ValueError(f"the checkpoint lacks {self.place.prefix}.{self.place.name}, or a part of it")
         if self.place.arrange is not None:
             weight = self.place.arrange(weight)
         codes = quantize(weight, {"preset": "vllm_group", "block": self.format.block})

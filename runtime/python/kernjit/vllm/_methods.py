@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels.linear import MPLinearKernel, register_linear_kernel
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.layers.quantization.online.requantization import (
@@ -50,8 +51,14 @@ class KernjitMethod(QuantizeMethodBase):
             initialize_online_processing(layer)
 
     def find(self, layer: Any, place: Place, formats: Sequence[Format]) -> Matrix:
-        if self.uses_meta_device:
-            return QuantizedAtLoad(place, formats[0])
-        matrix = find_matrix(layer, place, formats)
+        matrix = (
+            QuantizedAtLoad(place, formats[0])
+            if self.uses_meta_device
+            else find_matrix(layer, place, formats)
+        )
         self.replaces_weights |= not matrix.format.is_fp8
+        load_format = get_current_vllm_config().load_config.load_format
+        # It copies what was saved, which is finished, into parameters that have the checkpoint's shapes.
+        if "sharded" in load_format and (self.replaces_weights or matrix.format.block == "tensor"):
+            raise place.refusal(f"--load-format {load_format} needs FP8 weights with row or block scales")
         return matrix

@@ -16,6 +16,7 @@ _REFUSED = {
     "nemotron_shortcut": "it has methods of its own for experts",
 }
 _REFUSED_IN_16_BITS = {
+    "gpt_oss": "it writes its experts' weights past their loader",
     "inkling": "it writes its experts' weights past their loader",
     "qwen4_exp": "the format of its n-gram table follows the checkpoint's",
     "step5": "its sparse attention reads 16-bit weights itself",

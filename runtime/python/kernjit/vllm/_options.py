@@ -1,5 +1,6 @@
 """What the user asks of the plugin, in `--additional-config '{"kernjit": {...}}'`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -26,6 +27,17 @@ class Options:
                 raise ValueError(
                     f"additional_config.{NAME}.{key} is {vars(self)[key]!r}: expected {expected}"
                 )
+        for entry in self.skip:
+            try:
+                re.compile(entry[3:] if entry.startswith("re:") else "")
+            except re.error as error:
+                raise ValueError(f"additional_config.{NAME}.skip has {entry!r}: {error}") from None
+
+    @property
+    def skip_patterns(self) -> list[str]:
+        """For vLLM, which matches whole names. An entry may also be some parts of a name."""
+        names = [entry for entry in self.skip if not entry.startswith("re:")]
+        return [*self.skip, *(form.format(name) for name in names for form in ("*.{}", "{}.*", "*.{}.*"))]
 
 
 def options_of(vllm_config: Any) -> Options:
