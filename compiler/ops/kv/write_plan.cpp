@@ -14,9 +14,9 @@ namespace {
 using Part = KvWrite::Part;
 
 constexpr int kWarp = 32;
-constexpr int kResidentThreads = 640;       // Leaves each 96 registers.
 constexpr int kMostSharedBytes = 96 << 10;  // That a block can have on every target.
 constexpr i64 kFewTokens = 256;             // Up to here latency counts for more than bandwidth.
+constexpr int kTokensAhead = 512;           // Of a prefetch: a few microseconds of work.
 
 // What the candidates differ in. None of it changes the result's bits.
 struct Choice {
@@ -170,6 +170,15 @@ int warp_bytes(const KvWrite& op, const Choice& choice) {
   return bytes;
 }
 
+// On an SM. Left to itself, ptxas spills a little to reach the next step of occupancy.
+int resident_threads(const KvWrite& op, const Plan& plan) {
+  const bool lean = std::ranges::all_of(op.parts, [](const Part& part) {
+    const bool lean_rope = !part.rope || (!part.rope->sections && part.rope->cos_sin.dtype == DType::bf16);
+    return part.in.dtype == DType::bf16 && lean_rope;
+  });
+  return lean && plan.slow_because.empty() ? 1024 : 640;  // Each has 64 or 96 registers.
+}
+
 Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   int stripe_tokens = 1;
   for (const Part& part : op.parts) stripe_tokens = std::max(stripe_tokens, Spread(part, choice).tokens);
@@ -200,11 +209,11 @@ Plan cuda_plan(const KvWrite& op, const Choice& choice) {
   }
   const Extent warps = ceil_div(op.rows(), stripe_tokens) * stripe_warps;
   launch.threads = choice.threads;
-  // Left to itself, ptxas spills a little to reach the next step of occupancy.
-  launch.blocks_per_sm = long_heads ? 1 : kResidentThreads / choice.threads;
+  launch.blocks_per_sm = long_heads ? 1 : resident_threads(op, plan) / choice.threads;
   launch.work = ceil_div(warps, choice.threads / kWarp);
   launch.shared_bytes = choice.threads / kWarp * warp_bytes(op, choice);
   launch.constant("kWarpBytes", warp_bytes(op, choice));
+  launch.constant("kTokensAhead", choice.heads > 1 ? kTokensAhead : 0);
   launch.constant("kStripeTokens", stripe_tokens);
   launch.constant("kStripeWarps", stripe_warps);
   launch.extent("warps", warps);

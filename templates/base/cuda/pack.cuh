@@ -83,6 +83,8 @@ KJ_FN void store_if(bool wanted, void* to, const u32* w) {
   }
 }
 
+KJ_FN void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // From global memory, the first `count` elements and zeros after them; `count` may be any number. Each
 // access takes kWidth elements, which the planner picks to divide both the alignment and every possible
 // count.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/cuda/pack.cuh"
 #include "gemm/cuda/gemm_sums.cuh"
 
 // How an epilogue's inputs reach the threads that hold their sums.
@@ -48,7 +49,7 @@ KJ_FN void prefetch_inputs(const K& k, const Tile& tile, int step, int steps) {
 #pragma unroll 1
     for (int i = step * 32 + threadIdx.x % 32; i < count; i += steps * 32) {
       const int column = lesser<int>(tile.n + i % kAcross * kRun, tile.n_end - 1);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(input.at(tile.batch, tile.m + i / kAcross, column)));
+      prefetch(input.at(tile.batch, tile.m + i / kAcross, column));
     }
   });
 }

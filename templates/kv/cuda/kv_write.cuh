@@ -22,6 +22,15 @@ KJ_FN Slot slot_of(const P& part, i64 token) {
   return slot;
 }
 
+// Angles wait for their position, so from DRAM the two take twice as long as the rows. One warp of each
+// stripe brings into L2 what a later stripe will need.
+template <class P>
+KJ_FN void prefetch_token(const P& part, i64 token, i64 position) {
+  constexpr int kLane = 2 * P::kPairs / P::kGroup;
+  if (in_table(part, position)) prefetch(part.cos_sin().at(position, threadIdx.x % P::kGroup * kLane));
+  if constexpr (P::kCached) prefetch(part.slots().at(token));
+}
+
 // `lead` is k, which stands for every part that follows it, or a part that does not.
 template <class K, class P>
 KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 warp) {
@@ -38,6 +47,8 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
   const Share<P> share;
   const Inbox<P> inbox(memory);
   Rope<P> rope(lead, loaded_token(lead, first_token + group));
+  const i64 later_token = loaded_token(lead, first_token + group + (warp == 0 ? K::kTokensAhead : 0));
+  const Rope<P> later(lead, later_token);
 #pragma unroll 1
   for (int row = 0; row < task.rows; ++row) {
     const i64 token = loaded_token(lead, first_token + token_in_warp(row));
@@ -59,6 +70,7 @@ KJ_FN void write_rows(const K& k, const P& lead, u8* memory, i64 stripe, u32 war
     __syncwarp();
     rope.load_angles(lead);
     __syncwarp();
+    if (K::kTokensAhead > 0 && warp == 0) prefetch_token(lead, later_token, later.position[0]);
   }
   float factor = factor_for<P>(float_of(scale));
   inbox.wait();
