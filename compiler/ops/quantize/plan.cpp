@@ -63,7 +63,7 @@ class Planner {
   std::vector<Candidate> tile_candidates(RowRange rows) const {
     // Tiles that a stack has past the matrix's end cost a thread block each, so short matrices get none.
     const i64 height = padded(column_major()).extent(-2).constant().value_or(column_major() ? 0 : rows.max);
-    const double best_stack = height > kFewRows ? 8 : 1;
+    const double best_stack = height > kFewRows ? 4 : 1;
     std::vector<Candidate> candidates;
     for (const int stack : {1, 2, 4, 8, 16, 32}) {
       if (stack > 1 && grid_.block == Block::row) break;

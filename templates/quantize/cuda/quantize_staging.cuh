@@ -9,6 +9,7 @@ template <class K>
 struct StagedTile {
   using In = typename K::In;
   static constexpr u32 kPitch = K::kTileCols * sizeof(In);
+  static constexpr u32 kAbreast = 4 / sizeof(In);
   alignas(128) u8 bytes[K::kTileRows * kPitch];
 
   // Each band of eight rows has a swizzle of its own, so that lanes that divide a column among them spread
@@ -36,16 +37,26 @@ struct StagedTile {
     }
   }
 
-  // `row` is a multiple of 8. The swizzle reaches across rows that are shorter than 128 bytes.
-  KJ_FN Pack<f32> down(u32 row, u32 col) const {
+  // Eight rows of the kAbreast columns that share a word.
+  struct Strip {
+    u32 word[kPack];
+  };
+
+  // `row` is a multiple of 8, and `col` of kAbreast. The swizzle reaches across rows that are shorter than
+  // 128 bytes.
+  KJ_FN Strip down(u32 row, u32 col) const {
     const u32 first = offset(row, col);
-    Pack<f32> values;
+    Strip strip;
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      const u8* element = bytes + (first ^ i * kPitch % 128) + i * kPitch / 128 * 128;
-      values.word[i] = bits_of(widen(*reinterpret_cast<const In*>(element)));
-    }
-    return values;
+    for (int i = 0; i < kPack; ++i)
+      strip.word[i] =
+          *reinterpret_cast<const u32*>(bytes + (first ^ i * kPitch % 128) + i * kPitch / 128 * 128);
+    return strip;
+  }
+
+  static KJ_FN float element(u32 word, u32 col) {
+    if constexpr (kSame<In, bf16>) return float_of(__byte_perm(word, 0, col % 2 ? 0x3244 : 0x1044));
+    return Pack<In>{word >> col % kAbreast * 16}[0];
   }
 
   // This thread's share of the largest magnitude.

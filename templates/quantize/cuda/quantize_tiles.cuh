@@ -11,6 +11,8 @@
 
 template <class K>
 struct TileQuantizer {
+  using In = typename K::In;
+  static constexpr u32 kAbreast = StagedTile<K>::kAbreast;
   static constexpr u32 kLines = K::kTileCols + (K::kHasStraight ? K::kTileRows : 0);  // Flipped ones first.
   static constexpr u32 kLanes = K::kThreads / kLines;                                 // That scan one line.
   static constexpr u32 kBlocksPerLine = K::kTileRows / K::kBlockCols;
@@ -28,16 +30,19 @@ struct TileQuantizer {
     constexpr u32 kPacks = K::kBlockCols / kPack;
     const u32 start = block * K::kBlockCols;
     if (flipped) {
-      float amax = 0;
+      // The lanes of the columns in one word divide its rows, in an order that spreads them over the banks.
+      u32 largest = 0;
 #pragma unroll 1
-      for (u32 pack = threadIdx.x % kLanes; pack < kPacks; pack += kLanes) {
-        const Pack<f32> values = tile.down(start + pack * kPack, line);
+      for (u32 i = threadIdx.x % (kAbreast * kLanes); i < kPacks; i += kAbreast * kLanes) {
+        const u32 pack = kPacks < 8 ? i : (i & ~5) | (i & 1) << 2 | (i >> 2 & 1);
+        const auto strip = tile.down(start + pack * kPack, line - line % kAbreast);
 #pragma unroll
-        for (int i = 0; i < kPack; ++i) amax = max_abs(amax, values[i]);
+        for (const u32 word : strip.word) largest = larger_magnitudes<In>(largest, word);
       }
-      return amax;
+      if (kAbreast > 1) largest = larger_magnitudes<In>(largest, __shfl_xor_sync(kAllLanes, largest, kLanes));
+      return max_abs(0, tile.element(largest, line));
     }
-    Pack<typename K::In> largest{};
+    Pack<In> largest{};
 #pragma unroll 1
     for (u32 pack = 0; pack < kPacks; pack += kLanes) {
       // Neighbouring lines go in different orders, or they would meet in one bank.
@@ -82,10 +87,12 @@ struct TileQuantizer {
     __syncthreads();
   }
 
-  // Sixteen lanes take a run of one line, so that their stores fill a cache line.
+  // Sixteen lanes take a run of one line, so that their stores fill a cache line. Down a column only eight
+  // lie in different banks.
   template <bool kFlipped, int kWidth, class Factor>
   KJ_FN void store(const View<typename K::Out, 4>& q, Factor factor) const {
-    constexpr int kRun = 16, kStep = K::kThreads / kRun;
+    constexpr int kRun = kFlipped ? 8 : 16, kAtOnce = kFlipped ? kAbreast : 1,
+                  kStep = K::kThreads / kRun * kAtOnce;
     // The planner cannot count on a named extent being a multiple of 8, but most launches' are.
     const bool whole = kFlipped && kWidth < kPack && q.stride[3] == 1 &&
                        (u64(q.data) | q.shape[3] | q.stride[0] | q.stride[1] | q.stride[2]) % kPack == 0;
@@ -95,17 +102,25 @@ struct TileQuantizer {
     const int cols = region.cols_out;
 #pragma unroll 1
     for (u32 run = 0; run < K::kTileRows; run += kRun * kPack) {
-      const int first_line = threadIdx.x / kRun, at = run + threadIdx.x % kRun * kPack;
+      const int first_line = threadIdx.x / kRun * kAtOnce, at = run + threadIdx.x % kRun * kPack;
       auto* to = q.at(region.batch.outer, region.batch.inner, (kFlipped ? region.col : row) + first_line,
                       (kFlipped ? row : region.col) + at);
 #pragma unroll 1
       for (int line = first_line; line < (kFlipped ? cols : rows); line += kStep, to += kStep * q.stride[2]) {
-        const Caster<K> cast(factor(kFlipped ? line : K::kTileCols + line, u32(at) / K::kBlockCols));
         const auto values = read<kFlipped>(line, at);
-        const auto codes = cast([&](int i) { return values[i]; });
-        const int count = (kFlipped ? rows : cols) - at;
-        if (whole) store_pack<kPack>(to, 1, count, codes);
-        if (!whole) store_pack<kWidth>(to, q.stride[3], count, codes);
+#pragma unroll
+        for (int next = 0; next < kAtOnce; ++next) {
+          const Caster<K> cast(factor(kFlipped ? line + next : K::kTileCols + line, u32(at) / K::kBlockCols));
+          const auto codes = cast([&](int i) {
+            if constexpr (kFlipped)
+              return tile.element(values.word[i], next);
+            else
+              return values[i];
+          });
+          const int count = !kFlipped ? cols - at : line + next < cols ? rows - at : 0;
+          if (whole) store_pack<kPack>(to + next * q.stride[2], 1, count, codes);
+          if (!whole) store_pack<kWidth>(to + next * q.stride[2], q.stride[3], count, codes);
+        }
       }
     }
   }
