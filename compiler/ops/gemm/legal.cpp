@@ -37,11 +37,8 @@ std::vector<GemmTile> with_stores(const Gemm& op, const GemmTile& tile) {
   return result;
 }
 
-// A deferred round leaves from within the next mainloop, which must have a step.
 bool can_defer(const Gemm& op, const GemmTile& tile) {
-  // A name's bounds must not change a plan.
-  const bool has_steps = op.k().constant().value_or(0) > 0 && !op.k_ends;
-  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && !op.widens() && has_steps &&
+  return tile.panels > 0 && tile.rounds(op) > 1 && op.fast_accum && !op.widens() && !op.k_ends &&
          tile.teams == 1 && tile.split == 1;
 }
 
@@ -124,8 +121,8 @@ std::vector<GemmTile> wgmma_shapes(const Gemm& op) {
     // Widening hides under another warpgroup's products, which
     // teams that take turns would prevent, and each piece would repeat it.
     const bool cannot_widen = op.widens() && (!tile.swap || tile.teams > 1 || tile.pieces > 1);
-    // A third warpgroup only pays by hiding the widening, and its 192 rows cannot be cast.
-    const bool third_is_useless = tile.warpgroups == 3 && (!op.widens() || op.cast);
+    // A third warpgroup only pays by hiding widening or promotion, and its 192 rows cannot be cast.
+    const bool third_is_useless = tile.warpgroups == 3 && ((op.fast_accum && !op.widens()) || op.cast);
     return cannot_cast || cannot_widen || third_is_useless || !tile.has_registers(op);
   });
   return result;

@@ -239,6 +239,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   if (tile.panels > 0)
     launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDynamicSchedule", launch.has_counter);
+  launch.constant("kReadsAhead", tile.reads_ahead(op));
   launch.constant("kEarlyCounts", op.early_counts);
   launch.constant("kGatherWarps", tile.gather_warps(op));
   launch.constant("kWeightWarps", tile.weight_warps(op));
@@ -254,7 +255,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kTeamWarpgroups", tile.warpgroups);
   launch.constant("kTakesTurns", tile.takes_turns(op));
   launch.constant("kStaggerSteps", tile.stagger_steps(op));
-  launch.constant("kMoveRegisters", tile.moves_registers(op));
+  launch.constant("kMovedRegisters", tile.moves_registers(op) ? tile.registers_after_move() : 0);
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanelWarps", tile.panel_warps());
   launch.constant("kPanelRows", tile.panel_rows());

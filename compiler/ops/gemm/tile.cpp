@@ -9,7 +9,6 @@
 namespace jit {
 namespace {
 
-constexpr int kRegistersAfterMove = 232;
 constexpr int kSwizzleAlign = 1024;
 constexpr double kFlopsOfLongProduct = 1.4e11;
 constexpr i64 kTypicalBatches = 16;
@@ -23,7 +22,7 @@ int even_share_of_registers(const GemmTile& tile) {
 }
 
 int most_registers(const Gemm& op, const GemmTile& tile) {
-  return tile.moves_registers(op) ? kRegistersAfterMove : even_share_of_registers(tile);
+  return tile.moves_registers(op) ? tile.registers_after_move() : even_share_of_registers(tile);
 }
 
 // For 16 bits beside each result.
@@ -40,10 +39,7 @@ int GemmTile::gather_warps(const Gemm& op) const {
 // Staggering pays where a lone warpgroup keeps the tensor cores busy: with wide sums that need no promotion.
 int GemmTile::stagger_steps(const Gemm& op) const {
   if (warpgroups != 2 || mma_tiles * right < 96 || !op.fast_accum || op.widens()) return 0;
-  const i64 steps = ceil_div(op.k().constant().value_or(0), Gemm::kDepth);
-  if (split > 1 || shares_runs(op) || op.k_ends || steps <= stages) return 0;
-  // The ring must hold those steps. Deferred stores, which leave at step steps / 2, must not wait for it.
-  return static_cast<int>(std::min<i64>({3, stages, (steps - 1) / 2}));
+  return split > 1 || shares_runs(op) || op.k_ends ? 0 : 3;
 }
 
 // Unless it transposes, a swapped tile stores single bytes, and has a run spread over its warps, which only
@@ -91,6 +87,12 @@ int GemmTile::partials(const Gemm& op) const {
   return right <= 192 ? pieces : 1;
 }
 
+// With three warpgroups, two keep the tensor cores busy anyway.
+bool GemmTile::reads_ahead(const Gemm& op) const {
+  if (op.fast_accum || op.widens() || op.parts() > 1 || warpgroups == 3) return false;
+  return registers(op) + (scale_span(op, !swap) == 1 ? right / 4 + 8 : 0) <= most_registers(op, *this);
+}
+
 int GemmTile::scale_span(const Gemm& op, bool of_b) const {
   const Gemm::Factor& factor = of_b ? op.b : op.a;
   if (!factor.block_scaled()) return of_b ? n() : m();
@@ -112,7 +114,7 @@ int GemmTile::scale_registers(const Gemm& op) const {
 }
 
 int GemmTile::registers(const Gemm& op) const {
-  const int bookkeeping = op.fast_accum && !defer ? 32 : 34;
+  const int bookkeeping = warpgroups == 3 && !op.widens() ? 26 : op.fast_accum && !defer ? 32 : 34;
   // Of four parts, the compiler loads the next one's scales early.
   const int scales = scale_registers(op) * (op.parts() == Gemm::kMostParts ? 2 : 1);
   const int unfolded = op.b.packed && op.a.scaled() ? 8 : 0;  // See PackedProduct::partial.
@@ -126,7 +128,8 @@ int GemmTile::registers(const Gemm& op) const {
 }
 
 bool GemmTile::moves_registers(const Gemm& op) const {
-  return consumers() == 2 && resident == 1 && registers(op) + 32 > even_share_of_registers(*this);
+  const bool may_move = consumers() == 2 || (consumers() == 3 && !op.widens());
+  return may_move && resident == 1 && registers(op) + 32 > even_share_of_registers(*this);
 }
 
 bool GemmTile::has_registers(const Gemm& op) const { return registers(op) <= most_registers(op, *this); }

@@ -67,6 +67,8 @@ struct GemmTile {
   int right_bytes(const Gemm& op) const { return right * Gemm::kDepth * (swap ? op.a : op.b).bytes(); }
   // Sets of registers for sums that await promotion.
   int partials(const Gemm& op) const;
+  // Whether a promoting warpgroup reads the next step's scales under this step's products.
+  bool reads_ahead(const Gemm& op) const;
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;
@@ -75,6 +77,7 @@ struct GemmTile {
   int registers(const Gemm& op) const;
   // Whether the consumers need more than their share, which the producers then give up.
   bool moves_registers(const Gemm& op) const;
+  int registers_after_move() const { return consumers() == 2 ? 232 : 160; }
   bool has_registers(const Gemm& op) const;
   // The slot of the epilogue's input that is loaded whole into registers, or 0. See gemm_held_input.cuh.
   int held_input(const Gemm& op) const;

@@ -141,12 +141,12 @@ class RingConsumer : public RingPosition<kStages> {
   }
 
   // For a whole warp, once wait_for_mma has covered the instructions that read the stage.
-  KJ_FN void release(Finished stage) const {
+  KJ_FN void release(Finished stage, bool wanted = true) const {
     random_delay();
     const u32 empty = shared_address(&this->barriers.empty[stage.index]) + stage.zero,
               lane = threadIdx.x % 32;
-    if (kPeers == 1 && lane == 0) arrive(empty);
-    if (kPeers > 1 && lane < kPeers) arrive_in_peer(empty, first_peer + lane);
+    if (kPeers == 1 && wanted & (lane == 0)) arrive(empty);
+    if (kPeers > 1 && wanted & (lane < kPeers)) arrive_in_peer(empty, first_peer + lane);
   }
   KJ_FN void release(Stage stage) const { release(finish(stage)); }
 

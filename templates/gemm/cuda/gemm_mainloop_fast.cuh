@@ -19,13 +19,14 @@ class FastMainloop : public Mainloop<K> {
  public:
   using Base::Base;
 
-  // When staggered, the ring is shorter than a tile: so the first warpgroup cannot signal twice before the
-  // second has waited.
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();  // Or the ptxas of CUDA 12.8 serializes the instructions.
 #pragma unroll
     for (auto& mma_tile : sums.value) pin(mma_tile);
-    const bool staggers = kStaggerSteps > 0 && !Base::has_no_rows(tile, 1);
+    // The ring must be shorter than the tile, or the first warpgroup could signal twice before the second has
+    // waited. And the deferred stores must leave before that wait.
+    const bool is_long = steps > greater(K::kStages, 2 * kStaggerSteps);
+    const bool staggers = kStaggerSteps > 0 && is_long && !Base::has_no_rows(tile, 1);
     const int yield_step = staggers && this->warpgroup == 1 ? steps - kStaggerSteps : -1;
     typename Base::Stage previous;
 #pragma unroll 1
@@ -49,6 +50,9 @@ class FastMainloop : public Mainloop<K> {
       if constexpr (kDeferStore) {
         if (step == steps / 2) hooks.halfway();
       }
+    }
+    if constexpr (kDeferStore) {
+      if (steps == 0) hooks.halfway();
     }
     if (staggers && this->warpgroup == 0) signal_threads(kTurnBarrier, 256);
     hooks.issued();

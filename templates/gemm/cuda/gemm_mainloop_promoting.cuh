@@ -7,15 +7,19 @@
 // A part is summed in units of one piece of one MMA tile. The tensor cores idle while a warpgroup promotes a
 // unit, unless they have another's to run, or its own next one in a second set of partials. No unit stays in
 // flight round the loop: ptxas would serialize them all.
+//
+// So whatever lies between a step's last unit and the next one's first costs time. With K::kReadsAhead that
+// is the promotion alone: the next step's scales are read before it, and the stage is released after it.
 template <class K>
 class PromotingMainloop : public Mainloop<K> {
   using Base = Mainloop<K>;
   using Base::kPiece, Base::ring, Base::shared;
   static constexpr int kParts = K::kParts, kPieces = K::kPieces, kSets = K::kPartialSets;
   static constexpr int kPartUnits = K::kMmaTiles * kPieces, kUnits = kParts * kPartUnits;
-  // A narrow wgmma is too short to hide a fence, and has few scales.
-  static constexpr bool kTakesReceipt = Base::kThreadsRead && Right<K>::kTile <= 64;
-  static_assert(kChunks % kParts == 0);
+  static constexpr bool kAhead = K::kReadsAhead;
+  // A narrow wgmma is too short to hide a fence, and a fence would also wait for what is read ahead.
+  static constexpr bool kTakesReceipt = Base::kThreadsRead && (Right<K>::kTile <= 64 || kAhead);
+  static_assert(kChunks % kParts == 0 && (kParts == 1 || !kAhead));
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
   static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
 
@@ -24,41 +28,61 @@ class PromotingMainloop : public Mainloop<K> {
 
   KJ_FN void run(const Tile& tile, int steps, Sums<K>& sums, auto hooks) {
     sums.clear();
-    bool landed = false;
-    Select<kTakesReceipt, Receipt, bool> receipt{};
-    u32 descriptor = ring.stage().descriptor(shared.stages);
+    Carried carried{.descriptor = ring.stage().descriptor(shared.stages)};
+    if (kAhead && steps > 0) {
+      ring.wait();
+      carried.scales = scales_in(shared, ring.stage(), tile, 0);
+    }
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      if (__builtin_expect(!landed, 0)) ring.wait();
-      sum_step(tile, sums, descriptor, landed, receipt);
+      if (!kAhead && __builtin_expect(!carried.landed, 0)) ring.wait();
+      sum_step(tile, sums, carried, step == 0, step + 1 == steps);
     }
+    if (kAhead && steps > 0) ring.release(carried.finished);
     hooks.issued();
   }
 
  private:
+  // From one step to the next.
+  struct Carried {
+    u32 descriptor;
+    bool landed = false;
+    StepScales<K> scales = {};
+    typename Base::Ring::Finished finished = {};
+    Select<kTakesReceipt, Receipt, bool> receipt = {};
+  };
+
   // Under the last unit, the next step is prepared.
-  KJ_FN void sum_step(const Tile& tile, Sums<K>& sums, u32& descriptor, bool& landed, auto& receipt) {
+  KJ_FN void sum_step(const Tile& tile, Sums<K>& sums, Carried& carried, bool is_first, bool is_last) {
     const auto stage = ring.stage();
     StepScales<K> scales[kParts];
-    typename Base::Ring::Finished finished;
+    const auto finish = [&] {
+      if constexpr (kTakesReceipt) return ring.finish(stage, carried.receipt);
+      return ring.finish(stage);
+    };
     const auto start = [&](int unit) {
       const int part = unit / kPartUnits;
       if (unit % kPartUnits == 0) {
         // First: once wgmma runs, it keeps shared memory so busy that these reads would return late.
-        scales[part] = scales_in(shared, stage, tile, part);
+        scales[part] = kAhead ? carried.scales : scales_in(shared, stage, tile, part);
         asm volatile("" ::: "memory");
-        if constexpr (kTakesReceipt) scales[part].add_to(receipt);
+        if constexpr (kTakesReceipt) scales[part].add_to(carried.receipt);
       }
       pin(partials[unit % kSets]);
       begin_mma();
-      this->multiply(partials[unit % kSets], descriptor, part, mma_tile_of(unit), unit % kPieces, false);
+      this->multiply(partials[unit % kSets], carried.descriptor, part, mma_tile_of(unit), unit % kPieces,
+                     false);
       commit_mma();
+      if (kAhead && unit == 0) ring.release(carried.finished, !is_first);
       if (unit + 1 < kUnits) return;
-      if (!kTakesReceipt) finished = ring.finish(stage);
+      if (kAhead || !kTakesReceipt) carried.finished = finish();
       ring.advance();
-      landed = ring.has_landed();
-      descriptor = ring.stage().descriptor(shared.stages);
-      asm volatile("" : "+r"(descriptor));  // Or it is worked out only at the top of the loop.
+      if (!kAhead) carried.landed = ring.has_landed();
+      if (kAhead && !is_last) ring.wait();
+      // The last step reads its own again, for nothing: a branch would cost a copy of each scale.
+      if (kAhead) carried.scales = scales_in(shared, is_last ? stage : ring.stage(), tile, 0);
+      carried.descriptor = ring.stage().descriptor(shared.stages);
+      asm volatile("" : "+r"(carried.descriptor));  // Or it is worked out only at the top of the loop.
     };
 #pragma unroll
     for (int unit = 0; unit < kSets; ++unit) start(unit);
@@ -66,10 +90,7 @@ class PromotingMainloop : public Mainloop<K> {
     for (int unit = 0; unit < kUnits; ++unit) {
       unit + 1 < kUnits ? wait_for_mma<kSets - 1>() : wait_for_mma<0>();
       pin(partials[unit % kSets]);
-      if (unit + 1 == kUnits) {
-        if constexpr (kTakesReceipt) finished = ring.finish(stage, receipt);
-        ring.release(finished);
-      }
+      if (!kAhead && unit + 1 == kUnits) ring.release(kTakesReceipt ? finish() : carried.finished);
       scales[unit / kPartUnits].promote(sums, mma_tile_of(unit), partials[unit % kSets],
                                         unit % kPieces * kPiece / 2);
       if (unit + kSets < kUnits) start(unit + kSets);

@@ -113,8 +113,9 @@ KJ_FN void gemm_wgmma(const K& k) {
   }
   // A warp's lanes would do this one after the other, so the warps divide it.
   if (elected()) {
-    if (int(warp) < K::kWeightParts - 1 && k.a().shape[2] != 0)
-      prefetch_maps<K, Factor<K, true>>(k, warp + 1);
+    if constexpr (K::kWeightParts > 1) {
+      if (warp < K::kWeightParts - 1 && k.a().shape[2] != 0) prefetch_maps<K, Factor<K, true>>(k, warp + 1);
+    }
 #pragma unroll
     for (u32 first = 0; first < K::kStages; first += K::kThreads / 32) {
       if (first + warp >= K::kStages) break;
@@ -133,7 +134,7 @@ KJ_FN void gemm_wgmma(const K& k) {
   if constexpr (kMulticast) cluster_wait();
 
   if (warp >= 4 * shared.kWarpgroups) {
-    if constexpr (K::kMoveRegisters) shrink_registers<40>();
+    if constexpr (K::kMovedRegisters > 0) shrink_registers<K::kThreads == 512 ? 32 : 40>();
     // The left operand, the right one, or scheduling. A fourth warp may help with one operand.
     static_assert(!K::kGathers || K::kWeightWarps == 1, "it would take the tokens' job");
     const bool helps = (K::kGatherWarps == 2 || K::kWeightWarps == 2) && warp % 4 == 3;
@@ -145,7 +146,7 @@ KJ_FN void gemm_wgmma(const K& k) {
     }
     if constexpr (kSplitAlone) cluster_wait();
   } else {
-    if constexpr (K::kMoveRegisters) grow_registers<232>();
+    if constexpr (K::kMovedRegisters > 0) grow_registers<K::kMovedRegisters>();
     if constexpr (kSplitAlone) cluster_wait();
     Consumer<K>(k, shared, warp / 4).run();
   }

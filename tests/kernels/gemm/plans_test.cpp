@@ -39,7 +39,7 @@ class GemmPlans : public GemmPlansFixture {
         {WITH(tile.swap && tile.panels > 0), WITH(tile.swap && tile.right > 128), WITH(tile.panels == 0),
          WITH(!tile.swap && tile.warpgroups > 1), WITH(tile.teams > 1), WITH(tile.cluster_m > 1),
          WITH(tile.cluster_n > 1), WITH(tile.resident > 1), WITH(!tile.swap && tile.panels > 1),
-         WITH(tile.mma_tiles > 1), WITH(tile.pieces > 1 || tile.defer)},
+         WITH(tile.mma_tiles > 1), WITH(tile.pieces > 1 || tile.defer), WITH(tile.warpgroups == 3)},
         counts);
   }
 
@@ -146,9 +146,37 @@ TEST_P(GemmPlans, DeferredStores) {
   check_plans(spec, {WITH(tile.defer && tile.swap), WITH(tile.defer && !tile.swap)});
 }
 
-// K is barely longer than the ring, and the last rows leave the second warpgroup with none.
+TEST_P(GemmPlans, DeferredStoresUnderANamedKOfAnyLength) {
+  GemmSpec spec = gemm_of({kMany, "K"}, {kN, "K"});
+  spec.fast_accum = true;
+  spec.bias = {f32};  // So that an empty sum is no run of zeros.
+  spec.dims["K"].multiple_of = 16;
+  for (const std::string& plan : plans_with(spec, {WITH(tile.defer && tile.swap && tile.warpgroups == 2),
+                                                   WITH(tile.defer && !tile.swap && tile.warpgroups == 2)})) {
+    SCOPED_TRACE(plan);
+    Runtime tuned = runtime_with(spec, plan);
+    for (const int k : {0, 16, 768, 784, 1552}) check(spec, {{{"K", k}}}, tuned);
+  }
+}
+
+// A step holds its stage until the next has landed, and a tile's first and last steps have no neighbour.
+TEST_P(GemmPlans, ScalesAreReadAheadInShortTilesAndRings) {
+  for (const std::int64_t k : {16, 144, 528}) {
+    GemmSpec spec = gemm_of({kMany, k}, {kN, k}, per_block(1, 128, "gemm"), per_block(128));
+    spec.batch_invariant = true;
+    const Spec parsed = spec;
+    const auto ahead =
+        [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
+      return [&op, feature](const GemmTile& tile) { return tile.reads_ahead(op) && feature(tile); };
+    };
+    check_plans(spec, {ahead(WITH(tile.stages == 3)), ahead(WITH(tile.swap && tile.cluster_n > 1)),
+                       ahead(WITH(tile.teams > 1)), ahead(WITH(tile.pieces > 1 && tile.warpgroups > 1))});
+  }
+}
+
+// K is about as short as that allows, and the last rows leave the second warpgroup with none.
 TEST_P(GemmPlans, TheFirstWarpgroupLeads) {
-  for (const std::int64_t k : {512, 528, 784}) {
+  for (const std::int64_t k : {768, 784, 1040}) {
     GemmSpec spec = gemm_of({kMany, k}, {kN, k});
     spec.fast_accum = spec.batch_invariant = true;
     const Spec parsed = spec;
