@@ -11,6 +11,7 @@
 #include "tests/support/errors.hpp"
 #include "tests/support/program.hpp"
 #include "tests/support/targets.hpp"
+#include "tools/kernjit/bench/contest.hpp"
 #include "tools/kernjit/bench/indices.hpp"
 #include "tools/kernjit/bench/report.hpp"
 #include "tools/kernjit/bench/workload.hpp"
@@ -33,6 +34,18 @@ Manifest manifest_of(std::vector<std::string> flags) {
   Manifest manifest = Manifest::parse(output_of(Program(), flags));
   EXPECT_EQ(manifest.errors, std::vector<std::string>());
   return manifest;
+}
+
+TEST(Tune, TakesNoPlanThatIsSlowerInEitherPlaceOfAModel) {
+  const auto beats_ten = [](double between, double chained) {
+    return tools::Entrant{.us_between = between, .us_chained = chained}.beats(
+        {.us_between = 10, .us_chained = 10});
+  };
+  EXPECT_TRUE(beats_ten(9.7, 10));
+  EXPECT_FALSE(beats_ten(10.2, 8));
+  EXPECT_FALSE(beats_ten(8, 10.2));
+  EXPECT_FALSE(beats_ten(9.95, 9.95));
+  EXPECT_FALSE(beats_ten(0, 0));  // It failed.
 }
 
 TEST(Bench, BadInputIsRefusedBeforeAnyGpuIsNeeded) {

@@ -45,9 +45,11 @@ tools::Fit fit_to(const GemmCosts& other, const std::vector<tools::Product>& pro
       if (suits(tiles[i], problem))
         times["wgmma " + tiles[i].name()] = TileModel(op, tiles[i], other).microseconds(problem);
     }
-    // The binary that is timed must take the product's sizes.
-    EXPECT_EQ(Spec(product.spec_of_kind()).operands(product.dims_of_kind()).back().shape,
-              (std::vector{product.m, product.n}));
+    // The spec that is timed must have those plans, and take the product's sizes.
+    const Spec kind = product.spec_of_kind();
+    for (const auto& [name, us] : times)
+      EXPECT_TRUE(kind.parsed().op->candidate_named(Target::sm_90a, {}, name)) << name;
+    EXPECT_EQ(kind.operands(product.dims_of_kind()).back().shape, (std::vector{product.m, product.n}));
   }
   return tools::fit_costs(timings);
 }

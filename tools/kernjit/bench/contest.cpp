@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kRounds = 4;
 constexpr double kRest = 1;  // At the power limit the clock swings by more than good plans differ.
+constexpr std::chrono::milliseconds kSustainedRun{200};  // Each follows another that met the limit.
+constexpr double kWorthwhile = 0.99;
 
 // The entrants that have the same binary.
 struct Task {
@@ -51,6 +53,17 @@ void precompile_in_processes(Loader& loader, const std::vector<Task>& tasks) {
   while (wait(nullptr) > 0) continue;
 }
 
+// Stands for the norm or quantize ahead of a layer: it writes the first operand, which then lies in L2.
+Step input_writer(Gpu& gpu, const Workload& workload) {
+  const OperandInfo& input = workload.operands().front();
+  const auto bytes = static_cast<i64>(input.bytes);
+  const Buffer source(bytes, true);
+  gpu.copy(source.data(), workload.tensor(input.name).data, bytes, false);
+  return [=, &gpu, &workload](size_t set) {
+    gpu.copy(const_cast<void*>(workload.tensor(input.name, set).data), source.data(), bytes, true);
+  };
+}
+
 }  // namespace
 
 void load_entrants(const Options& options, Loader& loader, std::span<Contest> contests) {
@@ -70,12 +83,19 @@ void load_entrants(const Options& options, Loader& loader, std::span<Contest> co
   });
 }
 
+bool Entrant::beats(const Entrant& other) const {
+  return us() != 0 && us() < kWorthwhile * other.us() && us_between <= other.us_between &&
+         us_chained <= other.us_chained;
+}
+
 void time_entrants(Gpu& gpu, Contest& contest) {
   const Spec& spec = contest.spec;
   const Workload workload(gpu, spec, contest.dims);
   const LaunchOptions options = workload.options(true);
   Referee referee(gpu, workload);
-  std::vector<Graph> graphs;
+  const Step neighbour = input_writer(gpu, workload);
+  std::vector<Graph> chained;
+  std::vector<Graph> between;
   for (Entrant& entrant : contest.entrants) {
     const Step step = [&](size_t set) {
       const std::vector<Argument> arguments = workload.arguments(set);
@@ -85,17 +105,24 @@ void time_entrants(Gpu& gpu, Contest& contest) {
     try {
       if (entrant.module == nullptr) throw Error(entrant.failure);
       referee.check(step);
-      graphs.emplace_back(gpu, workload.sets(), step);
+      Graph alone(gpu, workload.sets(), step);
+      between.emplace_back(gpu, workload.sets(), [&](size_t set) { neighbour(set), step(set); });
+      chained.push_back(std::move(alone));
     } catch (const Error& error) {
       entrant.failure = error.what();
-      if (graphs.empty()) return;  // Without the first there is nothing to check the others against.
+      if (chained.empty()) return;  // Without the first there is nothing to check the others against.
     }
   }
-  const std::vector<Timing> timings =
-      contest.sustained ? time_sustained(graphs) : time_in_turn(graphs, kRounds, kRest);
-  auto timing = timings.begin();
-  for (Entrant& entrant : contest.entrants) {
-    if (entrant.failure.empty()) entrant.us = (timing++)->us;
+  between.emplace_back(gpu, workload.sets(), neighbour);
+  // A product that meets the power limit is too long for its neighbours to count.
+  const std::vector<Timing> alone =
+      contest.sustained ? time_sustained(chained, kSustainedRun) : time_in_turn(chained, kRounds, kRest);
+  const auto pairs = contest.sustained ? std::vector<Timing>() : time_in_turn(between, kRounds, kRest);
+  for (size_t i = 0; Entrant & entrant : contest.entrants) {
+    if (!entrant.failure.empty()) continue;
+    entrant.us_chained = alone[i].us;
+    entrant.us_between = contest.sustained ? alone[i].us : pairs[i].us - pairs.back().us;
+    ++i;
   }
 }
 

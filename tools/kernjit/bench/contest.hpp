@@ -11,7 +11,13 @@ struct Entrant {
   Candidate candidate;
   const Module* module = nullptr;
   std::string failure;
-  double us = 0;  // Stays 0 on failure.
+  // Plans rank differently in the two places that a model has: between small kernels, the first of which
+  // writes the input, and straight after another large one. Both stay 0 on failure.
+  double us_between = 0, us_chained = 0;
+
+  double us() const { return (us_between + us_chained) / 2; }
+  // By more than noise, and in neither place slower.
+  bool beats(const Entrant& other) const;
 };
 
 // Plans of one spec, timed on the same operands. The first one's outputs are those that the others must give.

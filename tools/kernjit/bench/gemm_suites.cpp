@@ -129,6 +129,14 @@ Suite sweep(const std::string& recipe, std::uint64_t seed) {
   return suite;
 }
 
+// The default spec with row scales, which promotes. So does its rival.
+Suite promoting_sweep(std::uint64_t seed) {
+  Suite suite{.name = "sweep-precise", .in_all = false};
+  for (const Product& product : LayerDraw(seed).products({"rowwise-precise"}, 30, 600, 16384))
+    suite.cases.emplace_back(gemm_case(product)).tokens = product.m;
+  return suite;
+}
+
 Suite weight_gradients() {
   Suite suite{.name = "wgrad", .in_all = false};
   for (const auto& [m, n, k] : {std::tuple{4096, 7168, 4096}, {14336, 4096, 8192}, {2048, 2048, 16384}}) {
@@ -228,6 +236,7 @@ std::vector<Suite> gemm_suites(std::uint64_t seed) {
           grouped,
           sweep("rowwise", seed),
           sweep("block", seed),
+          promoting_sweep(seed),
           weight_gradients()};
 }
 

@@ -68,6 +68,21 @@ std::vector<std::pair<i64, i64>> public_layers() {
   return layers;
 }
 
+void add_epilogue(GemmSpec& spec, std::string_view epilogue) {
+  const Size& n = spec.b.shape[0];
+  if (epilogue == "residual" || epilogue == "two inputs") {
+    spec.inputs = {{"r", {DType::bf16, {"M", n}}}};
+    if (epilogue != "residual") spec.inputs["g"] = {DType::bf16, {"M", n}};
+    spec.epilogue = epilogue == "residual" ? "y + r" : "y * g + r";
+    return;
+  }
+  spec.activation = "swiglu";
+  if (epilogue == "swiglu to fp8") spec.recipe = RecipeSpec{"vllm_group"}, spec.out = {DType::e4m3};
+  if (epilogue != "gate and up") return;
+  spec.b.shape[0] = std::get<i64>(n) / 2;
+  spec.b_parts.assign(2, {.codes = std::exchange(spec.b, {}), .scale = std::exchange(spec.b_scale, {})});
+}
+
 GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, const Size& k, DimSpecs dims) {
   const Block blocks[] = {"tensor", "row", std::array<i64, 2>{1, 128}, std::array<i64, 2>{128, 128}};
   const auto scale = [&](LtScale mode) {
@@ -88,6 +103,7 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
   if (product.batches != 0 && !product.stacked) spec.a.shape = {batches, "M", k};
   if (product.stacked) spec.group_sizes = TensorSpec{DType::i32};
   if (product.wide_tokens) spec.a.dtype = DType::bf16, spec.a_scale = {};
+  if (!product.epilogue.empty()) add_epilogue(spec, product.epilogue);
   if (product.format.empty()) return spec;
   const WeightFormat& format = find_format(product.format);
   spec.b_packing = format.packing;
@@ -112,13 +128,13 @@ double Product::flops() const {
 GemmSpec Product::spec() const { return spec_with(*this, batches, n, k, {{"M", {m, m}}}); }
 
 GemmSpec Product::spec_of_kind() const {
-  if (!format.empty()) return spec();
+  if (!format.empty() || !epilogue.empty()) return spec();
   return spec_with(*this, "B", "N", "K",
                    {{"N", {.multiple_of = 64}}, {"K", {.min = 128, .multiple_of = 128}}});
 }
 
 DimValues Product::dims_of_kind() const {
-  if (!format.empty()) return {{"M", m}};
+  if (!format.empty() || !epilogue.empty()) return {{"M", m}};
   DimValues dims = {{"M", m}, {"N", n}, {"K", k}};
   if (batches != 0) dims["B"] = batches;
   return dims;

@@ -40,13 +40,14 @@ struct Product {
   bool weight_gradient = false;  // It adds to float32.
   std::string format = {};       // Of the weights, if they are not the recipe's.
   bool wide_tokens = false;      // They are bf16, with no scale.
+  std::string epilogue = {};     // Also "residual", "two inputs", "swiglu", "swiglu to fp8" or "gate and up".
 
   bool operator==(const Product&) const = default;
   double flops() const;
   // With M named, as a user's would be, and bounded to the one value.
   GemmSpec spec() const;
   // With all of B, M, N and K named, so that one binary of a plan serves any product of this kind. With a
-  // format it is spec(), since packed weights have a fixed shape.
+  // format or an epilogue it is spec(), since those need fixed shapes.
   GemmSpec spec_of_kind() const;
   DimValues dims_of_kind() const;
 };

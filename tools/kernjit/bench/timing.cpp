@@ -11,7 +11,6 @@ namespace jit::tools {
 namespace {
 
 constexpr i64 kFewestSteps = 12;
-constexpr std::chrono::milliseconds kSustainedRun{500};
 
 CUevent new_event() {
   CUevent event = nullptr;
@@ -72,12 +71,11 @@ std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, d
   return timings;
 }
 
-std::vector<Timing> time_sustained(const std::vector<Graph>& graphs) {
+std::vector<Timing> time_sustained(const std::vector<Graph>& graphs, std::chrono::milliseconds run) {
   std::vector<Timing> timings;
   for (const Graph& graph : graphs) {
     std::vector<double> samples;
-    for (const auto start = std::chrono::steady_clock::now();
-         std::chrono::steady_clock::now() - start < kSustainedRun;)
+    for (const auto start = std::chrono::steady_clock::now(); std::chrono::steady_clock::now() - start < run;)
       samples.push_back(graph.replay());
     samples.erase(samples.begin(), samples.begin() + std::ssize(samples) / 2);
     // The mean, since the clock swings about the limit.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -39,8 +40,9 @@ Timing summarize(std::vector<double> samples);
 // replay the GPU idles for `rest` times as long.
 std::vector<Timing> time_in_turn(const std::vector<Graph>& graphs, int rounds, double rest = 0);
 
-// Runs each graph for half a second, by which time the GPU is at its power limit, and times the last half.
-std::vector<Timing> time_sustained(const std::vector<Graph>& graphs);
+// Runs each graph for so long, by which time the GPU is at its power limit, and times the last half.
+std::vector<Timing> time_sustained(const std::vector<Graph>& graphs,
+                                   std::chrono::milliseconds run = std::chrono::milliseconds(500));
 
 Step fastest(const Gpu& gpu, size_t sets, const std::vector<Step>& steps);
 

@@ -13,8 +13,6 @@
 namespace jit::tools {
 namespace {
 
-constexpr double kWorthwhile = 0.99;  // A smaller gain is noise.
-
 // The planner's own choice comes first.
 Contest contest_for(const Spec& spec, Target target, RowRange rows, size_t count) {
   Contest contest{spec, sample_dims(spec, rows.typical()), {{chosen_candidate(spec, target, rows)}}};
@@ -30,8 +28,7 @@ const Entrant* winner(const Contest& contest, const auto& allowed) {
   const Entrant* planned = contest.entrants.data();
   const Entrant* best = planned;
   for (const Entrant& entrant : contest.entrants) {
-    if (entrant.us != 0 && entrant.us < std::min(best->us, kWorthwhile * planned->us) && allowed(entrant))
-      best = &entrant;
+    if (entrant.beats(*planned) && entrant.us() < best->us() && allowed(entrant)) best = &entrant;
   }
   return best;
 }
@@ -51,8 +48,8 @@ std::vector<const Entrant*> winners(std::span<const Contest> contests, const std
   std::vector<const Entrant*> chosen;
   std::vector<std::pair<double, size_t>> by_gain;
   for (const Contest& contest : contests) {
-    const double best = winner(contest, [](const Entrant&) { return true; })->us;
-    by_gain.emplace_back(best == 0 ? 1 : best / contest.entrants[0].us, chosen.size());
+    const double best = winner(contest, [](const Entrant&) { return true; })->us();
+    by_gain.emplace_back(best == 0 ? 1 : best / contest.entrants[0].us(), chosen.size());
     chosen.push_back(contest.entrants.data());
   }
   std::ranges::sort(by_gain);
@@ -70,10 +67,11 @@ std::vector<const Entrant*> winners(std::span<const Contest> contests, const std
 
 // Whether all of them ran and were right.
 bool report(const Contest& contest, const std::string& place, bool verbose) {
-  for (const auto& [candidate, module, failure, us] : contest.entrants) {
+  for (const auto& [candidate, module, failure, between, chained] : contest.entrants) {
     if (!failure.empty()) fmt::print(stderr, "kernjit: {}: {}: {}\n", place, candidate.name, failure);
-    if (verbose && us != 0)
-      fmt::print("  {:9.2f} us, cost {:9.2f}: {}\n", us, candidate.cost, candidate.name);
+    if (verbose && chained != 0)
+      fmt::print("  {:9.2f} us between others, {:9.2f} after itself, cost {:9.2f}: {}\n", between, chained,
+                 candidate.cost, candidate.name);
   }
   return std::ranges::all_of(contest.entrants, &std::string::empty, &Entrant::failure);
 }
@@ -110,9 +108,9 @@ int TuneCommand::operator()(const Options& options) const {
     for (size_t i = 0; i < ranges.size(); ++i) {
       const std::string place = fmt::format("{} from row {}", item.place, ranges[i].min);
       if (!report(of_spec[i], place, verbose)) status = kFailed;
-      if (best[i]->us == 0) continue;
-      fmt::print("{}: {:.2f} us planned, {:.2f} us with {}\n", place, of_spec[i].entrants[0].us, best[i]->us,
-                 best[i]->candidate.name);
+      if (best[i]->us() == 0) continue;
+      fmt::print("{}: {:.2f} us planned, {:.2f} us with {}\n", place, of_spec[i].entrants[0].us(),
+                 best[i]->us(), best[i]->candidate.name);
       tuning.choose(item.spec, target, ranges[i], best[i]->candidate.name);
     }
     std::fflush(stdout);

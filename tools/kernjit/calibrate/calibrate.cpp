@@ -12,7 +12,7 @@
 namespace jit::tools {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Product, recipe, m, n, k, batches, stacked, constant_weights,
-                                                plain_scales, weight_gradient, format, wide_tokens)
+                                                plain_scales, weight_gradient, format, wide_tokens, epilogue)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TimedProduct, product, us, copy_speed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timings, device, products)
 

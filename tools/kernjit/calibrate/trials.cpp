@@ -14,10 +14,10 @@
 namespace jit::tools {
 namespace {
 
-constexpr size_t kPlansOfLongProduct = 5;  // Each takes half a second.
+constexpr size_t kPlansOfLongProduct = 5;  // Each runs sustained.
 constexpr double kLongestFlops = 1e12;
 constexpr double kRepeatPenalty = 1.05;  // For each plan of the same family that is entered already.
-constexpr double kCompiledDiscount = 0.96;
+constexpr double kCompiledDiscount = 0.94;
 
 struct Trials {
   std::vector<Product> products;
@@ -28,14 +28,22 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
   LayerDraw draw(seed);
   std::vector<Trials> trials;
   for (const char* recipe : {"rowwise", "block"}) {
-    trials.push_back({draw.products({recipe}, 30, 1, 64), 22});
-    trials.push_back({draw.products({recipe}, 100, 64, 2048), 28});
-    trials.push_back({draw.products({recipe}, 8, 2048, 16384), 20});
+    trials.push_back({draw.products({recipe}, 36, 1, 64), 20});
+    trials.push_back({draw.products({recipe}, 130, 64, 2048), 24});
+    trials.push_back({draw.products({recipe}, 16, 2048, 16384), 16});
     trials.push_back({draw.products({.recipe = recipe, .constant_weights = true}, 18, 4, 200), 16});
   }
   trials.push_back({draw.products({.recipe = "block", .plain_scales = true}, 16, 64, 2048), 12});
-  trials.push_back({draw.products({"rowwise-precise"}, 12, 16, 1500), 12});
-  trials.push_back({draw.products({.recipe = "block-1d1d", .weight_gradient = true}, 8, 512, 4096), 12});
+  trials.push_back({draw.products({"rowwise-precise"}, 40, 16, 3000), 16});
+  trials.push_back({draw.products({.recipe = "block-1d1d", .weight_gradient = true}, 12, 512, 4096), 14});
+  for (const char* epilogue : {"residual", "two inputs", "swiglu", "swiglu to fp8", "gate and up"}) {
+    const bool casts = epilogue == std::string_view("swiglu to fp8");
+    for (const char* recipe : {"rowwise", "block"}) {
+      trials.push_back(
+          {draw.products({.recipe = recipe, .epilogue = epilogue}, casts ? 12 : 5, 2, 2048), 10});
+      for (Product& product : trials.back().products) product.n = round_up(product.n, 256);
+    }
+  }
 
   Trials& batched =
       trials.emplace_back(draw.products({.recipe = "tensor", .constant_weights = true}, 24, 1, 2048), 12);
@@ -45,7 +53,7 @@ std::vector<Trials> draw_trials(std::uint64_t seed) {
     product.k = i++ % 2 == 0 ? 128 : 512;
   }
   Trials& experts = trials.emplace_back(
-      draw.products({.recipe = "block", .batches = 24, .stacked = true}, 12, 96, 12288), 12);
+      draw.products({.recipe = "block", .batches = 24, .stacked = true}, 24, 96, 12288), 14);
   for (Product& product : experts.products)
     product.n = std::min<i64>(product.n, 3072), product.k = std::min<i64>(product.k, 3072);
 
@@ -133,11 +141,12 @@ Timings time_products(const Options& options, std::uint64_t seed, const Timings&
       time_entrants(gpu, contests[i]);
       auto& [product, times, speed] = timings.products[i];
       speed = copy_speed;
-      for (const auto& [candidate, module, failure, us] : contests[i].entrants) {
-        if (us != 0) times[candidate.name] = std::round(us * 100) / 100;
-        if (!failure.empty())
+      for (const Entrant& entrant : contests[i].entrants) {
+        const std::string& name = entrant.candidate.name;
+        if (entrant.us() != 0) times[name] = std::round(entrant.us() * 100) / 100;
+        if (!entrant.failure.empty())
           timings.failures.push_back(
-              fmt::format("{}: {}: {}", Spec(product.spec()).canonical(), candidate.name, failure));
+              fmt::format("{}: {}: {}", Spec(product.spec()).canonical(), name, entrant.failure));
       }
     }
   }
