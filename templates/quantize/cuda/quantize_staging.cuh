@@ -38,20 +38,20 @@ struct StagedTile {
   }
 
   // Eight rows of the kAbreast columns that share a word.
-  struct Strip {
+  struct Columns {
     u32 word[kPack];
   };
 
   // `row` is a multiple of 8, and `col` of kAbreast. The swizzle reaches across rows that are shorter than
   // 128 bytes.
-  KJ_FN Strip down(u32 row, u32 col) const {
+  KJ_FN Columns down(u32 row, u32 col) const {
     const u32 first = offset(row, col);
-    Strip strip;
+    Columns columns;
 #pragma unroll
     for (int i = 0; i < kPack; ++i)
-      strip.word[i] =
+      columns.word[i] =
           *reinterpret_cast<const u32*>(bytes + (first ^ i * kPitch % 128) + i * kPitch / 128 * 128);
-    return strip;
+    return columns;
   }
 
   static KJ_FN float element(u32 word, u32 col) {

@@ -35,9 +35,9 @@ struct TileQuantizer {
 #pragma unroll 1
       for (u32 i = threadIdx.x % (kAbreast * kLanes); i < kPacks; i += kAbreast * kLanes) {
         const u32 pack = kPacks < 8 ? i : (i & ~5) | (i & 1) << 2 | (i >> 2 & 1);
-        const auto strip = tile.down(start + pack * kPack, line - line % kAbreast);
+        const auto columns = tile.down(start + pack * kPack, line - line % kAbreast);
 #pragma unroll
-        for (const u32 word : strip.word) largest = larger_magnitudes<In>(largest, word);
+        for (const u32 word : columns.word) largest = larger_magnitudes<In>(largest, word);
       }
       if (kAbreast > 1) largest = larger_magnitudes<In>(largest, __shfl_xor_sync(kAllLanes, largest, kLanes));
       return max_abs(0, tile.element(largest, line));
@@ -88,11 +88,11 @@ struct TileQuantizer {
   }
 
   // Sixteen lanes take a run of one line, so that their stores fill a cache line. Down a column only eight
-  // lie in different banks.
+  // lie in different banks, but a strip has too few columns for such short runs.
   template <bool kFlipped, int kWidth, class Factor>
   KJ_FN void store(const View<typename K::Out, 4>& q, Factor factor) const {
-    constexpr int kRun = kFlipped ? 8 : 16, kAtOnce = kFlipped ? kAbreast : 1,
-                  kStep = K::kThreads / kRun * kAtOnce;
+    constexpr int kRun = kFlipped && !K::kWholeColumns ? 8 : 16;
+    constexpr int kAtOnce = kFlipped ? kAbreast : 1, kStep = K::kThreads / kRun * kAtOnce;  // Lines.
     // The planner cannot count on a named extent being a multiple of 8, but most launches' are.
     const bool whole = kFlipped && kWidth < kPack && q.stride[3] == 1 &&
                        (u64(q.data) | q.shape[3] | q.stride[0] | q.stride[1] | q.stride[2]) % kPack == 0;
