@@ -14,8 +14,6 @@ constexpr double kStragglerPrice = 1.1;
 
 // From the timings of `tune`, and `calibrate` leaves it alone. Beside FP8 weights it steers to worse tiles.
 constexpr double kGatherPerRow = 0.005;
-// An estimate of what TMA needs for a box of eight rows. It keeps long products from tiles that have those.
-constexpr double kSmallBox = 0.01;
 
 double real(i64 value) { return static_cast<double>(value); }
 double square(double value) { return value * value; }
@@ -37,42 +35,51 @@ double thread_work(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
 
 // The time of one step in which a warpgroup only waits for its sums.
 double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  if (!op.keeps_threads_busy()) return op.fast_accum ? 0 : c.promotion * tile.mma_tiles;
-  return c.unit_latency * op.promotions() * tile.mma_tiles * tile.pieces;
+  if (op.keeps_threads_busy()) return c.unit_latency * op.promotions() * tile.mma_tiles * tile.pieces;
+  const bool scaled = op.a.block_scaled() || op.b.block_scaled();
+  return c.promotion * tile.mma_tiles * tile.pieces +
+         (scaled ? c.scaled_promotion + c.promotion_per_scale * tile.scale_registers(op) : 0);
 }
 
-// `calibrate` times a GEMM after itself. In an MLP, where it starts in the gaps that other kernels leave, a
-// cluster that shares runs does worse than that if it also splits K. The model rates it nearly as its unsplit
-// twin, so a small price breaks the tie.
-double price_in_a_model(const Gemm& op, const GemmTile& tile) {
-  return tile.shares_runs(op) && tile.split > 1 && op.groups == Gemm::Groups::none ? 1.01 : 1;
+// One step of one warpgroup that has the SM to itself.
+double lone_step_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c, double tensor) {
+  const double stall = stall_of(op, tile, c);
+  if (op.keeps_threads_busy()) return thread_work(op, tile, c) + (tensor + stall) / tile.partials(op);
+  return op.fast_accum ? 0 : tensor + stall / tile.partials(op);
+}
+
+// How long a step keeps shared memory busy, apart from filling it.
+double reads_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+  double reads = op.fast_accum ? 0 : c.read_per_scale * op.parts() * tile.scale_registers(op);
+  if (!op.keeps_threads_busy())
+    reads += c.port_per_row * port_rows(tile) * op.a.bytes() + (op.a.block_scaled() ? c.block_scales : 0);
+  return reads * tile.warpgroups;
 }
 
 int later_launches(const Gemm& op, const GemmTile& tile) {
   return !op.cast || tile.casts(op) ? 0 : op.groups == Gemm::Groups::stacked ? 2 : 1;
 }
 
-// Inputs with an element for each result. Loads cost what stores from registers do, and more if they are not
-// in flight together, or if a warp has only 32 bytes of a row.
+// Inputs with an element for each result.
 double inputs_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  double loads = 0;
+  double per_column = 0;
   for (int slot = Formula::kFirstInput; const Operand& input : op.epilogue.inputs) {
     const bool held = slot++ == tile.held_input(op);
-    if (input.with_rank(3).stride(1) != 0 && input.with_rank(3).stride(2) != 0) loads += held ? 1 : 2.5;
+    if (input.with_rank(3).stride(1) != 0 && input.with_rank(3).stride(2) != 0)
+      per_column += held ? c.held_input_per_column : c.input_per_column;
   }
-  return loads * (tile.swap ? 1.25 : 1) * c.direct_store_per_column * sum_columns(tile) * tile.columns(op) /
-         tile.n();
+  return per_column * sum_columns(tile) * tile.columns(op) / tile.n();
 }
 
-double epilogue_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
+// Apart from its bytes.
+double store_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (tile.casts(op)) {
-    const double stores = tile.swap && !tile.transposes ? 2 : 0.5;
-    return c.epilogue + sum_columns(tile) * c.direct_store_per_column * stores +
-           (tile.shares_runs(op) ? 2 * c.multicast_latency : 0) + c.inbox_per_byte * tile.inbox_bytes();
+    return sum_columns(tile) * (tile.swap && !tile.transposes ? c.cast_down_per_column : c.cast_per_column) +
+           (tile.shares_runs(op) && tile.split > 1 ? c.split_runs : 0);
   }
-  const double through_panels = tile.swap ? 0 : c.store_per_column * 16 / tile.panel_columns(op);
-  const double store = tile.panels == 0 ? c.direct_store_per_column : through_panels;
-  return c.epilogue + sum_columns(tile) * store + c.inbox_per_byte * tile.inbox_bytes();
+  if (tile.panels == 0) return sum_columns(tile) * c.direct_store_per_column;
+  return c.panel_latency +
+         (tile.swap ? 0 : sum_columns(tile) * c.store_per_column * 16 / tile.panel_columns(op));
 }
 
 }  // namespace
@@ -102,53 +109,60 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       costs_(&costs),
       token_bytes_(op.a.bytes()),
       weight_bytes_(op.bytes_of_a_weight()),
-      price_in_a_model_(price_in_a_model(op, tile)),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
               later_launches(op, tile) * costs.launch),
-      epilogue_(epilogue_of(op, tile, costs) + inputs_of(op, tile, costs)),
-      tensor_(costs.tensor_per_column * tile.warpgroups * sum_columns(tile) * token_bytes_),
-      reads_(op.fast_accum ? 0
-                           : costs.read_per_scale * tile.warpgroups * op.parts() * tile.scale_registers(op)),
-      stall_(stall_of(op, tile, costs)),
+      epilogue_(costs.epilogue + store_of(op, tile, costs) + inputs_of(op, tile, costs) +
+                costs.inbox_per_byte * tile.inbox_bytes()),
+      rounds_(tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1)),
+      tensor_((op.keeps_threads_busy() ? costs.busy_per_column : costs.tensor_per_column) * tile.warpgroups *
+              sum_columns(tile) * token_bytes_),
+      reads_(reads_of(op, tile, costs)),
       threads_(thread_work(op, tile, costs)),
-      lone_step_(threads_ + (tensor_ / tile.warpgroups + stall_) / tile.partials(op)),
+      lone_step_(lone_step_of(op, tile, costs, tensor_ / tile.warpgroups)),
+      overhead_(costs.step + (op.fast_accum && tile.warpgroups == 1 ? costs.lone_step : 0) +
+                (tile.cluster_m * tile.cluster_n > 1 ? costs.multicast_step : 0)),
+      energy_((costs.energy_per_column + (op.fast_accum ? 0 : costs.energy_of_promotion)) * tile.warpgroups *
+              sum_columns(tile) * token_bytes_),
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
-      small_boxes_(tile.has_small_boxes(op) ? kSmallBox * tile.n() / 8 / tile.cluster_m * op.b.bytes() : 0),
+      small_boxes_(tile.has_small_boxes(op) ? costs.small_box * tile.n() / 8 / tile.cluster_m * op.b.bytes()
+                                            : 0),
       least_step_(step(0, tile.resident)),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)),
-      cast_bytes_(op.cast && !tile.casts(op) ? 1.5 * out_bytes_ : 0) {
-  const double waits = tile.panels == 0 || tile.defer ? 0 : costs.store_round * (tile.rounds(op) - 1);
-  between_tiles_ = epilogue_ + waits;
-}
+      cast_bytes_(op.cast && !tile.casts(op) ? 1.5 * out_bytes_ : 0) {}
 
 double TileModel::step(double tokens, double blocks) const {
-  const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
-  if (threads_ != 0)
-    return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_,
-                   lone_step_ / blocks);
-  return slowest(tensor_, port, small_boxes_) + stall_ / blocks;
+  if (threads_ == 0) return slowest(tensor_, reads_, small_boxes_, lone_step_ / blocks) + overhead_;
+  const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
+  return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_,
+                 lone_step_ / blocks);
+}
+
+double TileModel::l2_rows(const Work& work) const {
+  return work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
+}
+
+double TileModel::epilogue(const Work& work) const {
+  return epilogue_ + costs_->store_per_byte * work.rows * tile_.n() * out_bytes_ / tile_.split;
 }
 
 double TileModel::on_sm(const Work& work) const {
   const GemmCosts& c = *costs_;
-  // The fitted stall of FP8 is short, and counts on a second block whether or not an SM gets one.
-  const double blocks = threads_ == 0 ? tile_.resident : work.tiles_per_sm / work.waves;
+  const double blocks = work.tiles_per_sm / work.waves;
   // Large clusters that could each have SMs of their own are placed two to an SM all the same.
   const bool crowds = threads_ != 0 && tile_.resident == 2 && tile_.cluster() > 2 && work.tiles_per_sm == 1;
   const double math = (work.tiles_per_sm + (crowds ? c.crowding : 0)) * steps_ * step(work.rows, blocks);
-  const double load = c.load_latency + (tile_.cluster_m * tile_.cluster_n > 1 ? c.multicast_latency : 0);
+  const double between_tiles = (epilogue(work) + rounds_) / (tile_.teams == 1 ? 1 : 1 + c.hidden_epilogue);
+  const double load = c.load_latency + c.shared_latency * (blocks - 1);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
-  const double l2 = work.blocks * steps_ *
-                    (c.l2_per_token_row * work.rows * token_bytes_ / tile_.cluster_n +
-                     c.l2_per_weight_row * weight_rows() / tile_.cluster_m);
-  return slowest(math + (work.waves - 1) * between_tiles_, latency, l2) + epilogue_;
+  const double l2 = work.blocks * steps_ * c.l2_per_row * l2_rows(work);
+  return slowest(math + (work.waves - 1) * between_tiles, latency, l2) + epilogue(work);
 }
 
 double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   const GemmCosts& c = *costs_;
-  const double reads = problem.m > i64{tile_.m()} * tile_.cluster_m ? 1 + c.reread : 1;
+  const double reads = 1 + c.reread * (1 - 1 / real(ceil_div(problem.m, i64{tile_.m()} * tile_.cluster_m)));
   const double bytes =
       (problem.tokens() * token_bytes_ + real(problem.batches * problem.n) * weight_bytes_ * reads) *
           real(problem.k) +
@@ -160,14 +174,11 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
   } else if (problem.mean_group != 0 || (tile_.resident == 1 && 2 * work.blocks > kPlannedSms)) {
     stretch += c.partial_wave * idle;  // Else the next layer's kernel starts on the idle SMs.
   }
-  return bytes * c.dram_per_byte * stretch;
+  return bytes * c.dram_per_byte * stretch + c.exposed_epilogue * epilogue(work);
 }
 
 double TileModel::in_energy(const Work& work) const {
-  const GemmCosts& c = *costs_;
-  const double math = c.energy_per_column * sum_columns(tile_) + c.energy_per_port_row * port_rows(tile_);
-  const double l2_rows = work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
-  return work.blocks * steps_ * (tile_.warpgroups * math * token_bytes_ + c.energy_per_l2_row * l2_rows);
+  return work.blocks * steps_ * (energy_ + costs_->energy_per_l2_row * l2_rows(work));
 }
 
 double TileModel::to_start(const Work& work) const {
@@ -178,7 +189,7 @@ double TileModel::to_start(const Work& work) const {
 
 double TileModel::microseconds(const GemmProblem& problem) const {
   const Work work(tile_, problem);
-  const double energy = problem.is_long() ? in_energy(work) : 0;
+  const double energy = in_energy(work) * (problem.is_long() ? 1 : costs_->short_energy);
   // Nothing hides the last wave's stores.
   const double drain = problem.tokens() * real(problem.n) * (out_bytes_ * work.last_share + cast_bytes_);
   return launch_ + slowest(on_sm(work) + to_start(work), in_dram(problem, work), energy) +
@@ -190,7 +201,7 @@ double TileModel::cost(const GemmProblem& problem) const {
   // second block than the model knows, so they pay no price.
   const bool waits_for_stragglers = !tile_.schedules_dynamically() && threads_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
-  return microseconds(problem) * price_in_a_model_ * (waits_for_stragglers ? kStragglerPrice : 1);
+  return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
 }
 
 double TileModel::at_least(const GemmProblem& problem) const {

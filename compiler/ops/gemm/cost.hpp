@@ -24,6 +24,8 @@ class TileModel {
 
   double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
   double step(double tokens, double blocks) const;  // Blocks on one SM hide each other's stalls.
+  double l2_rows(const Work& work) const;           // That a block loads in one step.
+  double epilogue(const Work& work) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
   double in_energy(const Work& work) const;
@@ -32,10 +34,10 @@ class TileModel {
   GemmTile tile_;
   const GemmCosts* costs_;
   double token_bytes_, weight_bytes_;
-  double price_in_a_model_;
-  double launch_, epilogue_, between_tiles_;
+  double launch_, epilogue_, rounds_;
   double tensor_, reads_;                     // Of one step on an SM.
-  double stall_, threads_, lone_step_;        // Of one step of a warpgroup.
+  double threads_, lone_step_;                // Of one step of a warpgroup.
+  double overhead_, energy_;                  // Of one step of a block.
   double gather_, small_boxes_, least_step_;  // Of one step on an SM.
   double steps_;                              // Of one block.
   double out_bytes_, cast_bytes_;             // For each sum: of the output, and of a quantize that follows.

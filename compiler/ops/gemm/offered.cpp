@@ -10,7 +10,7 @@ constexpr int kPlentyOfStages = 8;
 
 bool offers_shape(const Gemm& op, const GemmTile& tile, i64 n) {
   if (tile.right > 32 && tile.right % 16 != 0) return false;
-  if (tile.warpgroups == 3 && !op.widens() && tile.right < 64) return false;
+  if (tile.warpgroups == 3 && !op.widens() && (tile.right < 64 || op.parts() > 1)) return false;
   const int grain = tile.swap ? 64 : op.casts_itself() ? op.cast_columns() * tile.n() / tile.columns(op) : 16;
   if (tile.n() >= n + grain) return false;
   // Pieces let a lone warpgroup promote under its own wgmma, and make room for a wide tile's sums.

@@ -19,6 +19,7 @@ constexpr int kIterations = 40;
 constexpr double kNudge = 1e-3;
 // An error that all plans of a product share misleads no choice, and counts only this much.
 constexpr double kSharedWeight = 0.3;
+constexpr double kLossWeight = 5;
 
 using Values = std::array<double, kCount>;
 using Errors = std::vector<double>;
@@ -28,7 +29,7 @@ struct Sample {
   i64 rows;
   double copy_speed;
   std::vector<GemmTile> tiles;
-  std::vector<double> us;
+  std::vector<double> us, weights;
 
   const Gemm& op() const { return dynamic_cast<const Gemm&>(*spec.parsed().op); }
   std::vector<double> predicted(GemmCosts costs) const {
@@ -54,9 +55,18 @@ std::vector<Sample> samples_of(const Timings& timings) {
       sample.tiles.push_back(*tile);
       sample.us.push_back(us);
     }
+    // Products count alike, and within one the plans that could win count most.
+    const double best = std::ranges::min(sample.us);
+    for (const double us : sample.us) sample.weights.push_back(1 / (1 + kLossWeight * (us / best - 1)));
+    const double total = std::reduce(sample.weights.begin(), sample.weights.end());
+    for (double& weight : sample.weights) weight /= total;
   }
   if (samples.empty()) throw InputError("the timings are empty");
   return samples;
+}
+
+double dot(const Errors& a, const Errors& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 Errors log_errors(const Sample& sample, const GemmCosts& costs) {
@@ -69,16 +79,11 @@ Errors residuals(const std::vector<Sample>& samples, const Values& values) {
   Errors all;
   for (const Sample& sample : samples) {
     const Errors errors = log_errors(sample, std::bit_cast<GemmCosts>(values));
-    const auto count = static_cast<double>(errors.size());
-    const double shared = (1 - kSharedWeight) * std::reduce(errors.begin(), errors.end()) / count;
-    for (const double error : errors)
-      all.push_back((error - shared) / std::sqrt(count));  // Products count alike.
+    const double shared = (1 - kSharedWeight) * dot(errors, sample.weights);
+    for (size_t i = 0; i < errors.size(); ++i)
+      all.push_back((errors[i] - shared) * std::sqrt(sample.weights[i]));
   }
   return all;
-}
-
-double dot(const Errors& a, const Errors& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
 }
 
 // Of a positive definite system, which needs no pivoting.
