@@ -189,7 +189,7 @@ double TileModel::to_start(const Work& work) const {
 
 double TileModel::microseconds(const GemmProblem& problem) const {
   const Work work(tile_, problem);
-  const double energy = in_energy(work) * (problem.is_long() ? 1 : costs_->short_energy);
+  const double energy = in_energy(work) * power_share(problem);
   // Nothing hides the last wave's stores.
   const double drain = problem.tokens() * real(problem.n) * (out_bytes_ * work.last_share + cast_bytes_);
   return launch_ + slowest(on_sm(work) + to_start(work), in_dram(problem, work), energy) +
@@ -205,8 +205,10 @@ double TileModel::cost(const GemmProblem& problem) const {
 }
 
 double TileModel::at_least(const GemmProblem& problem) const {
-  const double tiles_per_sm = std::ceil(problem.clusters(tile_) / kClusters[tile_.cluster()]);
-  return launch_ + epilogue_ + tiles_per_sm * steps_ * least_step_;
+  const double clusters = problem.clusters(tile_);
+  const double math = std::ceil(clusters / kClusters[tile_.cluster()]) * steps_ * least_step_;
+  const double energy = clusters * tile_.cluster() * steps_ * energy_ * power_share(problem);
+  return launch_ + slowest(epilogue_ + math, energy);
 }
 
 }  // namespace jit

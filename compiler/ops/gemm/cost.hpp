@@ -28,6 +28,9 @@ class TileModel {
   double epilogue(const Work& work) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
+  double power_share(const GemmProblem& problem) const {
+    return problem.is_long() ? 1 : costs_->short_energy;
+  }
   double in_energy(const Work& work) const;
   double to_start(const Work& work) const;
 
