@@ -139,10 +139,6 @@ double TileModel::step(double tokens, double blocks) const {
                  lone_step_ / blocks);
 }
 
-double TileModel::l2_rows(const Work& work) const {
-  return work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
-}
-
 double TileModel::epilogue(const Work& work) const {
   return epilogue_ + costs_->store_per_byte * work.rows * tile_.n() * out_bytes_ / tile_.split;
 }
@@ -156,8 +152,7 @@ double TileModel::on_sm(const Work& work) const {
   const double between_tiles = (epilogue(work) + rounds_) / (tile_.teams == 1 ? 1 : 1 + c.hidden_epilogue);
   const double load = c.load_latency + c.shared_latency * (blocks - 1);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
-  const double l2 = work.blocks * steps_ * c.l2_per_row * l2_rows(work);
-  return slowest(math + (work.waves - 1) * between_tiles, latency, l2) + epilogue(work);
+  return slowest(math + (work.waves - 1) * between_tiles, latency) + epilogue(work);
 }
 
 double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
@@ -178,7 +173,8 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
 }
 
 double TileModel::in_energy(const Work& work) const {
-  return work.blocks * steps_ * (energy_ + costs_->energy_per_l2_row * l2_rows(work));
+  const double l2_rows = work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
+  return work.blocks * steps_ * (energy_ + costs_->energy_per_l2_row * l2_rows);
 }
 
 double TileModel::to_start(const Work& work) const {

@@ -24,7 +24,6 @@ class TileModel {
 
   double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
   double step(double tokens, double blocks) const;  // Blocks on one SM hide each other's stalls.
-  double l2_rows(const Work& work) const;           // That a block loads in one step.
   double epilogue(const Work& work) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;

@@ -42,7 +42,6 @@ struct GemmCosts {
 
   double load_latency = 9.547e-01;
   double shared_latency = 1.933e-01;  // More, for two blocks on an SM.
-  double l2_per_row = 1.281e-06;
   double dram_per_byte = 3.408e-07;
   double reread = 4.760e-01;        // The share of the weights that many rows of tiles miss in L2.
   double partial_wave = 1.237e-01;  // Bandwidth that idle SMs leave unused: a ratio.
