@@ -28,8 +28,10 @@ class Options:
                     f"additional_config.{NAME}.{key} is {vars(self)[key]!r}: expected {expected}"
                 )
         for entry in self.skip:
+            if not entry.startswith("re:"):
+                continue
             try:
-                re.compile(entry[3:] if entry.startswith("re:") else "")
+                re.compile(entry.removeprefix("re:"))
             except re.error as error:
                 raise ValueError(f"additional_config.{NAME}.skip has {entry!r}: {error}") from None
 
