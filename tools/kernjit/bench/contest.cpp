@@ -106,18 +106,19 @@ void time_entrants(Gpu& gpu, Contest& contest) {
       if (entrant.module == nullptr) throw Error(entrant.failure);
       referee.check(step);
       Graph alone(gpu, workload.sets(), step);
-      between.emplace_back(gpu, workload.sets(), [&](size_t set) { neighbour(set), step(set); });
+      if (!contest.sustained)
+        between.emplace_back(gpu, workload.sets(), [&](size_t set) { neighbour(set), step(set); });
       chained.push_back(std::move(alone));
     } catch (const Error& error) {
       entrant.failure = error.what();
       if (chained.empty()) return;  // Without the first there is nothing to check the others against.
     }
   }
-  between.emplace_back(gpu, workload.sets(), neighbour);
+  if (!contest.sustained) between.emplace_back(gpu, workload.sets(), neighbour);
   // A product that meets the power limit is too long for its neighbours to count.
   const std::vector<Timing> alone =
       contest.sustained ? time_sustained(chained, kSustainedRun) : time_in_turn(chained, kRounds, kRest);
-  const auto pairs = contest.sustained ? std::vector<Timing>() : time_in_turn(between, kRounds, kRest);
+  const std::vector<Timing> pairs = time_in_turn(between, kRounds, kRest);
   for (size_t i = 0; Entrant & entrant : contest.entrants) {
     if (!entrant.failure.empty()) continue;
     entrant.us_chained = alone[i].us;

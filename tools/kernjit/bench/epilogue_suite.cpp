@@ -1,8 +1,7 @@
 #include <cmath>
 #include <memory>
 
-#include <fmt/format.h>
-
+#include "tools/kernjit/bench/products.hpp"
 #include "tools/kernjit/bench/suite.hpp"
 
 // What an epilogue adds to the GEMMs of Llama 3 70B's MLP at tensor parallelism 8.
@@ -17,46 +16,23 @@ constexpr const char* kFactors[] = {"a", "b", "a_scale", "b_scale"};
 constexpr Tolerance kBf16{.rtol = 0x1p-5, .atol = 0.25, .norm = 0.01};
 constexpr Tolerance kFp8{.rtol = 0x1p-4 + 0x1p-5, .atol = 0.25, .norm = 0.035};
 
-enum class Epilogue : std::uint8_t { residual, gelu, swiglu, swiglu_fp8 };
-constexpr std::string_view kNames[] = {"residual", "gelu", "swiglu", "swiglu to fp8"};
+Product layer_of(std::string epilogue, i64 m, i64 n, i64 k) {
+  return {
+      .recipe = "rowwise", .m = m, .n = n, .k = k, .constant_weights = true, .epilogue = std::move(epilogue)};
+}
 
-struct Layer {
-  Epilogue epilogue;
-  i64 m, n, k;
-
-  Spec fused() const {
-    GemmSpec spec = rowwise_spec(m, n, k);
-    if (epilogue == Epilogue::residual) {
-      spec.epilogue = "y + r";
-      spec.inputs = {{"r", {DType::bf16, {"M", n}}}};
-    } else if (epilogue == Epilogue::gelu) {
-      spec.epilogue = "gelu_tanh(y)";
-    } else {
-      spec.activation = "swiglu";
-    }
-    if (epilogue == Epilogue::swiglu_fp8) {
-      spec.recipe = RecipeSpec{"vllm_group"};
-      spec.out = {DType::e4m3};
-    }
-    return spec;
-  }
-
-  Spec rival() const {
-    return epilogue == Epilogue::swiglu_fp8 ? Layer{Epilogue::swiglu, m, n, k}.fused()
-                                            : Spec(rowwise_spec(m, n, k));
-  }
-};
+bool casts(const Product& layer) { return layer.epilogue == "swiglu to fp8"; }
 
 // Brings the product's rms from some hundreds to 1. Else it would hide the residual, and GELU would pass for
 // ReLU.
-void shrink_product(const Trial& trial, const Layer& layer) {
+void shrink_product(const Trial& trial, const Product& layer) {
   const float scale = 0.005F / std::sqrt(static_cast<float>(layer.k));
   trial.gpu.fill(trial.workload.buffer("b_scale"), DType::f32, scale, scale / 5);
   trial.gpu.synchronize();  // Constant weights are read early.
 }
 
 // The plain product of set 0, which is held to float32.
-Workload plain_product(const Trial& trial, const Layer& layer) {
+Workload plain_product(const Trial& trial, const Product& layer) {
   const Case plain = rowwise_gemm(layer.m, layer.n, layer.k);
   Workload workload(trial.gpu, plain.spec, {{"M", layer.m}});
   for (const char* name : kFactors) {
@@ -70,21 +46,21 @@ Workload plain_product(const Trial& trial, const Layer& layer) {
   return workload;
 }
 
-double check(const Trial& trial, const Layer& layer) {
+double check(const Trial& trial, const Product& layer) {
   const Workload plain = plain_product(trial, layer);
   const Tensor y = plain.tensor("out");
   const Tensor out = trial.workload.tensor("out");
   const i64 count = out.shape[0] * out.shape[1];
   const Buffer unfused(count * size_of(DType::bf16), true);
   const Tensor want{unfused.data(), DType::bf16, out.shape};
-  if (layer.epilogue == Epilogue::residual) {
+  if (layer.epilogue == "residual") {
     trial.gpu.add(y, trial.workload.tensor("r"), want);
-  } else if (layer.epilogue == Epilogue::gelu) {
+  } else if (layer.epilogue == "gelu") {
     trial.gpu.gelu_tanh(y, want);
   } else {
     trial.gpu.swiglu(y, want);
   }
-  if (layer.epilogue != Epilogue::swiglu_fp8) return trial.gpu.compare(out, want, count, kBf16);
+  if (!casts(layer)) return trial.gpu.compare(out, want, count, kBf16);
 
   const Buffer widened(count * sizeof(float), true);
   const Tensor got{widened.data(), DType::f32, out.shape};
@@ -95,8 +71,9 @@ double check(const Trial& trial, const Layer& layer) {
 }
 
 // It reads the same factors, but its output may be wider.
-Step rival_step(const Trial& trial, const Layer& layer) {
-  const Kernel kernel = trial.runtime.get_kernel(layer.rival());
+Step rival_step(const Trial& trial, const Product& layer) {
+  const Kernel kernel =
+      trial.runtime.get_kernel(layer_of(casts(layer) ? "swiglu" : "", layer.m, layer.n, layer.k).spec());
   const auto own = std::make_shared<Workload>(trial.gpu, kernel.spec(), DimValues{{"M", layer.m}});
   return [=, &workload = trial.workload, stream = trial.gpu.stream()](size_t set) {
     std::vector<Argument> arguments = {{"out", own->tensor("out", set % own->sets())}};
@@ -105,10 +82,10 @@ Step rival_step(const Trial& trial, const Layer& layer) {
   };
 }
 
-Case epilogue_case(const Layer& layer) {
+Case epilogue_case(const Product& layer) {
   Case which = rowwise_gemm(layer.m, layer.n, layer.k);
-  which.shape += fmt::format(" {}", kNames[static_cast<int>(layer.epilogue)]);
-  which.spec = layer.fused();
+  which.shape += ' ' + layer.epilogue;
+  which.spec = layer.spec();
   which.prepare = [=](const Trial& trial) { shrink_product(trial, layer); };
   which.check = [=](const Trial& trial) { return check(trial, layer); };
   which.rivals = [=](const Trial& trial) { return std::vector{rival_step(trial, layer)}; };
@@ -120,9 +97,9 @@ Case epilogue_case(const Layer& layer) {
 std::vector<Suite> epilogue_suites() {
   Suite suite{.name = "epilogue", .in_all = false};
   for (const i64 m : {1, 128, 4096}) {
-    suite.cases.push_back(epilogue_case({Epilogue::residual, m, kHidden, kInner}));
-    for (const Epilogue activation : {Epilogue::gelu, Epilogue::swiglu, Epilogue::swiglu_fp8})
-      suite.cases.push_back(epilogue_case({activation, m, 2 * kInner, kHidden}));
+    suite.cases.push_back(epilogue_case(layer_of("residual", m, kHidden, kInner)));
+    for (const char* activation : {"gelu", "swiglu", "swiglu to fp8"})
+      suite.cases.push_back(epilogue_case(layer_of(activation, m, 2 * kInner, kHidden)));
   }
   return {suite};
 }

@@ -68,18 +68,26 @@ std::vector<std::pair<i64, i64>> public_layers() {
   return layers;
 }
 
-void add_epilogue(GemmSpec& spec, std::string_view epilogue) {
-  const Size& n = spec.b.shape[0];
-  if (epilogue == "residual" || epilogue == "two inputs") {
-    spec.inputs = {{"r", {DType::bf16, {"M", n}}}};
-    if (epilogue != "residual") spec.inputs["g"] = {DType::bf16, {"M", n}};
-    spec.epilogue = epilogue == "residual" ? "y + r" : "y * g + r";
-    return;
-  }
-  spec.activation = "swiglu";
-  if (epilogue == "swiglu to fp8") spec.recipe = RecipeSpec{"vllm_group"}, spec.out = {DType::e4m3};
-  if (epilogue != "gate and up") return;
-  spec.b.shape[0] = std::get<i64>(n) / 2;
+struct Epilogue {
+  std::string_view name, expression;
+  std::vector<std::string> inputs = {};  // With an element for each result.
+  bool casts = false, in_halves = false;
+};
+
+const Epilogue kEpilogues[] = {{"residual", "y + r", {"r"}},
+                               {"two inputs", "y * g + r", {"r", "g"}},
+                               {"gelu", "gelu_tanh(y)"},
+                               {"swiglu", "silu(gate) * up"},
+                               {.name = "swiglu to fp8", .expression = "silu(gate) * up", .casts = true},
+                               {.name = "gate and up", .expression = "silu(gate) * up", .in_halves = true}};
+
+void add_epilogue(GemmSpec& spec, const Epilogue& epilogue) {
+  Size& n = spec.b.shape[0];
+  spec.epilogue = epilogue.expression;
+  for (const std::string& name : epilogue.inputs) spec.inputs[name] = {DType::bf16, {"M", n}};
+  if (epilogue.casts) spec.recipe = RecipeSpec{"vllm_group"}, spec.out = {DType::e4m3};
+  if (!epilogue.in_halves) return;
+  n = std::get<i64>(n) / 2;
   spec.b_parts.assign(2, {.codes = std::exchange(spec.b, {}), .scale = std::exchange(spec.b_scale, {})});
 }
 
@@ -103,7 +111,7 @@ GemmSpec spec_with(const Product& product, const Size& batches, const Size& n, c
   if (product.batches != 0 && !product.stacked) spec.a.shape = {batches, "M", k};
   if (product.stacked) spec.group_sizes = TensorSpec{DType::i32};
   if (product.wide_tokens) spec.a.dtype = DType::bf16, spec.a_scale = {};
-  if (!product.epilogue.empty()) add_epilogue(spec, product.epilogue);
+  if (!product.epilogue.empty()) add_epilogue(spec, find_named(kEpilogues, "epilogue", product.epilogue));
   if (product.format.empty()) return spec;
   const WeightFormat& format = find_format(product.format);
   spec.b_packing = format.packing;

@@ -40,7 +40,7 @@ struct Product {
   bool weight_gradient = false;  // It adds to float32.
   std::string format = {};       // Of the weights, if they are not the recipe's.
   bool wide_tokens = false;      // They are bf16, with no scale.
-  std::string epilogue = {};     // Also "residual", "two inputs", "swiglu", "swiglu to fp8" or "gate and up".
+  std::string epilogue = {};     // A name in kEpilogues, such as "residual", or none.
 
   bool operator==(const Product&) const = default;
   double flops() const;
