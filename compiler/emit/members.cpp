@@ -68,6 +68,7 @@ struct Declaration {
   }
 
   std::string operator()(const member::Mma& mma) const { return mma_function(name, mma); }
+  std::string operator()(const member::MmaGroup& group) const { return mma_function(name, group); }
 
   // From the tree alone: no character of the user's text gets here.
   std::string operator()(const Expression& expression) const {

@@ -33,6 +33,15 @@ struct Mma {
   bool right_transposed = false;   // Its rows are summed over. Only for wgmma with 16 bits.
 };
 
+// A function that issues a group of wgmmas, whose operands lie in shared memory. Its template argument leaves
+// out so many eights of the columns. A group is one asm statement, since many would be slow to compile.
+struct MmaGroup {
+  Mma mma;
+  int mma_tiles = 1;     // Each has its own left operands and sums.
+  int instructions = 1;  // Of each.
+  int spare_eights = 0;  // The most that a call leaves out.
+};
+
 // A function that returns one of these by its number, and by default the first. They have one type and rank.
 using Views = std::vector<Operand>;
 
@@ -49,7 +58,7 @@ using Inputs = std::vector<Input>;
 // An Extent and an Operand become functions, since they may depend on named dimensions.
 struct Member {
   using Value = std::variant<bool, i64, float, member::Enumerator, DType, Extent, Operand, member::Part,
-                             member::Mma, Expression, member::Inputs, member::Views>;
+                             member::Mma, member::MmaGroup, Expression, member::Inputs, member::Views>;
 
   std::string name;
   Value value;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <concepts>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,10 +15,10 @@ namespace jit {
 struct TensorMap {
   std::string name;
   Operand view;
-  std::vector<int>
-      box;  // Elements along each axis. Those of the last make the swizzle span: 32, 64 or 128 bytes.
-  // The box is for the last rows alone, where they do not fill `box`. TMA is slow at rows past the end.
-  bool for_last_rows = false;
+  // Elements along each axis. Those of the last make the swizzle span: 32, 64 or 128 bytes.
+  std::vector<int> box;
+  // For a box whose rows depend on how many the view has. Rows are the axis before the last.
+  std::function<i64(i64 rows)> box_rows = {};
 };
 
 // For a kernel that each target has: such as "quantize/cuda/quantize_blocks.cuh".

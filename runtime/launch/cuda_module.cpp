@@ -32,7 +32,7 @@ void encode(const TensorMap& map, const Binding& binding, CUtensorMap& encoded) 
     }
     if (extents[axis] == 1) strides[axis] = 16;
   }
-  if (map.for_last_rows) box[1] = (extents[1] - 1) % box[1] + 1;
+  if (map.box_rows) box[1] = map.box_rows(static_cast<i64>(extents[1]));
   const cuuint32_t steps[kMaxMapRank] = {1, 1, 1, 1, 1};
   const int span = map.box.back() * bytes;
   const auto swizzle = span == 128  ? CU_TENSOR_MAP_SWIZZLE_128B

@@ -118,6 +118,18 @@ TEST(GemmTable, NoTileIsFasterThanItsBound) {
   }
 }
 
+TEST(TileHeight, IsTheLeastThatTakesNoMoreClusters) {
+  for (const TileHeight height : {TileHeight{64, 40, 1}, {160, 136, 2}, {256, 232, 1}, {128, 128, 2}}) {
+    const auto clusters = [&](i64 rows, int each) { return ceil_div(rows, i64{each} * height.abreast); };
+    EXPECT_EQ(height.at(0), height.most);
+    for (i64 rows = 1; rows <= 1 << 30; rows += rows / 500 + 1) {
+      int least = height.most;
+      while (least > height.least && clusters(rows, least - 8) == clusters(rows, height.most)) least -= 8;
+      ASSERT_EQ(height.at(rows), least) << rows;
+    }
+  }
+}
+
 TEST(ExpectedRows, PlanGroupsForWhatTheyHoldAndNotForTheirCapacity) {
   EXPECT_GE(tile_for(masked(4096, std::nullopt), 4096).m(), 128);
   EXPECT_LE(tile_for(masked(4096, 10), 4096).m(), 64);

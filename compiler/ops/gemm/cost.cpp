@@ -42,9 +42,9 @@ double stall_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
 }
 
 // One step of one warpgroup that has the SM to itself.
-double lone_step_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c, double tensor) {
+double lone_step_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c, double tensor, double threads) {
   const double stall = stall_of(op, tile, c);
-  if (op.keeps_threads_busy()) return thread_work(op, tile, c) + (tensor + stall) / tile.partials(op);
+  if (op.keeps_threads_busy()) return threads + (tensor + stall) / tile.partials(op);
   return op.fast_accum ? 0 : tensor + stall / tile.partials(op);
 }
 
@@ -93,19 +93,22 @@ struct TileModel::Work {
   double waves;         // With the last counted whole.
   double rows;          // Tokens in a tile, on average.
   double last_share;    // Of the output, which the last wave writes.
+  double spared;        // The share of the tile's rows that it shrinks by.
 
-  Work(const GemmTile& tile, const GemmProblem& problem)
+  Work(const GemmTile& tile, TileHeight height, const GemmProblem& problem)
       : blocks(problem.clusters(tile) * tile.cluster()),
         fill(blocks / (tile.cluster() * kClusters[tile.cluster()])),
         tiles_per_sm(std::ceil(fill)),
         exact_waves(fill / tile.resident),
         waves(std::ceil(exact_waves)),
         rows(real(problem.m) / std::ceil(real(problem.m) / tile.m())),
-        last_share(1 / std::max(exact_waves, 1.0)) {}
+        last_share(1 / std::max(exact_waves, 1.0)),
+        spared(1 - real(height.at(problem.m)) / height.most) {}
 };
 
 TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& costs)
     : tile_(tile),
+      height_(tile.height(op)),
       costs_(&costs),
       token_bytes_(op.a.bytes()),
       weight_bytes_(op.bytes_of_a_weight()),
@@ -118,7 +121,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
               sum_columns(tile) * token_bytes_),
       reads_(reads_of(op, tile, costs)),
       threads_(thread_work(op, tile, costs)),
-      lone_step_(lone_step_of(op, tile, costs, tensor_ / tile.warpgroups)),
+      lone_step_(lone_step_of(op, tile, costs, tensor_ / tile.warpgroups, threads_)),
       overhead_(costs.step + (op.fast_accum && tile.warpgroups == 1 ? costs.lone_step : 0) +
                 (tile.cluster_m * tile.cluster_n > 1 ? costs.multicast_step : 0)),
       energy_((costs.energy_per_column + (op.fast_accum ? 0 : costs.energy_of_promotion)) * tile.warpgroups *
@@ -126,14 +129,18 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
       small_boxes_(tile.has_small_boxes(op) ? costs.small_box * tile.n() / 8 / tile.cluster_m * op.b.bytes()
                                             : 0),
-      least_step_(step(0, tile.resident)),
+      least_step_(step(0, tile.resident, most_spared())),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)),
       cast_bytes_(op.cast && !tile.casts(op) ? 1.5 * out_bytes_ : 0) {}
 
-double TileModel::step(double tokens, double blocks) const {
+double TileModel::step(double tokens, double blocks, double spared) const {
   // A warpgroup widens, multiplies and promotes in turn, and the others fill its gaps.
-  if (threads_ == 0) return slowest(tensor_, reads_, small_boxes_, lone_step_ / blocks) + overhead_;
+  if (threads_ == 0) {
+    const double unread =
+        costs_->port_per_row * tile_.warpgroups * sum_columns(tile_) * token_bytes_ * spared;
+    return slowest(tensor_ * (1 - spared), reads_ - unread, small_boxes_, lone_step_ / blocks) + overhead_;
+  }
   const double port = reads_ + costs_->fill_per_row * (tokens * token_bytes_ + weight_rows());
   return slowest(tensor_, costs_->thread_load * threads_ * tile_.warpgroups, port, gather_,
                  lone_step_ / blocks);
@@ -148,7 +155,8 @@ double TileModel::on_sm(const Work& work) const {
   const double blocks = work.tiles_per_sm / work.waves;
   // Large clusters that could each have SMs of their own are placed two to an SM all the same.
   const bool crowds = threads_ != 0 && tile_.resident == 2 && tile_.cluster() > 2 && work.tiles_per_sm == 1;
-  const double math = (work.tiles_per_sm + (crowds ? c.crowding : 0)) * steps_ * step(work.rows, blocks);
+  const double math =
+      (work.tiles_per_sm + (crowds ? c.crowding : 0)) * steps_ * step(work.rows, blocks, work.spared);
   const double between_tiles = (epilogue(work) + rounds_) / (tile_.teams == 1 ? 1 : 1 + c.hidden_epilogue);
   const double load = c.load_latency + c.shared_latency * (blocks - 1);
   const double latency = work.waves * steps_ * load / (tile_.stages - 1);
@@ -174,7 +182,7 @@ double TileModel::in_dram(const GemmProblem& problem, const Work& work) const {
 
 double TileModel::in_energy(const Work& work) const {
   const double l2_rows = work.rows * token_bytes_ / tile_.cluster_n + weight_rows() / tile_.cluster_m;
-  return work.blocks * steps_ * (energy_ + costs_->energy_per_l2_row * l2_rows);
+  return work.blocks * steps_ * (energy_ * (1 - work.spared) + costs_->energy_per_l2_row * l2_rows);
 }
 
 double TileModel::to_start(const Work& work) const {
@@ -184,7 +192,7 @@ double TileModel::to_start(const Work& work) const {
 }
 
 double TileModel::microseconds(const GemmProblem& problem) const {
-  const Work work(tile_, problem);
+  const Work work(tile_, height_, problem);
   const double energy = in_energy(work) * power_share(problem);
   // Nothing hides the last wave's stores.
   const double drain = problem.tokens() * real(problem.n) * (out_bytes_ * work.last_share + cast_bytes_);
@@ -203,7 +211,8 @@ double TileModel::cost(const GemmProblem& problem) const {
 double TileModel::at_least(const GemmProblem& problem) const {
   const double clusters = problem.clusters(tile_);
   const double math = std::ceil(clusters / kClusters[tile_.cluster()]) * steps_ * least_step_;
-  const double energy = clusters * tile_.cluster() * steps_ * energy_ * power_share(problem);
+  const double energy =
+      clusters * tile_.cluster() * steps_ * energy_ * (1 - most_spared()) * power_share(problem);
   return launch_ + slowest(epilogue_ + math, energy);
 }
 

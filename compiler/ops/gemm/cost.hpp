@@ -23,7 +23,9 @@ class TileModel {
   struct Work;
 
   double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
-  double step(double tokens, double blocks) const;  // Blocks on one SM hide each other's stalls.
+  double most_spared() const { return 1 - static_cast<double>(height_.least) / height_.most; }
+  // Blocks on one SM hide each other's stalls.
+  double step(double tokens, double blocks, double spared) const;
   double epilogue(const Work& work) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
@@ -34,6 +36,7 @@ class TileModel {
   double to_start(const Work& work) const;
 
   GemmTile tile_;
+  TileHeight height_;
   const GemmCosts* costs_;
   double token_bytes_, weight_bytes_;
   double launch_, epilogue_, rounds_;

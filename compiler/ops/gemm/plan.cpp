@@ -129,7 +129,7 @@ std::string label_of(const Gemm& op, bool casts) {
   return fmt::format("{} {}", fmt::join(words, " "), name_of(casts ? op.cast->recipe.format : op.out.dtype));
 }
 
-Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool casts) {
+Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool casts, int spare_eights) {
   Launch launch = begin(op, std::move(file), tile.m(), tile.n(), casts);
   launch.label = label_of(op, casts) + ' ' + tile.name();
   // With groups this is an upper bound, and the kernel counts the tiles itself.
@@ -143,6 +143,7 @@ Launch gpu_launch(const Gemm& op, std::string file, const GemmTile& tile, bool c
     launch.shared_bytes = std::max<int>(launch.shared_bytes, kSharedPerSm / (tile.resident + 1));
   launch.constant("kSharedBytes", launch.shared_bytes);
   launch.constant("kSwap", tile.swap);
+  launch.constant("kSpareEights", spare_eights);
   launch.constant("kMmaTiles", tile.mma_tiles);
   launch.constant("kStages", tile.stages);
   launch.constant("kClusterM", tile.cluster_m);
@@ -159,7 +160,7 @@ member::Mma instruction(const Gemm& op, const GemmTile& tile, int wgmma_columns 
 }
 
 Launch mma_launch(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile, false);
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_mma.cuh", tile, false, 0);
   launch.threads = 128;
   launch.persistent = op.groups != Groups::none;
   launch.constant("kWidthA", op.a.codes.aligned_elements(op.dims));
@@ -173,9 +174,9 @@ Launch mma_launch(const Gemm& op, const GemmTile& tile) {
   return launch;
 }
 
-TensorMap tensor_map(std::string name, Operand view, int box_rows, int box_columns) {
+TensorMap tensor_map(Operand view, int box_rows, int box_columns) {
   if (view.stride(0) == 0) view.shape[0] = 1;  // The kernel then asks for batch 0.
-  return {std::move(name), view, {1, box_rows, box_columns}};
+  return {.view = view, .box = {1, box_rows, box_columns}};
 }
 
 // The elements of K in a box: the 128 bytes that one swizzle spans.
@@ -184,7 +185,7 @@ int strip_depth(const Operand& codes) { return Gemm::kDepth / size_of(codes.dtyp
 // Where gate and up are one matrix, one box takes eight rows of each in turn.
 TensorMap weights_map(const Gemm& op, const Operand& codes, const GemmTile& tile) {
   const int box_rows = op.paired() ? tile.paired_box_rows() : tile.n();
-  TensorMap map = tensor_map("b_map", codes, box_rows, strip_depth(codes));
+  TensorMap map = tensor_map(codes, box_rows, strip_depth(codes));
   if (!op.epilogue.gated || op.paired()) return map;
   const Operand b = map.view;
   map.view.shape = {b.extent(0), ceil_div(op.n(), 16), 2, 8, op.k()};
@@ -194,12 +195,50 @@ TensorMap weights_map(const Gemm& op, const Operand& codes, const GemmTile& tile
 }
 
 // One for each part of an operand, side by side, since the kernel indexes them from the first.
-void add_maps(Launch& launch, std::string_view name, const std::vector<TensorMap>& maps, bool for_last_rows) {
-  for (int part = 0; const TensorMap& map : maps) {
-    launch.maps.push_back(
-        {part == 0 ? std::string(name) : fmt::format("{}{}", name, part), map.view, map.box, for_last_rows});
+void add_maps(Launch& launch, std::string_view name, std::vector<TensorMap> maps) {
+  for (int part = 0; TensorMap & map : maps) {
+    map.name = part == 0 ? std::string(name) : fmt::format("{}{}", name, part);
+    launch.maps.push_back(std::move(map));
     ++part;
   }
+}
+
+// TMA is slow at rows past the end. So an operand's last tile has a map with just its rows, unless it is
+// always full or has no fixed place. Says whether it added them.
+bool add_edge_maps(const Gemm& op, Launch& launch, std::string_view name, std::vector<TensorMap> maps) {
+  const auto is_ragged = [&](const TensorMap& map) {
+    return map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+  };
+  if (std::ranges::none_of(maps, is_ragged)) return false;
+  for (TensorMap& map : maps) {
+    map.box_rows = [whole = map.box_rows, most = map.box[1]](i64 rows) {
+      return (rows - 1) % (whole ? whole(rows) : most) + 1;
+    };
+  }
+  add_maps(launch, name, std::move(maps));
+  return true;
+}
+
+// Its box loses the rows that the tile does.
+TensorMap shrinking(TensorMap map, TileHeight height) {
+  map.box_rows = [height, most = map.box[1]](i64 rows) { return most - (height.most - height.at(rows)); };
+  return map;
+}
+
+void describe_maps(const Gemm& op, const GemmTile& tile, Launch& launch) {
+  const TensorMap a_map =
+      shrinking(tensor_map(op.a.codes, tile.m(), strip_depth(op.a.codes)), tile.height(op));
+  std::vector<TensorMap> b_maps;
+  for (const Gemm::WeightPart& part : op.weights()) b_maps.push_back(weights_map(op, part.b.codes, tile));
+  if (!op.sources) add_maps(launch, "a_map", {a_map});
+  if (!op.b.packed) add_maps(launch, "b_map", b_maps);
+  launch.constant("kEdgeA", op.groups != Groups::stacked && add_edge_maps(op, launch, "a_edge", {a_map}));
+  launch.constant("kEdgeB",
+                  !op.epilogue.gated && !op.b.packed && add_edge_maps(op, launch, "b_edge", b_maps));
+  if (tile.panels == 0) return;
+  const TensorMap out_map = tensor_map(op.out, tile.panel_rows(), tile.panel_columns(op));
+  add_maps(launch, "out_map", {out_map});
+  if (tile.spare_eights(op) > 0) add_maps(launch, "out_last", {shrinking(out_map, tile.height(op))});
 }
 
 }  // namespace
@@ -211,7 +250,7 @@ Plan mma_plan(const Gemm& op, Target target, const GemmTile& tile) {
 }
 
 Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
-  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile, tile.casts(op));
+  Launch launch = gpu_launch(op, "gemm/cuda/gemm_wgmma.cuh", tile, tile.casts(op), tile.spare_eights(op));
   // A group of K may have no steps, and only steps keep the scheduler from running too far ahead.
   launch.has_counter = tile.schedules_dynamically() && !op.k_ends;
   // Only a whole warpgroup can give up its registers.
@@ -220,26 +259,11 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   const int other_warps = fourth_warp ? 4 : launch.has_counter ? 3 : 2;
   launch.threads = 128 * tile.consumers() + 32 * other_warps;
   launch.persistent = true;
-  const std::vector a_maps = {tensor_map("a_map", op.a.codes, tile.m(), strip_depth(op.a.codes))};
-  std::vector<TensorMap> b_maps;
-  for (const Gemm::WeightPart& part : op.weights()) b_maps.push_back(weights_map(op, part.b.codes, tile));
-  if (!op.sources) add_maps(launch, "a_map", a_maps, false);
-  if (!op.b.packed) add_maps(launch, "b_map", b_maps, false);
-  // The last tile of an operand has a map of its own, unless it is always full or has no fixed place.
-  const auto add_edge = [&](const char* constant, const char* name, const auto& maps, bool in_place) {
-    const bool ragged = in_place && std::ranges::any_of(maps, [&](const TensorMap& map) {
-                          return map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
-                        });
-    launch.constant(constant, ragged);
-    if (ragged) add_maps(launch, name, maps, true);
-  };
-  add_edge("kEdgeA", "a_edge", a_maps, op.groups != Groups::stacked);
-  add_edge("kEdgeB", "b_edge", b_maps, !op.epilogue.gated && !op.b.packed);
+  describe_maps(op, tile, launch);
   launch.constant("kGateBeforeUp", op.paired() && !tile.swap);
-  if (tile.panels > 0)
-    launch.maps.push_back(tensor_map("out_map", op.out, tile.panel_rows(), tile.panel_columns(op)));
   launch.constant("kDynamicSchedule", launch.has_counter);
   launch.constant("kReadsAhead", tile.reads_ahead(op));
+  launch.constant("kPairsSteps", tile.pairs_steps(op));
   launch.constant("kEarlyCounts", op.early_counts);
   launch.constant("kGatherWarps", tile.gather_warps(op));
   launch.constant("kWeightWarps", tile.weight_warps(op));
@@ -256,6 +280,7 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kTakesTurns", tile.takes_turns(op));
   launch.constant("kStaggerSteps", tile.stagger_steps(op));
   launch.constant("kMovedRegisters", tile.moves_registers(op) ? tile.registers_after_move() : 0);
+  launch.constant("kKeptRegisters", tile.producer_registers_after_move());
   launch.constant("kPanels", tile.panels);
   launch.constant("kPanelWarps", tile.panel_warps());
   launch.constant("kPanelRows", tile.panel_rows());
@@ -263,7 +288,13 @@ Plan wgmma_plan(const Gemm& op, const GemmTile& tile) {
   launch.constant("kDeferStore", tile.defer);
   launch.constant("kPlannedSms", kPlannedSms);
   launch.constant("kWeightsMayStream", op.batches() == 1 || op.b.codes.stride(0) != 0);
-  launch.add("mma", instruction(op, tile, tile.right / tile.pieces));
+  const member::Mma mma = instruction(op, tile, tile.right / tile.pieces);
+  if (op.widens()) {
+    launch.add("mma", mma);
+  } else {
+    launch.add("mma_group", member::MmaGroup{mma, op.fast_accum ? tile.mma_tiles : 1,
+                                             4 * op.a.bytes() / op.parts(), tile.spare_eights(op)});
+  }
   if (op.b.packed && op.a.scaled()) {  // See PackedProduct::partial.
     const int tokens = op.fast_accum ? std::gcd(tile.right, 32) : tile.right;
     launch.constant("kPartialTokens", tokens);

@@ -10,6 +10,7 @@ namespace jit {
 namespace {
 
 constexpr int kSwizzleAlign = 1024;
+constexpr int kSpareEights = 3;  // Each is another copy of the main loop, and adds a sixth to a compile.
 constexpr double kFlopsOfLongProduct = 1.4e11;
 constexpr i64 kTypicalBatches = 16;
 constexpr i64 kTypicalExtent = 4096;
@@ -31,6 +32,12 @@ int input_registers(const Gemm& op, const GemmTile& tile) {
 }
 
 }  // namespace
+
+// A group's rows are not known at launch. In a loop that promotes, ptxas would serialize the instructions.
+int GemmTile::spare_eights(const Gemm& op) const {
+  if (!swap || right < 64 || !op.fast_accum || op.widens() || op.groups != Gemm::Groups::none) return 0;
+  return kSpareEights;
+}
 
 int GemmTile::gather_warps(const Gemm& op) const {
   return op.sources && schedules_dynamically() && m() >= 48 && m() % 16 == 0 ? 2 : 1;
@@ -91,6 +98,14 @@ int GemmTile::partials(const Gemm& op) const {
 bool GemmTile::reads_ahead(const Gemm& op) const {
   if (op.fast_accum || op.widens() || op.parts() > 1 || warpgroups == 3) return false;
   return registers(op) + (scale_span(op, !swap) == 1 ? right / 4 + 8 : 0) <= most_registers(op, *this);
+}
+
+// An odd number of steps takes a third copy. In the widest tiles ptxas then spills, or serializes the wgmmas.
+bool GemmTile::pairs_steps(const Gemm& op) const {
+  if (op.parts() > 1) return false;
+  const int span = scale_span(op, !swap);
+  const bool has_whole_blocks = !swap && op.b.block_scaled() && span % 128 == 0;
+  return mma_tiles * right <= (span == 1 ? 160 : 192) || (has_whole_blocks && teams == 1);
 }
 
 int GemmTile::scale_span(const Gemm& op, bool of_b) const {

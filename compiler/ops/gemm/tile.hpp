@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "compiler/ops/gemm/gemm.hpp"
+#include "templates/gemm/tile_height.hpp"
 
 namespace jit {
 
@@ -35,6 +36,11 @@ struct GemmTile {
   // From a counter, by a third warp beside the producers, for which two resident blocks lack the registers.
   bool schedules_dynamically() const { return split == 1 && resident == 1; }
   int columns(const Gemm& op) const { return op.epilogue.gated ? n() / 2 : n(); }  // Of the output.
+
+  // A swapped tile shrinks at launch by up to so many eights of rows, so that the tiles share M evenly. One
+  // binary then fits a range of M closely.
+  int spare_eights(const Gemm& op) const;
+  TileHeight height(const Gemm& op) const { return {m(), m() - 8 * spare_eights(op), cluster_m}; }
 
   // Where gate and up are a part each, the rows of one that a TMA box holds. See gemm_wgmma_load.cuh.
   int paired_box_rows() const { return swap ? 8 : n() / 2; }
@@ -69,6 +75,7 @@ struct GemmTile {
   int partials(const Gemm& op) const;
   // Whether a promoting warpgroup reads the next step's scales under this step's products.
   bool reads_ahead(const Gemm& op) const;
+  bool pairs_steps(const Gemm& op) const;  // Whether it unrolls its loop by two.
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;
@@ -78,6 +85,7 @@ struct GemmTile {
   // Whether the consumers need more than their share, which the producers then give up.
   bool moves_registers(const Gemm& op) const;
   int registers_after_move() const { return consumers() == 2 ? 232 : 160; }
+  int producer_registers_after_move() const { return consumers() == 2 ? 40 : 32; }
   bool has_registers(const Gemm& op) const;
   // The slot of the epilogue's input that is loaded whole into registers, or 0. See gemm_held_input.cuh.
   int held_input(const Gemm& op) const;

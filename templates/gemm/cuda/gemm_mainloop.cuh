@@ -64,18 +64,23 @@ class Mainloop {
  protected:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
 
-  // One part of a step for one piece of one MMA tile, as instructions that take 32 bytes of each row.
+  // Issues and commits one part of a step for one piece of kMmaTiles MMA tiles, from `mma_tile` on. Each
+  // instruction takes 32 bytes of each row, and leaves out the right operand's last kSpared eights of rows.
+  template <int kMmaTiles, int kSpared = 0>
   KJ_FN void multiply(float* into, u32 descriptor, int part, int mma_tile, int piece, bool add) const {
-    constexpr u32 kRow = kDepth / 16;
+    constexpr int kRow = kDepth / 16, kCount = Left<K>::kStrips * 4 / K::kParts;
     descriptor += part * kRow / K::kParts;
-    const int first_left = (warpgroup % K::kTeamWarpgroups * K::kMmaTiles + mma_tile) * 64;
-    const u32 left = descriptor + first_left * kRow;
+    const u32 left = descriptor + (warpgroup % K::kTeamWarpgroups * K::kMmaTiles + mma_tile) * 64 * kRow;
     const u32 right = descriptor + (Left<K>::kStrips * Left<K>::kTile + piece * kPiece) * kRow;
+    u64 lefts[kMmaTiles * kCount], rights[kCount];
 #pragma unroll
-    for (int i = 0; i < Left<K>::kStrips * 4 / K::kParts; ++i) {
-      K::mma(into, tile_descriptor(left + descriptor_offset<Left<K>>(i)),
-             tile_descriptor(right + descriptor_offset<Right<K>>(i)), add || i > 0);
+    for (int i = 0; i < kMmaTiles * kCount; ++i) {
+      lefts[i] = tile_descriptor(left + i / kCount * 64 * kRow + descriptor_offset<Left<K>>(i % kCount));
+      if (i < kCount) rights[i] = tile_descriptor(right + descriptor_offset<Right<K>>(i));
     }
+    begin_mma();
+    K::template mma_group<kSpared>(into, lefts, rights, add);
+    commit_mma();
   }
 
   WgmmaShared<K>& shared;

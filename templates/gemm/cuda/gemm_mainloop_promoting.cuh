@@ -33,7 +33,8 @@ class PromotingMainloop : public Mainloop<K> {
       ring.wait();
       carried.scales = scales_in(shared, ring.stage(), tile, 0);
     }
-#pragma unroll 1
+    // In pairs, ptxas sets the second step up while the first one's products run.
+#pragma unroll(K::kPairsSteps ? 2 : 1)
     for (int step = 0; step < steps; ++step) {
       if (!kAhead && __builtin_expect(!carried.landed, 0)) ring.wait();
       sum_step(tile, sums, carried, step == 0, step + 1 == steps);
@@ -69,10 +70,8 @@ class PromotingMainloop : public Mainloop<K> {
         if constexpr (kTakesReceipt) scales[part].add_to(carried.receipt);
       }
       pin(partials[unit % kSets]);
-      begin_mma();
-      this->multiply(partials[unit % kSets], carried.descriptor, part, mma_tile_of(unit), unit % kPieces,
-                     false);
-      commit_mma();
+      this->template multiply<1>(partials[unit % kSets], carried.descriptor, part, mma_tile_of(unit),
+                                 unit % kPieces, false);
       if (kAhead && unit == 0) ring.release(carried.finished, !is_first);
       if (unit + 1 < kUnits) return;
       if (kAhead || !kTakesReceipt) carried.finished = finish();

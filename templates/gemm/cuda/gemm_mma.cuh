@@ -76,7 +76,7 @@ template <class K>
 KJ_FN void gemm_mma(const K& k) {
   auto& shared = shared_as<MmaShared<K>, K::kSharedBytes>();
   begin_after_predecessor(k);
-  TileOrder<K> order;
+  TileOrder<K> order(k);
   Tile tile;
   for (u32 index = blockIdx.x; order.find(k, index, tile); index += gridDim.x) {
     const auto [first, end] = Cluster<K>::steps_of(k, tile.batch);

@@ -2,14 +2,17 @@
 
 #include "base/cuda/grid.cuh"
 #include "gemm/cuda/gemm_cluster.cuh"
+#include "gemm/tile_height.hpp"
 
 // One block's piece of the output. In a cluster it may lie wholly outside the matrix: the block must still
 // keep step with its peers, and stores nothing.
 struct Tile {
   u32 batch;
   int m, n;
-  int m_end, n_end;  // Of its group's rows, and of the output's columns that its part of b makes.
+  int m_end;  // Of its group's rows, or of its own if it can shrink.
+  int n_end;  // Of the output's columns that its part of b makes.
   int group_rows;
+  int height;  // K::kTileM, less up to K::kSpareEights eights that this launch can do without.
 
   // Rows of b are counted within its part.
   template <class Side>
@@ -42,11 +45,14 @@ struct Tile {
 template <class K>
 class TileOrder {
  public:
+  KJ_FN explicit TileOrder(const K& k)
+      : height_(TileHeight{K::kTileM, K::kTileM - 8 * K::kSpareEights, K::kClusterM}.at(k.a().shape[1])) {}
+
   // False past the last one. `index` may never be less than in the call before.
   KJ_FN bool find(const K& k, u32 index, Tile& tile) {
     const u32 across =
         kHasSeams<K> ? ceil_div(tiles_across(k), K::kClusterN) : ceil_div(k.out().shape[2], kCols);
-    tile = {0, 0, 0, int(k.a().shape[1]), int(k.out().shape[2])};
+    tile = {0, 0, 0, int(k.a().shape[1]), int(k.out().shape[2]), 0, height_};
     if constexpr (K::kGroups == Groups::none) {
       const u32 per_batch = u32(ceil_div(tile.m_end, kRows)) * across;
       if (index >= per_batch * k.b().shape[0]) return false;
@@ -58,10 +64,11 @@ class TileOrder {
     // Down a band of rows first, so that the tiles in flight share what L2 holds.
     tile.group_rows = tile.m_end - tile.m;
     const u32 down = u32(tile.group_rows + kRows - 1) / kRows;
-    const u32 top = index / (kBand * across) * kBand, height = min(down - top, kBand);
+    const u32 top = index / (kBand * across) * kBand, band = min(down - top, kBand);
     index -= top * across;
-    const u32 column = height == 1 ? index : index / height;
-    tile.m += (top + index - column * height) * kRows + Cluster<K>::row() * K::kTileM;
+    const u32 column = band == 1 ? index : index / band;
+    tile.m += ((top + index - column * band) * K::kClusterM + Cluster<K>::row()) * height_;
+    if (K::kSpareEights > 0) tile.m_end = min(tile.m_end, tile.m + height_);
     tile.n = column * kCols + Cluster<K>::column() * kTileColumns<K>;
     if constexpr (kHasSeams<K>) {
       const TileColumns columns = tile_columns(k, column * K::kClusterN + Cluster<K>::column());
@@ -126,6 +133,7 @@ class TileOrder {
     tiles_end_ = tiles + running_total(tiles_of(rows_, across));
   }
 
+  const int height_;
   // The window is the 32 groups before next_group_, one in each lane. Indices only grow, so most tiles are
   // found in the window of the tile before.
   u32 next_group_ = 0, rows_ = 0, rows_end_ = 0, tiles_end_ = 0;

@@ -110,6 +110,7 @@ KJ_FN void gemm_wgmma(const K& k) {
   if (warp == K::kThreads / 32 - 1 && elected()) {
     if (k.a().shape[2] != 0) prefetch_maps<K, Factor<K, true>>(k), prefetch_maps<K, Factor<K, false>>(k);
     if constexpr (K::kPanels > 0) prefetch_map(k.out_map);
+    if constexpr (K::kPanels > 0 && K::kSpareEights > 0) prefetch_map(k.out_last);
   }
   // A warp's lanes would do this one after the other, so the warps divide it.
   if (elected()) {
@@ -134,7 +135,7 @@ KJ_FN void gemm_wgmma(const K& k) {
   if constexpr (kMulticast) cluster_wait();
 
   if (warp >= 4 * shared.kWarpgroups) {
-    if constexpr (K::kMovedRegisters > 0) shrink_registers<K::kThreads == 512 ? 32 : 40>();
+    if constexpr (K::kMovedRegisters > 0) shrink_registers<K::kKeptRegisters>();
     // The left operand, the right one, or scheduling. A fourth warp may help with one operand.
     static_assert(!K::kGathers || K::kWeightWarps == 1, "it would take the tokens' job");
     const bool helps = (K::kGatherWarps == 2 || K::kWeightWarps == 2) && warp % 4 == 3;

@@ -120,22 +120,27 @@ class Producer {
 
   KJ_FN static int column_of(int step, int strip) { return step * kDepth + strip * Side::kStripDepth; }
 
-  // That are loaded. A tile wholly past the end has none.
-  KJ_FN int rows_of(const Tile& tile) const {
-    if (Side::kGated) return tile.n < tile.n_end ? Side::kTile : 0;
-    const int rest = Side::codes(k, tile.b_part_of<Side>(0)).shape[1] - tile.first<Side>();
-    return rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, Side::kTile) : Side::kTile;
-  }
+  // What a tile's steps have in common. The compiler would work it out again in each step.
+  struct Source {
+    int rows;  // That are loaded. A tile wholly past the end has none.
+    const TensorMap& map;
+    int row, batch;
+    u64 policy;
+  };
 
-  KJ_FN Box box(const Tile& tile, int step, int strip) const {
+  KJ_FN Source source_of(const Tile& tile) const {
     const u32 b_part = tile.b_part_of<Side>(0);
+    const int whole = Side::kIsB ? Side::kTile : tile.height;
+    const int rest =
+        Side::kGated ? tile.n_end - tile.n : Side::codes(k, b_part).shape[1] - tile.first<Side>();
+    const int rows = rest <= 0 ? 0 : kHasEdge<K, Side> ? min(rest, whole) : whole;
     // A gated map counts rows in eights of the output.
-    return {map_of<K, Side>(k, rows_of(tile) < Side::kTile, b_part), column_of(step, strip),
-            Side::kGated ? tile.n / 8 : tile.first<Side>(), batch_in(tile, b_part)};
+    const int row = Side::kGated ? tile.n / 8 : tile.first<Side>();
+    return {rows, map_of<K, Side>(k, rows < whole, b_part), row, batch_in(tile.batch, b_part), policy(tile)};
   }
 
-  KJ_FN int batch_in(const Tile& tile, u32 b_part) const {
-    return Side::codes(k, b_part).stride[0] == 0 ? 0 : int(tile.batch);
+  KJ_FN int batch_in(u32 batch, u32 b_part) const {
+    return Side::codes(k, b_part).stride[0] == 0 ? 0 : batch;
   }
 
   // Where gate and up are a part each, boxes of the two take turns. A thread holds all the columns of a right
@@ -145,22 +150,23 @@ class Producer {
 #pragma unroll
     for (int i = first; i < Side::kTile / kRows; i += kWarps) {
       const Box rows{map_of<K, Side>(k, false, i % 2), column_of(step, strip), tile.n + i / 2 * kRows,
-                     batch_in(tile, i % 2)};
+                     batch_in(tile.batch, i % 2)};
       load_box<3, (kSharers > 1)>(stage_address(strip) + i * kRows * kDepth, rows, full, sharers(),
                                   policy(tile));
     }
   }
 
   // A strip that lies past the end of K is zeros, and its bytes count like any others.
-  KJ_FN void load_strips(const Tile& tile, int step, u32 full, int first_box = 0) const {
-    if (step % kSharers != (Side::kIsB ? Place::row() : Place::column())) return;
+  KJ_FN void load_strips(const Tile& tile, const Source& source, int step, u32 full,
+                         int first_box = 0) const {
+    if (source.rows == 0 || u32(step) % kSharers != (Side::kIsB ? Place::row() : Place::column())) return;
 #pragma unroll
     for (int strip = 0; strip < Side::kStrips; ++strip) {
       if constexpr (Side::kPaired) {
         load_paired(tile, step, strip, full, first_box);
       } else {
-        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box(tile, step, strip), full, sharers(),
-                                           policy(tile));
+        const Box box{source.map, column_of(step, strip), source.row, source.batch};
+        load_box<kMapRank, (kSharers > 1)>(stage_address(strip), box, full, sharers(), source.policy);
       }
     }
   }
@@ -184,14 +190,14 @@ class Producer {
   }
 
   KJ_FN void load_up(const Tile& tile) {
-    const int rows = rows_of(tile);
+    const Source source = source_of(tile);
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
       ring.acquire();
       if (!elected()) continue;
-      arrive_expecting(ring.full(), rows * kDepth * Side::kStrips / kWarps);
-      if (rows > 0) load_strips(tile, step, ring.full(), 1);
+      arrive_expecting(ring.full(), source.rows * kDepth * Side::kStrips / kWarps);
+      load_strips(tile, source, step, ring.full(), 1);
     }
   }
 
@@ -209,11 +215,13 @@ class Producer {
   }
 
   KJ_FN void load(const Tile& tile) {
-    const int rows = rows_of(tile);
+    const Source source = source_of(tile);
+    const u32 b_part = tile.b_part_of<Side>(0);
     const int first_scale = tile.first<Side>() - Scales::shift(tile);
-    const int scales_left = Side::scales(k, tile.b_part_of<Side>(0)).shape[1] - first_scale;
+    const int scales_left = Side::scales(k, b_part).shape[1] - first_scale;
     const u32 bulk_bytes =
         scales_come_in_bulk<K, Side>(k) ? 4 * clamp<int>(scales_left, 0, sizeof(Scales::value) / 4) : 0;
+    const u32 bytes = source.rows * kDepth * Side::kStrips / kWarps + K::kParts * bulk_bytes;
     const auto [first, end] = Place::steps_of(k, tile.batch);
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring.advance()) {
@@ -221,14 +229,12 @@ class Producer {
       auto& scales = ring.stage_of(shared.template scales<Side>());
       ring.acquire();
       if (elected()) {
-        arrive_expecting(full, rows * kDepth * Side::kStrips / kWarps + K::kParts * bulk_bytes);
-        if (rows > 0) load_strips(tile, step, full);
+        arrive_expecting(full, bytes);
+        load_strips(tile, source, step, full);
 #pragma unroll
         for (int part = 0; part < K::kParts && bulk_bytes != 0; ++part) {
-          load_bytes(
-              shared_address(&scales[part]),
-              Side::scale(k, tile.batch, first_scale, step * K::kParts + part, tile.b_part_of<Side>(0)),
-              bulk_bytes, full);
+          const auto* from = Side::scale(k, tile.batch, first_scale, step * K::kParts + part, b_part);
+          load_bytes(shared_address(&scales[part]), from, bulk_bytes, full);
         }
       }
       if (threadIdx.x % 32 < scale_lanes<K, Side>(k)) {

@@ -10,7 +10,7 @@
 template <class K>
 class TileQueue {
  public:
-  KJ_FN TileQueue(const K& k, WgmmaShared<K>& shared) : k(k), shared(shared) {}
+  KJ_FN TileQueue(const K& k, WgmmaShared<K>& shared) : k(k), shared(shared), order(k) {}
 
   // For each warp, with all of its lanes.
   KJ_FN bool next(Tile& tile) {

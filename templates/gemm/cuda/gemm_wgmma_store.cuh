@@ -61,6 +61,14 @@ class PanelStore {
     return tile.n + (K::kSwap ? panel / kPerMmaTile * 64 / kTerms : panel % kPerMmaTile * kColumns);
   }
 
+  // The rows that a tile shrinks by belong to the next one, so its last panel has a shorter box.
+  KJ_FN const TensorMap& map_of([[maybe_unused]] int panel) const {
+    if constexpr (K::kSpareEights > 0) {
+      if (panel % kPerMmaTile == kPerMmaTile - 1) return k.out_last;
+    }
+    return k.out_map;
+  }
+
   // TMA clips at the edge of the tensor, but not at that of a group.
   KJ_FN bool by_tma(int panel) const {
     return row_of(panel) + (K::kGroups == Groups::none ? 1 : kRows) <= tile.m_end;
@@ -127,7 +135,7 @@ class PanelStore {
     for (int i = 0; i < count; ++i) {
       if (!by_tma(first + i)) continue;
       if (kHasSeams<K> && column_of(first + i) >= tile.n_end) continue;  // No panel lies across a seam.
-      store_box<K::kAccumulate>({k.out_map, column_of(first + i), row_of(first + i),
+      store_box<K::kAccumulate>({map_of(first + i), column_of(first + i), row_of(first + i),
                                  K::kGroups == Groups::stacked ? 0 : int(tile.batch)},
                                 panels + i * kBytes);
     }

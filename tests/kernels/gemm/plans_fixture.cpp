@@ -42,7 +42,7 @@ std::set<std::string> GemmPlansFixture::plans_with(const Spec& spec, const Featu
 
 Runtime GemmPlansFixture::runtime_with(const Spec& spec, const std::string& plan) {
   Tuning tuning;
-  tuning.choose(spec, target(), variants_of(spec, target()).at(0), plan);
+  for (const RowRange rows : variants_of(spec, target())) tuning.choose(spec, target(), rows, plan);
   EXPECT_EQ(chosen_candidate(spec, target(), variants_of(spec, target()).at(0), tuning).name, plan);
   const Scratch folder;
   write_file(folder / "tuning.json", tuning.json());

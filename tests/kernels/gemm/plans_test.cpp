@@ -43,6 +43,16 @@ class GemmPlans : public GemmPlansFixture {
         counts);
   }
 
+  // The features, among the tiles that have `trait` in this spec.
+  static Features only_where(const Spec& spec, auto trait, Features features) {
+    for (Feature& feature : features) {
+      feature = [spec, trait, feature](const GemmTile& tile) {
+        return feature(tile) && (tile.*trait)(dynamic_cast<const Gemm&>(*spec.parsed().op));
+      };
+    }
+    return features;
+  }
+
   // Odd numbers of tiles leave a block of a cluster with none. K is seven steps, the last a short one.
   static constexpr std::int64_t kFew = 43, kMany = 299, kN = 328, kK = 784;
 
@@ -164,13 +174,9 @@ TEST_P(GemmPlans, ScalesAreReadAheadInShortTilesAndRings) {
   for (const std::int64_t k : {16, 144, 528}) {
     GemmSpec spec = gemm_of({kMany, k}, {kN, k}, per_block(1, 128, "gemm"), per_block(128));
     spec.batch_invariant = true;
-    const Spec parsed = spec;
-    const auto ahead =
-        [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
-      return [&op, feature](const GemmTile& tile) { return tile.reads_ahead(op) && feature(tile); };
-    };
-    check_plans(spec, {ahead(WITH(tile.stages == 3)), ahead(WITH(tile.swap && tile.cluster_n > 1)),
-                       ahead(WITH(tile.teams > 1)), ahead(WITH(tile.pieces > 1 && tile.warpgroups > 1))});
+    check_plans(spec, only_where(spec, &GemmTile::reads_ahead,
+                                 {WITH(tile.stages == 3), WITH(tile.swap && tile.cluster_n > 1),
+                                  WITH(tile.teams > 1), WITH(tile.pieces > 1 && tile.warpgroups > 1)}));
   }
 }
 
@@ -179,15 +185,44 @@ TEST_P(GemmPlans, TheFirstWarpgroupLeads) {
   for (const std::int64_t k : {768, 784, 1040}) {
     GemmSpec spec = gemm_of({kMany, k}, {kN, k});
     spec.fast_accum = spec.batch_invariant = true;
-    const Spec parsed = spec;
-    const auto with_lead =
-        [&op = dynamic_cast<const Gemm&>(*parsed.parsed().op)](const Feature& feature) -> Feature {
-      return [&op, feature](const GemmTile& tile) { return tile.stagger_steps(op) > 0 && feature(tile); };
-    };
-    check_plans(spec, {with_lead(WITH(tile.stages == 3)), with_lead(WITH(tile.swap && tile.cluster_n > 1)),
-                       with_lead(WITH(!tile.swap && tile.cluster_m > 1)), with_lead(WITH(tile.defer)),
-                       with_lead(WITH(tile.mma_tiles > 1))});
+    check_plans(spec, only_where(spec, &GemmTile::stagger_steps,
+                                 {WITH(tile.stages == 3), WITH(tile.swap && tile.cluster_n > 1),
+                                  WITH(!tile.swap && tile.cluster_m > 1), WITH(tile.defer),
+                                  WITH(tile.mma_tiles > 1)}));
   }
+}
+
+// One binary meets each of its heights, with a last tile that is full, ragged or empty. The taller tile
+// stores two panels, of which only the second shrinks. A row too many would land in the next tile or batch.
+TEST_P(GemmPlans, TilesShrinkToShareTheRowsEvenly) {
+  GemmSpec spec = gemm_of({2, "M", kK}, {2, 72, kK});
+  spec.fast_accum = true;
+  spec.dims["M"].max = 640;
+  for (const int most : {80, 160}) {
+    Features features = {WITH(tile.panels == 0 && tile.split == 1),
+                         WITH(tile.panels > 0 && tile.split > 1),
+                         WITH(tile.panels > 0 && tile.cluster_m > 1),
+                         WITH(tile.panels > 0 && tile.cluster_n > 1),
+                         WITH(tile.defer && tile.warpgroups > 1),
+                         WITH(tile.teams > 1),
+                         WITH(tile.mma_tiles > 1)};
+    for (Feature& feature : features)
+      feature = [=](const GemmTile& tile) { return tile.m() == most && feature(tile); };
+    for (const std::string& plan : plans_with(spec, only_where(spec, &GemmTile::spare_eights, features))) {
+      SCOPED_TRACE(plan);
+      Runtime tuned = runtime_with(spec, plan);
+      for (const int rows : {3, 2 * most - 48, 2 * most - 37, 2 * most - 16, 2 * most - 1, 4 * most - 75})
+        check(spec, {{{"M", rows}}}, tuned);
+    }
+  }
+}
+
+TEST_P(GemmPlans, ShrunkenTilesEvaluateEpilogues) {
+  check_plans(
+      with_epilogue(fast_rowwise(kMany), false),
+      {WITH(tile.swap && tile.right == 176 && tile.panels > 0), WITH(tile.swap && tile.right == 128)});
+  check_plans(gated(fast_rowwise(kMany), 168), {WITH(tile.swap && tile.right == 176 && tile.panels > 0),
+                                                WITH(tile.swap && tile.right == 128)});
 }
 
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
