@@ -120,7 +120,7 @@ TEST(GemmTable, NoTileIsFasterThanItsBound) {
 
 TEST(TileHeight, IsTheLeastThatTakesNoMoreClusters) {
   for (const TileHeight height : {TileHeight{64, 40, 1}, {160, 136, 2}, {256, 232, 1}, {128, 128, 2}}) {
-    const auto clusters = [&](i64 rows, int each) { return ceil_div(rows, i64{each} * height.abreast); };
+    const auto clusters = [&](i64 rows, int each) { return ceil_div(rows, i64{each} * height.cluster_m); };
     EXPECT_EQ(height.at(0), height.most);
     for (i64 rows = 1; rows <= 1 << 30; rows += rows / 500 + 1) {
       int least = height.most;

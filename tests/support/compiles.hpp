@@ -2,6 +2,9 @@
 
 #include <string>
 
+#include <jit/spec.hpp>
+
+#include "compiler/plan/plan.hpp"
 #include "compiler/plan/target.hpp"
 
 namespace jit::test {
@@ -11,5 +14,6 @@ inline constexpr Target kGpuTargets[] = {Target::sm_89, Target::sm_90a, Target::
 // Compiles the chosen plan of each variant with NVRTC, which needs no GPU. The test fails on an error, a
 // warning, any use of the stack, or ptxas's "Potential Performance Loss".
 void expect_compiles_cleanly(const std::string& spec_json, Target target);
+void expect_compiles_cleanly(const Spec& spec, const Plan& plan, Target target);
 
 }  // namespace jit::test

@@ -204,10 +204,12 @@ void add_maps(Launch& launch, std::string_view name, std::vector<TensorMap> maps
 }
 
 // TMA is slow at rows past the end. So an operand's last tile has a map with just its rows, unless it is
-// always full or has no fixed place. Says whether it added them.
-bool add_edge_maps(const Gemm& op, Launch& launch, std::string_view name, std::vector<TensorMap> maps) {
+// always full or has no fixed place. It is full if the rows make whole runs of `tiles`. Says whether it added
+// the maps.
+bool add_edge_maps(const Gemm& op, Launch& launch, std::string_view name, std::vector<TensorMap> maps,
+                   int tiles = 1) {
   const auto is_ragged = [&](const TensorMap& map) {
-    return map.view.extent(1).known_divisor(op.dims) % map.box[1] != 0;
+    return map.view.extent(1).known_divisor(op.dims) % (i64{map.box[1]} * tiles) != 0;
   };
   if (std::ranges::none_of(maps, is_ragged)) return false;
   for (TensorMap& map : maps) {
@@ -219,7 +221,7 @@ bool add_edge_maps(const Gemm& op, Launch& launch, std::string_view name, std::v
   return true;
 }
 
-// Its box loses the rows that the tile does.
+// The map, with a box that loses the rows that the tile does.
 TensorMap shrinking(TensorMap map, TileHeight height) {
   map.box_rows = [height, most = map.box[1]](i64 rows) { return most - (height.most - height.at(rows)); };
   return map;
@@ -232,7 +234,9 @@ void describe_maps(const Gemm& op, const GemmTile& tile, Launch& launch) {
   for (const Gemm::WeightPart& part : op.weights()) b_maps.push_back(weights_map(op, part.b.codes, tile));
   if (!op.sources) add_maps(launch, "a_map", {a_map});
   if (!op.b.packed) add_maps(launch, "b_map", b_maps);
-  launch.constant("kEdgeA", op.groups != Groups::stacked && add_edge_maps(op, launch, "a_edge", {a_map}));
+  const int sharing_rows = tile.spare_eights(op) > 0 ? tile.cluster_m : 1;
+  launch.constant("kEdgeA",
+                  op.groups != Groups::stacked && add_edge_maps(op, launch, "a_edge", {a_map}, sharing_rows));
   launch.constant("kEdgeB",
                   !op.epilogue.gated && !op.b.packed && add_edge_maps(op, launch, "b_edge", b_maps));
   if (tile.panels == 0) return;

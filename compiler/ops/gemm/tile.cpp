@@ -100,9 +100,10 @@ bool GemmTile::reads_ahead(const Gemm& op) const {
   return registers(op) + (scale_span(op, !swap) == 1 ? right / 4 + 8 : 0) <= most_registers(op, *this);
 }
 
-// An odd number of steps takes a third copy. In the widest tiles ptxas then spills, or serializes the wgmmas.
+// An odd number of steps takes a third copy of the loop. In wider tiles than these ptxas then spills, or
+// serializes the wgmmas. The more scales a thread holds, the sooner it does.
 bool GemmTile::pairs_steps(const Gemm& op) const {
-  if (op.parts() > 1) return false;
+  if (op.parts() > 1) return false;  // A step's parts overlap already.
   const int span = scale_span(op, !swap);
   const bool has_whole_blocks = !swap && op.b.block_scaled() && span % 128 == 0;
   return mma_tiles * right <= (span == 1 ? 160 : 192) || (has_whole_blocks && teams == 1);

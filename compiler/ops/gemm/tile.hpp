@@ -75,7 +75,7 @@ struct GemmTile {
   int partials(const Gemm& op) const;
   // Whether a promoting warpgroup reads the next step's scales under this step's products.
   bool reads_ahead(const Gemm& op) const;
-  bool pairs_steps(const Gemm& op) const;  // Whether it unrolls its loop by two.
+  bool pairs_steps(const Gemm& op) const;  // Whether the promoting loop is unrolled by two.
 
   // Rows of the tile that are sure to share one block scale.
   int scale_span(const Gemm& op, bool of_b) const;

@@ -64,17 +64,17 @@ class Mainloop {
  protected:
   static constexpr int kPiece = Right<K>::kTile / K::kPieces;
 
-  // Issues and commits one part of a step for one piece of kMmaTiles MMA tiles, from `mma_tile` on. Each
+  // Issues and commits one part of a step for one piece of kTiles MMA tiles, from `mma_tile` on. Each
   // instruction takes 32 bytes of each row, and leaves out the right operand's last kSpared eights of rows.
-  template <int kMmaTiles, int kSpared = 0>
+  template <int kTiles, int kSpared = 0>
   KJ_FN void multiply(float* into, u32 descriptor, int part, int mma_tile, int piece, bool add) const {
     constexpr int kRow = kDepth / 16, kCount = Left<K>::kStrips * 4 / K::kParts;
     descriptor += part * kRow / K::kParts;
     const u32 left = descriptor + (warpgroup % K::kTeamWarpgroups * K::kMmaTiles + mma_tile) * 64 * kRow;
     const u32 right = descriptor + (Left<K>::kStrips * Left<K>::kTile + piece * kPiece) * kRow;
-    u64 lefts[kMmaTiles * kCount], rights[kCount];
+    u64 lefts[kTiles * kCount], rights[kCount];
 #pragma unroll
-    for (int i = 0; i < kMmaTiles * kCount; ++i) {
+    for (int i = 0; i < kTiles * kCount; ++i) {
       lefts[i] = tile_descriptor(left + i / kCount * 64 * kRow + descriptor_offset<Left<K>>(i % kCount));
       if (i < kCount) rights[i] = tile_descriptor(right + descriptor_offset<Right<K>>(i));
     }

@@ -56,7 +56,7 @@ class FastMainloop : public Mainloop<K> {
     bool exists = false;
   };
 
-  // At least one. Each height that the tile may shrink to has a loop of its own.
+  // `count` is at least 1. Each height that the tile may shrink to has a loop of its own.
   template <int kSpared = 0>
   KJ_FN void sum_steps(int count, int spared, Sums<K>& sums, InFlight& last) {
     if constexpr (kSpared < K::kSpareEights) {

@@ -21,7 +21,8 @@ class PromotingMainloop : public Mainloop<K> {
   static constexpr bool kTakesReceipt = Base::kThreadsRead && (Right<K>::kTile <= 64 || kAhead);
   static_assert(kChunks % kParts == 0 && (kParts == 1 || !kAhead));
   static_assert(kPiece % 8 == 0 && kSets >= 1 && kSets <= kUnits);
-  static_assert(K::kStaggerSteps == 0 && !K::kDeferStore, "only FastMainloop has those");
+  static_assert(K::kStaggerSteps == 0 && K::kSpareEights == 0 && !K::kDeferStore,
+                "only FastMainloop has those");
 
  public:
   using Base::Base;

@@ -9,7 +9,7 @@
 struct Tile {
   u32 batch;
   int m, n;
-  int m_end;  // Of its group's rows, or of its own if it can shrink.
+  int m_end;  // Of its group's rows. A tile that can shrink also ends at its own height.
   int n_end;  // Of the output's columns that its part of b makes.
   int group_rows;
   int height;  // K::kTileM, less up to K::kSpareEights eights that this launch can do without.
@@ -44,6 +44,8 @@ struct Tile {
 // lanes.
 template <class K>
 class TileOrder {
+  static_assert(K::kSpareEights == 0 || (K::kSwap && K::kGroups == Groups::none));
+
  public:
   KJ_FN explicit TileOrder(const K& k)
       : height_(TileHeight{K::kTileM, K::kTileM - 8 * K::kSpareEights, K::kClusterM}.at(k.a().shape[1])) {}

@@ -78,8 +78,12 @@ TEST_P(KGroups, EachFamilyOfPlansSumsEachGroupAlone) {
   const Ends ends = {0, 130, 130, 130, 131, 384};
   for (const auto& [spec, dims] :
        {std::pair{weight_gradient(264, 272, 6), DimValues{{"K", 1152}}}, {rowwise, {}}}) {
-    const Features features = {WITH(tile.teams > 1),     WITH(tile.warpgroups > 1), WITH(tile.cluster_m > 1),
-                               WITH(tile.cluster_n > 1), WITH(tile.swap),           WITH(tile.resident > 1)};
+    const Features features = {WITH(tile.teams > 1),
+                               WITH(tile.warpgroups > 1),
+                               WITH(tile.cluster_m > 1),
+                               WITH(tile.cluster_n > 1),
+                               WITH(tile.swap && tile.right == 112),
+                               WITH(tile.resident > 1)};
     for (const std::string& plan : plans_with(spec, features)) {
       SCOPED_TRACE(plan);
       Runtime with_plan = runtime_with(spec, plan);

@@ -59,7 +59,7 @@ GemmSpec cast_by(GemmSpec spec, const char* preset) {
   return spec;
 }
 
-const Features kFp8Features = {WITH(tile.swap && tile.panels > 0),
+const Features kFp8Features = {WITH(tile.swap && tile.panels > 0 && tile.right == 96),
                                WITH(tile.swap&& tile.mma_tiles > 1),
                                WITH(tile.swap&& tile.cluster_m > 1),
                                WITH(tile.split > 1 && tile.swap),
@@ -224,8 +224,11 @@ TEST(GemmPartsSpec, RefusesPartsThatDoNotGoTogether) {
   refused([](auto& spec, auto&) { spec.b = {e4m3, {64, 128}}; }, "give b_parts or b");
   refused([](auto& spec, auto&) { spec.activation = "swiglu"; }, "two, with as many rows each");
   refused([](auto& spec, auto&) { spec.k_ends = {i32, {2}}; }, "one matrix");
-  refused([](auto& spec, auto&) { spec.epilogue = "y + b0", spec.inputs = {{"b0", {f32, {1}}}}; },
-          "$.inputs.b0");
+  refused(
+      [](auto& spec, auto&) {
+        spec.epilogue = "y + b0", spec.inputs = {{"b0", {f32, {1}}}};
+      },
+      "$.inputs.b0");
 }
 
 }  // namespace

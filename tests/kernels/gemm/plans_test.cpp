@@ -1,4 +1,5 @@
 #include "tests/kernels/gemm/plans_fixture.hpp"
+#include "tests/support/compiles.hpp"
 
 namespace jit::test {
 namespace {
@@ -225,6 +226,15 @@ TEST_P(GemmPlans, ShrunkenTilesEvaluateEpilogues) {
                                                 WITH(tile.swap && tile.right == 128)});
 }
 
+// Three tiles of 160 would be full. A cluster of two makes them four, of which the last is ragged.
+TEST_P(GemmPlans, ShrunkenTilesAddToTheOutputOnce) {
+  GemmSpec spec = fast_rowwise(480);
+  spec.out = {f32};
+  spec.accumulate = true;
+  check_plans(spec, {WITH(tile.swap && tile.right == 160 && tile.cluster_m == 2 && tile.panels > 0),
+                     WITH(tile.swap && tile.right == 176 && tile.panels == 0)});
+}
+
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
   GemmSpec spec = gemm_of({5, 2064}, {131, 2064}, per_block(1), per_row());
   spec.bias = {f32};
@@ -239,6 +249,23 @@ TEST_P(GemmPlans, BlocksOfTwelveRows) {
 }
 
 KJ_TEST_ON_EACH_TARGET(GemmPlans);
+
+// The loop of a narrow tile is unrolled. That of a wide one would spill, or have its wgmmas serialized.
+TEST(GemmPlansCompile, PromotingTilesWithAnOddNumberOfSteps) {
+  for (const Spec& spec :
+       {Spec(gemm_of({"M", 2688}, {4096, 2688})),
+        Spec(gemm_of({"M", 2688}, {4096, 2688}, per_block(1, 128, "gemm"), per_block(128)))}) {
+    const auto& op = dynamic_cast<const Gemm&>(*spec.parsed().op);
+    std::set<std::tuple<int, int, bool>> shapes;
+    for (const GemmTile& tile : offered_tiles(op)) {
+      if (tile.swap || tile.warpgroups != 2 || tile.cluster() > 1 || tile.mma_tiles * tile.right < 192)
+        continue;
+      if (shapes.emplace(tile.mma_tiles, tile.right, tile.pairs_steps(op)).second)
+        expect_compiles_cleanly(spec, wgmma_plan(op, tile), Target::sm_90a);
+    }
+    EXPECT_GE(shapes.size(), 4);
+  }
+}
 
 }  // namespace
 }  // namespace jit::test

@@ -34,7 +34,8 @@ class Wide : public GemmPlansFixture {
   static std::set<std::string> plans_of(const GemmSpec& spec) {
     return plans_with(spec, {WITH(tile.split > 2), WITH(tile.cluster_m > 1), WITH(tile.cluster_n > 1),
                              WITH(tile.mma_tiles > 1), WITH(tile.right > 96), WITH(tile.resident > 1),
-                             WITH(tile.right == 8), WITH(tile.teams > 1 || tile.warpgroups == 3)});
+                             WITH(tile.right == 8), WITH(tile.swap && tile.right == 96),
+                             WITH(tile.teams > 1 || tile.warpgroups == 3)});
   }
 
   static void check_plans(const GemmSpec& spec, const GemmInputs& wanted = {}) {
