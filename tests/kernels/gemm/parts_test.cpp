@@ -224,11 +224,8 @@ TEST(GemmPartsSpec, RefusesPartsThatDoNotGoTogether) {
   refused([](auto& spec, auto&) { spec.b = {e4m3, {64, 128}}; }, "give b_parts or b");
   refused([](auto& spec, auto&) { spec.activation = "swiglu"; }, "two, with as many rows each");
   refused([](auto& spec, auto&) { spec.k_ends = {i32, {2}}; }, "one matrix");
-  refused(
-      [](auto& spec, auto&) {
-        spec.epilogue = "y + b0", spec.inputs = {{"b0", {f32, {1}}}};
-      },
-      "$.inputs.b0");
+  refused([](auto& spec, auto&) { spec.epilogue = "y + b0", spec.inputs = {{"b0", {f32, {1}}}}; },
+          "$.inputs.b0");
 }
 
 }  // namespace

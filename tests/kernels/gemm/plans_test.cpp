@@ -227,12 +227,13 @@ TEST_P(GemmPlans, ShrunkenTilesEvaluateEpilogues) {
 }
 
 // Three tiles of 160 would be full. A cluster of two makes them four, of which the last is ragged.
-TEST_P(GemmPlans, ShrunkenTilesAddToTheOutputOnce) {
+TEST_P(GemmPlans, ShrunkenTilesOfAConstantMWriteEachRowOnce) {
   GemmSpec spec = fast_rowwise(480);
+  check_plans(spec, {WITH(tile.swap && tile.right == 160 && tile.cluster_m == 2 && tile.panels > 0)});
   spec.out = {f32};
   spec.accumulate = true;
-  check_plans(spec, {WITH(tile.swap && tile.right == 160 && tile.cluster_m == 2 && tile.panels > 0),
-                     WITH(tile.swap && tile.right == 176 && tile.panels == 0)});
+  check_plans(spec, {WITH(tile.swap && tile.right == 160 && tile.cluster_m == 2),
+                     WITH(tile.swap && tile.right == 176)});
 }
 
 TEST_P(GemmPlans, WideSplitsAddTheBiasOnce) {
