@@ -10,9 +10,9 @@
 namespace jit {
 namespace {
 
-constexpr size_t kMostTiles = 18;     // Tuning may add some, up to kMostBinaries.
-constexpr size_t kShortlisted = 2;    // From each cell.
-constexpr double kLeastGain = 0.024;  // Worth a binary: about 3% of the time, over a doubling of the rows.
+constexpr size_t kMostTiles = 18;    // Tuning may add some, up to kMostBinaries.
+constexpr size_t kShortlisted = 2;   // From each cell.
+constexpr double kLeastGain = 0.03;  // Worth a binary: about 4% of the time, over a doubling of the rows.
 // What a tile with no rows would lose. The model knows nothing of those that are half empty or more.
 constexpr double kEmptyRows = 0.06;
 
