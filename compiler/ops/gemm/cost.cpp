@@ -73,10 +73,8 @@ double inputs_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
 
 // Apart from its bytes.
 double store_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
-  if (tile.casts(op)) {
-    return sum_columns(tile) * (tile.swap && !tile.transposes ? c.cast_down_per_column : c.cast_per_column) +
-           (tile.shares_runs(op) && tile.split > 1 ? c.split_runs : 0);
-  }
+  if (tile.casts(op))
+    return sum_columns(tile) * (tile.swap && !tile.transposes ? c.cast_down_per_column : c.cast_per_column);
   if (tile.panels == 0) return sum_columns(tile) * c.direct_store_per_column;
   return c.panel_latency +
          (tile.swap ? 0 : sum_columns(tile) * c.store_per_column * 16 / tile.panel_columns(op));
