@@ -3,6 +3,7 @@
 
 #include "compiler/emit/emit.hpp"
 #include "compiler/ops/gemm/cost.hpp"
+#include "compiler/ops/gemm/table.hpp"
 #include "compiler/plan/planner.hpp"
 #include "tests/kernels/gemm/fixture.hpp"
 #include "tests/support/errors.hpp"
@@ -106,13 +107,16 @@ TEST(GemmTable, ByTheModelItIsNearTheBestTileOfEachRowCount) {
 }
 
 // The table passes over tiles by this bound.
-TEST(GemmTable, NoTileIsFasterThanItsBound) {
+TEST(GemmTable, MoreRowsNeverCostMuchLess) {
   for (const Spec& spec : std::vector<Spec>{rowwise(1280, 8192), blockwise(7168, 512), masked(256, 20)}) {
     for (const GemmTile& tile : offered_tiles(op_of(spec))) {
       const TileModel model(op_of(spec), tile);
-      for (const i64 rows : {1, 130, 5000}) {
+      double most = 0;
+      for (i64 rows = 8; rows < 16384; rows += rows / 8) {
         const GemmProblem problem(op_of(spec), rows);
-        ASSERT_LE(model.at_least(problem), model.microseconds(problem)) << tile.name();
+        if (!suits(tile, problem)) continue;
+        most = std::max(most, model.cost(problem));
+        ASSERT_LE(most, kMostCostDrop * model.cost(problem)) << rows << " rows in " << tile.name();
       }
     }
   }

@@ -127,7 +127,6 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
       gather_(op.sources ? kGatherPerRow * tile.m() * token_bytes_ : 0),
       small_boxes_(tile.has_small_boxes(op) ? costs.small_box * tile.n() / 8 / tile.cluster_m * op.b.bytes()
                                             : 0),
-      least_step_(step(0, tile.resident, most_spared())),
       steps_(real(ceil_div(GemmProblem(op, 1).steps(), tile.split))),
       out_bytes_(real(size_of(op.out.dtype)) * (op.accumulate ? 2 : 1) / (op.epilogue.gated ? 2 : 1)),
       cast_bytes_(op.cast && !tile.casts(op) ? 1.5 * out_bytes_ : 0) {}
@@ -191,7 +190,7 @@ double TileModel::to_start(const Work& work) const {
 
 double TileModel::microseconds(const GemmProblem& problem) const {
   const Work work(tile_, height_, problem);
-  const double energy = in_energy(work) * power_share(problem);
+  const double energy = in_energy(work) * (problem.is_long() ? 1 : costs_->short_energy);
   // Nothing hides the last wave's stores.
   const double drain = problem.tokens() * real(problem.n) * (out_bytes_ * work.last_share + cast_bytes_);
   return launch_ + slowest(on_sm(work) + to_start(work), in_dram(problem, work), energy) +
@@ -204,14 +203,6 @@ double TileModel::cost(const GemmProblem& problem) const {
   const bool waits_for_stragglers = !tile_.schedules_dynamically() && threads_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
   return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
-}
-
-double TileModel::at_least(const GemmProblem& problem) const {
-  const double clusters = problem.clusters(tile_);
-  const double math = std::ceil(clusters / kClusters[tile_.cluster()]) * steps_ * least_step_;
-  const double energy =
-      clusters * tile_.cluster() * steps_ * energy_ * (1 - most_spared()) * power_share(problem);
-  return launch_ + slowest(epilogue_ + math, energy);
 }
 
 }  // namespace jit

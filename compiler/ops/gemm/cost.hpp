@@ -15,23 +15,17 @@ class TileModel {
   double microseconds(const GemmProblem& problem) const;
   // What the planner minimizes: that time, and prices for being slow on a shared GPU or after another layer.
   double cost(const GemmProblem& problem) const;
-  // A bound on both, which is far cheaper.
-  double at_least(const GemmProblem& problem) const;
 
  private:
   static constexpr GemmCosts kCosts = {};
   struct Work;
 
   double weight_rows() const { return tile_.n() * weight_bytes_; }  // As FP8 rows of as many bytes.
-  double most_spared() const { return 1 - static_cast<double>(height_.least) / height_.most; }
   // Blocks on one SM hide each other's stalls.
   double step(double tokens, double blocks, double spared) const;
   double epilogue(const Work& work) const;
   double on_sm(const Work& work) const;
   double in_dram(const GemmProblem& problem, const Work& work) const;
-  double power_share(const GemmProblem& problem) const {
-    return problem.is_long() ? 1 : costs_->short_energy;
-  }
   double in_energy(const Work& work) const;
   double to_start(const Work& work) const;
 
@@ -40,12 +34,12 @@ class TileModel {
   const GemmCosts* costs_;
   double token_bytes_, weight_bytes_;
   double launch_, epilogue_, rounds_;
-  double tensor_, reads_;                     // Of one step on an SM.
-  double threads_, lone_step_;                // Of one step of a warpgroup.
-  double overhead_, energy_;                  // Of one step of a block.
-  double gather_, small_boxes_, least_step_;  // Of one step on an SM.
-  double steps_;                              // Of one block.
-  double out_bytes_, cast_bytes_;             // For each sum: of the output, and of a quantize that follows.
+  double tensor_, reads_;          // Of one step on an SM.
+  double threads_, lone_step_;     // Of one step of a warpgroup.
+  double overhead_, energy_;       // Of one step of a block.
+  double gather_, small_boxes_;    // Of one step on an SM.
+  double steps_;                   // Of one block.
+  double out_bytes_, cast_bytes_;  // For each sum: of the output, and of a quantize that follows.
 };
 
 }  // namespace jit

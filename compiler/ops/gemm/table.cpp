@@ -51,12 +51,15 @@ std::vector<TileModel> shortlist(const Gemm& op, std::vector<Cell>& cells) {
   using Ranked = std::pair<double, size_t>;
   std::array<Ranked, kShortlisted> leaders{};
   std::set<size_t> chosen;
+  // More rows hardly ever cost less. So a tile is passed over until the leaders cost what it last did.
+  std::vector<double> least_costs(all.size());
   for (Cell& cell : cells) {
     const auto before = leaders;
     leaders.fill({std::numeric_limits<double>::infinity(), 0});
     const auto enter = [&](size_t i) {
-      if (all[i].at_least(cell.problem) > leaders.back().first || !suits(all[i].tile(), cell.problem)) return;
+      if (least_costs[i] > leaders.back().first || !suits(all[i].tile(), cell.problem)) return;
       const Ranked entry(all[i].cost(cell.problem), i);
+      least_costs[i] = entry.first / kMostCostDrop;
       if (entry > leaders.back() || std::ranges::count(leaders, entry) != 0) return;
       leaders.back() = entry;
       std::ranges::sort(leaders);
