@@ -11,6 +11,8 @@ constexpr int kPlentyOfStages = 8;
 bool offers_shape(const Gemm& op, const GemmTile& tile, i64 n) {
   if (tile.right > 32 && tile.right % 16 != 0) return false;
   if (tile.warpgroups == 3 && !op.widens() && (tile.right < 64 || op.parts() > 1)) return false;
+  // Beside that many sums, the loads of an epilogue's inputs spill hundreds of bytes.
+  if (tile.mma_tiles * tile.right >= 320 && !op.epilogue.inputs.empty()) return false;
   const int grain = tile.swap ? 64 : op.casts_itself() ? op.cast_columns() * tile.n() / tile.columns(op) : 16;
   if (tile.n() >= n + grain) return false;
   // Pieces let a lone warpgroup promote under its own wgmma, and make room for a wide tile's sums.
@@ -35,6 +37,14 @@ void add_worthwhile(const std::vector<GemmTile>& legal, std::vector<GemmTile>& o
   }
 }
 
+// ptxas serializes the wgmmas of a swapped tile that stores its sums from registers with no arithmetic on
+// them. Such tiles stay only where the output allows no panels.
+void drop_serialized(const Gemm& op, std::vector<GemmTile>& tiles) {
+  if (op.a.scaled() || op.widens() || op.cast || op.bias || !op.epilogue.is_identity()) return;
+  if (std::ranges::none_of(tiles, [](const GemmTile& tile) { return tile.swap && tile.panels > 0; })) return;
+  std::erase_if(tiles, [](const GemmTile& tile) { return tile.swap && tile.panels == 0 && tile.split == 1; });
+}
+
 }  // namespace
 
 std::vector<GemmTile> offered_tiles(const Gemm& op) {
@@ -49,6 +59,7 @@ std::vector<GemmTile> offered_tiles(const Gemm& op) {
         add_worthwhile(completions(op, tile), tiles);
     }
   }
+  drop_serialized(op, tiles);
   return tiles;
 }
 
