@@ -76,12 +76,12 @@ TEST(WideTokens, TheCanonicalFormIsTheSameSpec) {
             Spec::parse(moe_with({})).hash());
 }
 
-// A narrow tile and a wide one of each main loop.
 TEST(WideTokens, AnOutputLayerCompilesCleanlyForAnyRows) {
   expect_compiles_cleanly(gemm_with({R"({"a": {"shape": ["M", 4096]}, "b": {"shape": [151936, 4096]}})"}),
                           Target::sm_90a);
 }
 
+// A narrow tile and a wide one of each main loop.
 TEST(WideTokens, EachFormatCompilesCleanly) {
   for (const char* rows : {R"({"a": {"shape": [8, 4096]}})", R"({"a": {"shape": [4096, 4096]}})"}) {
     for (const char* weights :

@@ -11,6 +11,7 @@ namespace {
 constexpr double kClusters[] = {0, kPlannedSms, 66, 39, 30, 22, 17, 15, 15};
 
 constexpr double kStragglerPrice = 1.1;
+constexpr double kSerializedPrice = 1.1;  // An estimate: no kept timing has such a tile.
 
 // From the timings of `tune`, and `calibrate` leaves it alone. Beside FP8 weights it steers to worse tiles.
 constexpr double kGatherPerRow = 0.005;
@@ -54,6 +55,13 @@ double reads_of(const Gemm& op, const GemmTile& tile, const GemmCosts& c) {
   if (!op.keeps_threads_busy())
     reads += c.port_per_row * port_rows(tile) * op.a.bytes() + (op.a.block_scaled() ? c.block_scales : 0);
   return reads * tile.warpgroups;
+}
+
+// ptxas serializes the wgmmas of a swapped tile that stores its sums from registers with no arithmetic on
+// them.
+bool is_serialized(const Gemm& op, const GemmTile& tile) {
+  if (op.a.scaled() || op.widens() || op.cast || op.bias || !op.epilogue.is_identity()) return false;
+  return tile.swap && tile.panels == 0 && tile.split == 1;
 }
 
 int later_launches(const Gemm& op, const GemmTile& tile) {
@@ -108,6 +116,7 @@ TileModel::TileModel(const Gemm& op, const GemmTile& tile, const GemmCosts& cost
     : tile_(tile),
       height_(tile.height(op)),
       costs_(&costs),
+      price_(is_serialized(op, tile) ? kSerializedPrice : 1),
       token_bytes_(op.a.bytes()),
       weight_bytes_(op.bytes_of_a_weight()),
       launch_(costs.launch - (op.constant_weights ? costs.early_weights : 0) +
@@ -202,7 +211,7 @@ double TileModel::cost(const GemmProblem& problem) const {
   // second block than the model knows, so they pay no price.
   const bool waits_for_stragglers = !tile_.schedules_dynamically() && threads_ == 0 && steps_ >= 8 &&
                                     problem.clusters(tile_) > tile_.resident * kClusters[tile_.cluster()];
-  return microseconds(problem) * (waits_for_stragglers ? kStragglerPrice : 1);
+  return microseconds(problem) * price_ * (waits_for_stragglers ? kStragglerPrice : 1);
 }
 
 }  // namespace jit

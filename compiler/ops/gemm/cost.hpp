@@ -13,7 +13,7 @@ class TileModel {
 
   const GemmTile& tile() const { return tile_; }
   double microseconds(const GemmProblem& problem) const;
-  // What the planner minimizes: that time, and prices for being slow on a shared GPU or after another layer.
+  // What the planner minimizes: that time, and prices for being slow on a shared GPU or compiling badly.
   double cost(const GemmProblem& problem) const;
 
  private:
@@ -32,6 +32,7 @@ class TileModel {
   GemmTile tile_;
   TileHeight height_;
   const GemmCosts* costs_;
+  double price_;  // Whatever the rows.
   double token_bytes_, weight_bytes_;
   double launch_, epilogue_, rounds_;
   double tensor_, reads_;          // Of one step on an SM.

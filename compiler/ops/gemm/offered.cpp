@@ -37,14 +37,6 @@ void add_worthwhile(const std::vector<GemmTile>& legal, std::vector<GemmTile>& o
   }
 }
 
-// ptxas serializes the wgmmas of a swapped tile that stores its sums from registers with no arithmetic on
-// them. Such tiles stay only where the output allows no panels.
-void drop_serialized(const Gemm& op, std::vector<GemmTile>& tiles) {
-  if (op.a.scaled() || op.widens() || op.cast || op.bias || !op.epilogue.is_identity()) return;
-  if (std::ranges::none_of(tiles, [](const GemmTile& tile) { return tile.swap && tile.panels > 0; })) return;
-  std::erase_if(tiles, [](const GemmTile& tile) { return tile.swap && tile.panels == 0 && tile.split == 1; });
-}
-
 }  // namespace
 
 std::vector<GemmTile> offered_tiles(const Gemm& op) {
@@ -59,7 +51,6 @@ std::vector<GemmTile> offered_tiles(const Gemm& op) {
         add_worthwhile(completions(op, tile), tiles);
     }
   }
-  drop_serialized(op, tiles);
   return tiles;
 }
 
